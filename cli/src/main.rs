@@ -1,0 +1,3 @@
+//! The `usmpool` command.
+
+fn main() {}

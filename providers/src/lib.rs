@@ -1,0 +1,22 @@
+//! Sources of device, shared and host memory.
+//!
+//! A [`Backend`] is one driver with its devices. It hands out a [`MemoryProvider`] for each kind of
+//! memory, which allocates straight from the driver. Everything beyond allocating and freeing is an
+//! optional [capability](MemoryProvider#capabilities). This crate knows nothing of pools.
+//!
+//! Addresses are plain integers, because the CPU may not be able to touch what they name.
+
+#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+#![warn(clippy::print_stdout, clippy::print_stderr)]
+
+mod backend;
+mod capability;
+mod error;
+mod provider;
+
+pub use backend::{AllocFlags, Backend, DeviceInfo, MemoryUsage, Placement};
+pub use capability::{
+    Advice, Granule, Hints, Purge, PurgeMode, SplitMerge, Transfer, VirtualMemory,
+};
+pub use error::{ErrorKind, ProviderError, Result};
+pub use provider::{AddressSpace, Allocation, MemoryKind, MemoryProvider, ProviderInfo};

@@ -1,0 +1,1 @@
+//! Pooled unified shared memory for accelerators.
