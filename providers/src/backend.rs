@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{MemoryKind, MemoryProvider, Result};
+use crate::{MemoryKind, MemoryProvider, Result, Streams};
 
 /// One device of a back end.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -109,4 +109,9 @@ pub unsafe trait Backend: Send + Sync {
         device: usize,
         flags: AllocFlags,
     ) -> Result<Arc<dyn MemoryProvider>>;
+
+    /// Its streams and events. Without them, all work completes at once.
+    fn streams(&self) -> Option<&dyn Streams> {
+        None
+    }
 }

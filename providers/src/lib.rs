@@ -10,13 +10,17 @@
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
 mod backend;
+mod callback;
 mod capability;
 mod error;
 mod provider;
+mod stream;
 
 pub use backend::{AllocFlags, Backend, DeviceInfo, MemoryUsage, Placement};
+pub use callback::NoDriverCalls;
 pub use capability::{
     Advice, Granule, Hints, Purge, PurgeMode, SplitMerge, Transfer, VirtualMemory,
 };
 pub use error::{ErrorKind, ProviderError, Result};
 pub use provider::{AddressSpace, Allocation, MemoryKind, MemoryProvider, ProviderInfo};
+pub use stream::{Callback, DriverEvent, DriverStream, StreamOrder, Streams};
