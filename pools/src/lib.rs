@@ -1,1 +1,5 @@
 //! Memory pools.
+
+mod params;
+
+pub use params::PoolParams;

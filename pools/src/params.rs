@@ -1,0 +1,60 @@
+//! The settings of one pool.
+
+use std::time::Duration;
+
+/// The settings of one pool. Sizes are in bytes, and `usize::MAX` stands for "unlimited".
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolParams {
+    /// Larger requests go straight to the provider. 0 turns pooling off.
+    pub max_poolable_size: usize,
+    /// Empty slabs kept per class above half `slab_min_size`. Smaller classes keep one.
+    pub capacity: usize,
+    /// A slab is the larger of this and its class size.
+    pub slab_min_size: usize,
+    /// The smallest class, a power of two. Every class is a multiple of it, and of the provider's
+    /// cache line.
+    pub min_bucket_size: usize,
+    /// Puts the coalescing large-block pool behind the size classes, and makes those finer.
+    pub large_blocks: bool,
+    /// Lets the large-block pool use the provider's virtual memory capability.
+    pub vmm: bool,
+    /// What the large-block pool reserves when it is created.
+    pub initial: usize,
+    /// Idle bytes that decay leaves alone. Setting it turns decay on, with a period of 10 s.
+    pub release_threshold: Option<usize>,
+    /// How long memory has to go unneeded before it is given back. Setting it turns decay on, with
+    /// a threshold of 0.
+    pub decay: Option<Duration>,
+}
+
+impl PoolParams {
+    /// Pools blocks of any size: small ones in fine classes, the others in the large-block pool.
+    pub const TUNED: Self = Self {
+        max_poolable_size: usize::MAX,
+        large_blocks: true,
+        ..Self::size_classes(0, 4, 64 << 10)
+    };
+
+    /// Sends every request to the provider.
+    pub const PASS_THROUGH: Self = Self::size_classes(0, 0, 64 << 10);
+
+    /// A disjoint pool as UMF has it, with a smallest class of 512 bytes.
+    pub const fn size_classes(
+        max_poolable_size: usize,
+        capacity: usize,
+        slab_min_size: usize,
+    ) -> Self {
+        Self {
+            max_poolable_size,
+            capacity,
+            slab_min_size,
+            min_bucket_size: 512,
+            large_blocks: false,
+            vmm: true,
+            initial: 0,
+            release_threshold: None,
+            decay: None,
+        }
+    }
+}
