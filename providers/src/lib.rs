@@ -9,9 +9,14 @@
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
+#[cfg(feature = "abi")]
+#[doc(hidden)]
+pub mod abi;
 mod backend;
 mod callback;
 mod capability;
+#[cfg(feature = "driver")]
+mod driver;
 mod error;
 mod provider;
 mod stream;

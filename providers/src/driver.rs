@@ -1,0 +1,34 @@
+//! What the vendor back ends share: loading a driver, declaring its C interface, and the rules
+//! that hold for all of them.
+
+// Each back end uses only some of this, and any of them may be switched off.
+#![allow(dead_code, unused_imports, unused_macros)]
+
+mod declare;
+mod deferred;
+mod fork;
+mod library;
+mod padding;
+
+pub(crate) use declare::{Handle, c_constants, c_functions, c_structs};
+pub(crate) use deferred::Deferred;
+pub(crate) use fork::ForkGuard;
+pub(crate) use library::{Library, Symbols};
+pub(crate) use padding::alloc_aligned;
+
+use crate::{ErrorKind, ProviderError, Result};
+
+/// Looks up a device by its index in the back end's list.
+pub(crate) fn device_at<T>(devices: &[T], index: usize) -> Result<&T> {
+    devices.get(index).ok_or_else(|| {
+        let message = format!("there is no device {index}: the back end has {}", devices.len());
+        ProviderError::new(ErrorKind::InvalidArgument, message)
+    })
+}
+
+/// An optional function of a table, or the error that names it.
+pub(crate) fn optional<F>(function: Option<F>, name: &str) -> Result<F> {
+    function.ok_or_else(|| {
+        ProviderError::new(ErrorKind::Unsupported, format!("the driver lacks {name}"))
+    })
+}
