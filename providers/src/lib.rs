@@ -18,8 +18,12 @@ mod capability;
 #[cfg(feature = "driver")]
 mod driver;
 mod error;
+mod os;
+mod os_memory;
 mod provider;
+mod registry;
 mod stream;
+pub mod system;
 
 pub use backend::{AllocFlags, Backend, DeviceInfo, MemoryUsage, Placement};
 pub use callback::NoDriverCalls;
@@ -28,4 +32,5 @@ pub use capability::{
 };
 pub use error::{ErrorKind, ProviderError, Result};
 pub use provider::{AddressSpace, Allocation, MemoryKind, MemoryProvider, ProviderInfo};
+pub use registry::{BACKEND_NAMES, open_backend};
 pub use stream::{Callback, DriverEvent, DriverStream, StreamOrder, Streams};
