@@ -22,6 +22,7 @@ mod os;
 mod os_memory;
 mod provider;
 mod registry;
+pub mod sim;
 mod stream;
 pub mod system;
 

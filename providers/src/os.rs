@@ -17,6 +17,8 @@ pub(crate) enum Backing {
     None,
     /// Ordinary pages.
     Pages,
+    /// Ordinary pages that the kernel does not count against its limit until they are touched.
+    Overcommitted,
     /// Pages of [`HUGE_PAGE`] bytes from the kernel's reserved pool.
     HugePages,
 }
@@ -36,6 +38,15 @@ pub(crate) fn available_memory() -> Option<usize> {
     let report = std::fs::read_to_string("/proc/meminfo").ok()?;
     let line = report.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
     line.trim_end_matches("kB").trim().parse::<usize>().ok()?.checked_mul(1024)
+}
+
+/// Fails unless a range is one or more whole units.
+pub(crate) fn check_units(address: usize, len: usize, unit: usize) -> Result<()> {
+    if len != 0 && (address | len).is_multiple_of(unit) {
+        return Ok(());
+    }
+    let message = format!("{len} bytes at {address:#x} are not whole units of {unit} bytes");
+    Err(ProviderError::new(ErrorKind::InvalidArgument, message))
 }
 
 fn pointer(address: usize) -> *mut c_void {
@@ -65,6 +76,7 @@ pub(crate) fn map(len: usize, align: usize, backing: Backing) -> Result<usize> {
     let (protection, flags, page) = match backing {
         Backing::None => (ProtFlags::empty(), MapFlags::NORESERVE, page_size()),
         Backing::Pages => (read_write, MapFlags::empty(), page_size()),
+        Backing::Overcommitted => (read_write, MapFlags::NORESERVE, page_size()),
         Backing::HugePages => (read_write, MapFlags::HUGETLB | MapFlags::HUGE_2MB, HUGE_PAGE),
     };
     let padded = len.checked_add(align.saturating_sub(page)).ok_or(Errno::NOMEM);

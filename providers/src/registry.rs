@@ -17,6 +17,7 @@ pub const BACKEND_NAMES: [&str; 7] =
 pub fn open_backend(name: &str) -> Result<Arc<dyn Backend>> {
     match name {
         "system" => Ok(Arc::new(crate::system::System::new())),
+        "sim" => Ok(Arc::new(crate::sim::Sim::new())),
         _ if BACKEND_NAMES.contains(&name) => Err(ProviderError::new(
             ErrorKind::Unavailable,
             format!("the {name} back end is not compiled in: enable the cargo feature `{name}`"),

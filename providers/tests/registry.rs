@@ -4,9 +4,9 @@ use usmpool_providers::{AllocFlags, BACKEND_NAMES, ErrorKind, MemoryKind, open_b
 
 #[test]
 fn built_in_back_ends_open_and_name_their_providers() {
-    for name in &BACKEND_NAMES[..1] {
+    for name in ["system", "sim"] {
         let backend = open_backend(name).unwrap();
-        assert_eq!(backend.name(), *name);
+        assert_eq!(backend.name(), name);
         for kind in MemoryKind::ALL {
             let provider = backend.provider(kind, 0, AllocFlags::NONE).unwrap();
             assert_eq!(provider.info().name, format!("{name}-{kind}"));

@@ -1,7 +1,7 @@
 //! One kind of memory from the operating system.
 
 use super::{HugePages, SystemOptions};
-use crate::os::{self, Backing, HUGE_PAGE};
+use crate::os::{self, Backing, HUGE_PAGE, check_units};
 use crate::os_memory::CpuTransfer;
 use crate::provider::check_request;
 use crate::{
@@ -19,13 +19,6 @@ pub(super) struct SystemProvider {
 
 fn invalid<T>(message: String) -> Result<T> {
     Err(ProviderError::new(ErrorKind::InvalidArgument, message))
-}
-
-fn check_units(address: usize, len: usize, unit: usize) -> Result<()> {
-    if len != 0 && (address | len).is_multiple_of(unit) {
-        return Ok(());
-    }
-    invalid(format!("{len} bytes at {address:#x} are not whole units of {unit} bytes"))
 }
 
 impl SystemProvider {
