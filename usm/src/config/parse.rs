@@ -1,0 +1,249 @@
+//! The clauses of a config string.
+
+use std::ops::Range;
+
+use super::display::Size;
+use super::error::{ConfigErrorKind as Kind, Fault};
+use super::token::Token;
+use super::{Config, Defaults, LimitSize, PoolKind, PoolParams, value};
+
+const KEYS: [&str; 7] =
+    ["min_bucket", "large_blocks", "vmm", "release_threshold", "decay", "initial", "limit"];
+
+pub(super) fn parse(text: &str, defaults: Defaults) -> Result<Config, Fault> {
+    let mut parser =
+        Parser { config: Config::new(defaults), position: 0, initial_clauses: Default::default() };
+    for clause in Token::new(text).split(';') {
+        parser.clause(clause)?;
+    }
+    parser.check_initial()?;
+    Ok(parser.config)
+}
+
+struct Parser {
+    config: Config,
+    /// The clauses so far that were not `key=value`.
+    position: usize,
+    /// Where each kind's `initial` was last set.
+    initial_clauses: [Range<usize>; 4],
+}
+
+impl Parser {
+    fn clause(&mut self, clause: Token) -> Result<(), Fault> {
+        check_separators(clause)?;
+        let (kind, body) = match clause.split_once(':') {
+            Some((name, body)) if !name.text.contains('=') => (Some(kind_named(name, body)?), body),
+            _ => (None, clause),
+        };
+        if let Some((key, value)) = body.split_once('=') {
+            return self.keyed(clause, kind, key, value);
+        }
+        self.position += 1;
+        match (self.position, kind) {
+            (_, None) if body.is_empty() => {}
+            (1, None) => self.config.enabled = enable(body)?,
+            (2, None) if !body.text.contains(',') => self.config.max_pool_size = value::size(body)?,
+            _ => {
+                // Enable and MaxPoolSize cannot follow a pool's fields.
+                self.position = self.position.max(2);
+                self.pool_fields(kind, body)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn pool_fields(&mut self, kind: Option<PoolKind>, body: Token) -> Result<(), Fault> {
+        let fields: Vec<_> = body.split(',').collect();
+        for (index, &field) in fields.iter().enumerate().filter(|(_, field)| !field.is_empty()) {
+            match index {
+                0 => self.set(kind, value::size(field)?, |pool| &mut pool.max_poolable_size),
+                1 => {
+                    let capacity = value::capacity(field, fields.len() == 2)?;
+                    self.set(kind, capacity, |pool| &mut pool.capacity);
+                }
+                2 => {
+                    let size = value::finite_size(field, "SlabMinSize")?;
+                    self.set(kind, size, |pool| &mut pool.slab_min_size);
+                }
+                _ => {
+                    let message = "a fourth field; a clause has at most three: \
+                                   MaxPoolableSize,Capacity,SlabMinSize";
+                    let surplus = fields[2].range().end..body.range().end;
+                    return Err(field.fault(Kind::TooManyFields, message).suggest_at(surplus, ""));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn keyed(
+        &mut self,
+        clause: Token,
+        kind: Option<PoolKind>,
+        key: Token,
+        value: Token,
+    ) -> Result<(), Fault> {
+        match KEYS.into_iter().find(|name| key.is(name)) {
+            Some("min_bucket") => {
+                self.set(kind, value::min_bucket(value)?, |pool| &mut pool.min_bucket_size);
+            }
+            Some("large_blocks") => {
+                self.set(kind, value::switch(value)?, |pool| &mut pool.large_blocks);
+            }
+            Some("vmm") => self.set(kind, value::switch(value)?, |pool| &mut pool.vmm),
+            Some("release_threshold") => {
+                let threshold = value::unless_off(value, value::size)?;
+                self.set(kind, threshold, |pool| &mut pool.release_threshold);
+            }
+            Some("decay") => {
+                self.set(kind, value::unless_off(value, value::duration)?, |pool| &mut pool.decay);
+            }
+            Some("initial") => {
+                let kind = kind.unwrap_or(PoolKind::Device);
+                self.config.params_mut(kind).initial = value::finite_size(value, "initial")?;
+                self.initial_clauses[kind as usize] = clause.range();
+            }
+            Some("limit") => self.limit(clause, kind, value)?,
+            _ => return Err(unknown_key(key, value)),
+        }
+        Ok(())
+    }
+
+    fn limit(&mut self, clause: Token, kind: Option<PoolKind>, value: Token) -> Result<(), Fault> {
+        let limit = value::limit(value)?;
+        let Config { device_limit, host_limit, .. } = &mut self.config;
+        match kind {
+            None => (*device_limit, *host_limit) = (limit, limit),
+            Some(PoolKind::Device) => *device_limit = limit,
+            Some(PoolKind::Host) => *host_limit = limit,
+            Some(PoolKind::Shared | PoolKind::ReadOnlyShared) => {
+                let message = "shared memory has no limit of its own: \
+                               it counts against the limit of its device";
+                let fault = clause.fault(Kind::SharedLimit, message);
+                return Err(fault.suggest(format!("device:limit={}", value.text)));
+            }
+        }
+        Ok(())
+    }
+
+    /// Sets a field of one kind, or of all.
+    fn set<T: Copy>(
+        &mut self,
+        kind: Option<PoolKind>,
+        value: T,
+        field: fn(&mut PoolParams) -> &mut T,
+    ) {
+        for each in PoolKind::ALL {
+            if kind.is_none_or(|kind| kind == each) {
+                *field(self.config.params_mut(each)) = value;
+            }
+        }
+    }
+
+    /// Runs last, since the settings that `initial` depends on may stand on either side of it.
+    fn check_initial(&self) -> Result<(), Fault> {
+        for kind in PoolKind::ALL {
+            if let Some(message) = initial_conflict(&self.config, kind) {
+                let clause = self.initial_clauses[kind as usize].clone();
+                return Err(Fault::new(Kind::Conflict, clause, message));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn initial_conflict(config: &Config, kind: PoolKind) -> Option<String> {
+    let pool = config.params(kind);
+    let exceeds = |kinds: &[PoolKind], cap: Option<usize>, name: &str| {
+        let initial = kinds.iter().map(|&kind| config.params(kind).initial);
+        let total = initial.fold(0, usize::saturating_add);
+        let cap = cap.filter(|&cap| total > cap)?;
+        Some(format!(
+            "initial reserves {} in all, more than {name} of {}; lower it or raise that",
+            Size(total),
+            Size(cap)
+        ))
+    };
+    let absolute = |limit: Option<LimitSize>| limit?.bytes(None);
+
+    if pool.initial == 0 {
+        None
+    } else if !config.enabled {
+        Some("initial needs pooling, which the first field turns off; make that 1".into())
+    } else if pool.max_poolable_size == 0 {
+        Some(format!("initial needs pooling, which is off for {kind}; add `{kind}:unlimited`"))
+    } else if !pool.large_blocks {
+        Some(format!("initial needs the large-block pool; add `{kind}:large_blocks=on`"))
+    } else {
+        let (host, on_device) = PoolKind::ALL.split_at(1);
+        let over_limit = match kind {
+            PoolKind::Host => exceeds(host, absolute(config.host_limit), "the host limit"),
+            _ => exceeds(on_device, absolute(config.device_limit), "the device limit"),
+        };
+        over_limit.or_else(|| exceeds(&PoolKind::ALL, config.max_pool_size(), "the MaxPoolSize"))
+    }
+}
+
+fn enable(field: Token) -> Result<bool, Fault> {
+    value::switch(field).map_err(|_| {
+        let first = field.split(',').next().unwrap_or(field);
+        let fault = field.fault(Kind::BadEnable, "the first field is 0 or 1, pooling off or on");
+        match value::size(first) {
+            Err(_) if first.text.starts_with('-') => {
+                let message = "a negative number; the first field is 0 or 1, pooling off or on";
+                field.fault(Kind::Negative, message).suggest("1")
+            }
+            Err(_) => fault,
+            Ok(0 | 1) => fault.suggest(field.text.replacen(',', ";", 1)),
+            Ok(_) => fault.suggest(format!("1;{}", field.text)),
+        }
+    })
+}
+
+/// Catches clauses joined by a comma, as other allocators' strings have them.
+fn check_separators(clause: Token) -> Result<(), Fault> {
+    let mut pieces = clause.split(',');
+    let Some(mut previous) = pieces.next() else { return Ok(()) };
+    for piece in pieces {
+        if piece.text.contains([':', '=']) {
+            let comma = previous.range().end..piece.range().start;
+            let message = "clauses are separated by `;`, not by `,`".into();
+            return Err(Fault::new(Kind::MissingSeparator, comma, message).suggest(";"));
+        }
+        previous = piece;
+    }
+    Ok(())
+}
+
+fn kind_named(name: Token, body: Token) -> Result<PoolKind, Fault> {
+    PoolKind::ALL.into_iter().find(|kind| name.is(kind.name())).ok_or_else(|| {
+        let kinds = PoolKind::ALL.map(PoolKind::name);
+        let message = format!("unknown kind `{}`; the kinds are {}", name.text, kinds.join(", "));
+        let fault = name.fault(Kind::UnknownKind, message);
+        suggest_name(fault, name, body, (&kinds, ':'), (&KEYS, '='))
+    })
+}
+
+fn unknown_key(key: Token, value: Token) -> Fault {
+    let message = format!("unknown setting `{}`; the settings are {}", key.text, KEYS.join(", "));
+    let kinds = PoolKind::ALL.map(PoolKind::name);
+    suggest_name(key.fault(Kind::UnknownKey, message), key, value, (&KEYS, '='), (&kinds, ':'))
+}
+
+/// Names, and the sign that follows each of them.
+type Vocabulary<'a> = (&'a [&'static str], char);
+
+/// An unknown name is a slip for an `expected` one, or else an `other` one with the wrong sign.
+fn suggest_name(
+    fault: Fault,
+    name: Token,
+    rest: Token,
+    expected: Vocabulary,
+    other: Vocabulary,
+) -> Fault {
+    let spell = |(names, sign): Vocabulary| Some(format!("{}{sign}", name.nearest(names)?));
+    match spell(expected).or_else(|| spell(other)) {
+        Some(fixed) => fault.suggest_at(name.range().start..rest.range().start, fixed),
+        None => fault,
+    }
+}
