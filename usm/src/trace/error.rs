@@ -1,0 +1,172 @@
+//! What can be wrong with a trace.
+
+use std::path::{Path, PathBuf};
+use std::{fmt, io};
+
+use super::{MAX_LINE_BYTES, MAX_TITLE_LINES};
+
+/// Why a trace, or one line of it, was refused.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum TraceErrorKind {
+    /// The source could not be read, or its compressed data is damaged.
+    #[error("cannot read the trace: {0}")]
+    Io(io::Error),
+    /// Compressed or UTF-16 data stops short of its end.
+    #[error("the data stops short of its end; the file is truncated or damaged")]
+    Truncated,
+    /// The content is the named other format.
+    #[error("this is {0}; a trace is CSV in UTF-8 or UTF-16, plain or compressed with xz or gzip")]
+    UnsupportedFormat(&'static str),
+    /// No header stands above the events.
+    #[error(
+        "no header; put `op,id,size` above the events, within {MAX_TITLE_LINES} lines of the top, \
+         with commas, semicolons or tabs between the columns"
+    )]
+    NoHeader,
+    /// The header lacks the named column.
+    #[error("the header has no `{0}` column; it needs op, id and size (in bytes)")]
+    MissingColumn(&'static str),
+    /// The header has the named column twice.
+    #[error("the header has two `{0}` columns; rename or remove one")]
+    DuplicateColumn(&'static str),
+    /// A line is longer than [`MAX_LINE_BYTES`].
+    #[error("the line is longer than {MAX_LINE_BYTES} bytes")]
+    LineTooLong,
+    /// A quoted field runs to the end of the trace, or past [`MAX_LINE_BYTES`].
+    #[error("a quote is never closed")]
+    UnclosedQuote,
+    /// A field goes on after its closing quote.
+    #[error("text follows a closing quote; inside quotes, write a quote twice")]
+    TextAfterQuote,
+    /// A line has a value beyond the header's last column.
+    #[error("more fields than the header has columns; does a value hold the separator?")]
+    TooManyFields,
+    /// The named column is empty where it is needed.
+    #[error("the {0} is missing")]
+    MissingField(&'static str),
+    /// The op, which is given, is neither an allocation nor a free.
+    #[error("unknown op `{0}`; expected `a` to allocate or `f` to free")]
+    UnknownOp(String),
+    /// A field is not plainly one whole number of 64 bits.
+    #[error("the {column} `{value}` {reason}")]
+    BadNumber {
+        /// The column's name.
+        column: &'static str,
+        /// The start of the field.
+        value: String,
+        /// What is wrong with it.
+        reason: &'static str,
+    },
+    /// An allocation has size 0.
+    #[error("the size is 0; an allocation has at least one byte")]
+    ZeroSize,
+    /// The id, which is given, is freed while it is not live.
+    #[error("id {0} is freed but is not live: it was never allocated, or is already freed")]
+    UnknownId(u64),
+    /// An id is allocated while it is live.
+    #[error("id {id} is allocated again, but is still live from line {allocated_on}")]
+    IdInUse {
+        /// The id.
+        id: u64,
+        /// The line of the earlier allocation.
+        allocated_on: u64,
+    },
+    /// A free gives another size than its allocation did.
+    #[error("the free gives {freed} bytes, but line {allocated_on} allocated {allocated}")]
+    SizeMismatch {
+        /// The size on the free.
+        freed: usize,
+        /// The size on the allocation.
+        allocated: usize,
+        /// The line of the allocation.
+        allocated_on: u64,
+    },
+}
+
+impl TraceErrorKind {
+    pub(super) fn on_line(self, line: u64) -> TraceError {
+        TraceError { kind: self, line: Some(line), path: None }
+    }
+
+    pub(super) fn in_whole(self) -> TraceError {
+        TraceError { kind: self, line: None, path: None }
+    }
+}
+
+impl From<io::Error> for TraceErrorKind {
+    fn from(error: io::Error) -> Self {
+        match error.kind() {
+            io::ErrorKind::UnexpectedEof => Self::Truncated,
+            _ => Self::Io(error),
+        }
+    }
+}
+
+/// A trace or a line that was refused: where, and why.
+#[derive(Debug)]
+pub struct TraceError {
+    kind: TraceErrorKind,
+    line: Option<u64>,
+    path: Option<PathBuf>,
+}
+
+impl TraceError {
+    /// The cause.
+    pub fn kind(&self) -> &TraceErrorKind {
+        &self.kind
+    }
+
+    /// The line, from 1, unless the fault lies with the whole trace.
+    pub fn line(&self) -> Option<u64> {
+        self.line
+    }
+
+    /// Whether nothing more can be read. Otherwise only this line is lost.
+    pub fn is_fatal(&self) -> bool {
+        use TraceErrorKind::*;
+        matches!(
+            self.kind,
+            Io(_)
+                | Truncated
+                | UnsupportedFormat(_)
+                | NoHeader
+                | MissingColumn(_)
+                | DuplicateColumn(_)
+                | LineTooLong
+                | UnclosedQuote
+        )
+    }
+
+    pub(super) fn in_file(self, path: Option<&Path>) -> Self {
+        Self { path: path.map(Path::to_path_buf), ..self }
+    }
+}
+
+impl From<io::Error> for TraceError {
+    fn from(error: io::Error) -> Self {
+        TraceErrorKind::from(error).in_whole()
+    }
+}
+
+impl fmt::Display for TraceError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Some(path) = &self.path {
+            write!(f, "{}: ", path.display())?;
+        }
+        if let Some(line) = self.line {
+            write!(f, "line {line}: ")?;
+        }
+        self.kind.fmt(f)
+    }
+}
+
+impl std::error::Error for TraceError {}
+
+/// The start of a field, safe to print on a terminal.
+pub(super) fn excerpt(field: &[u8]) -> String {
+    const SHOWN: usize = 40;
+    let start = String::from_utf8_lossy(&field[..field.len().min(SHOWN)]);
+    let more = if field.len() > SHOWN { "..." } else { "" };
+    format!("{}{more}", start.escape_debug())
+}

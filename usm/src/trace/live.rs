@@ -1,0 +1,59 @@
+//! Pairs frees with their allocations, whatever format they came in.
+
+use std::collections::hash_map::{Entry, HashMap};
+
+use super::{Event, Op, Record, TraceError, TraceErrorKind};
+
+#[derive(Default)]
+pub(super) struct LiveBlocks {
+    by_id: HashMap<u64, Block>,
+    vacant_slots: Vec<usize>,
+}
+
+#[derive(Clone, Copy)]
+struct Block {
+    slot: usize,
+    size: usize,
+    line: u64,
+}
+
+impl LiveBlocks {
+    /// A record that is refused changes nothing.
+    pub(super) fn apply(&mut self, record: &Record) -> Result<Event, TraceError> {
+        let &Record { op, id, stream, line, .. } = record;
+        let block = match op {
+            Op::Alloc => self.alloc(record),
+            Op::Free => self.free(record),
+        };
+        let Block { slot, size, .. } = block.map_err(|kind| kind.on_line(line))?;
+        Ok(Event { op, id, slot, size, stream, line })
+    }
+
+    fn alloc(&mut self, &Record { id, size, line, .. }: &Record) -> Result<Block, TraceErrorKind> {
+        let live = self.by_id.len();
+        match (size, self.by_id.entry(id)) {
+            (None, _) => Err(TraceErrorKind::MissingField("size")),
+            (Some(0), _) => Err(TraceErrorKind::ZeroSize),
+            (_, Entry::Occupied(earlier)) => {
+                Err(TraceErrorKind::IdInUse { id, allocated_on: earlier.get().line })
+            }
+            (Some(size), Entry::Vacant(entry)) => {
+                let slot = self.vacant_slots.pop().unwrap_or(live);
+                Ok(*entry.insert(Block { slot, size, line }))
+            }
+        }
+    }
+
+    fn free(&mut self, &Record { id, size, .. }: &Record) -> Result<Block, TraceErrorKind> {
+        let Entry::Occupied(entry) = self.by_id.entry(id) else {
+            return Err(TraceErrorKind::UnknownId(id));
+        };
+        let Block { slot, size: allocated, line: allocated_on } = *entry.get();
+        // Some tools fill empty cells with 0.
+        if let Some(freed) = size.filter(|&freed| freed != 0 && freed != allocated) {
+            return Err(TraceErrorKind::SizeMismatch { freed, allocated, allocated_on });
+        }
+        self.vacant_slots.push(slot);
+        Ok(entry.remove())
+    }
+}
