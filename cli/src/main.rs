@@ -1,3 +1,30 @@
 //! The `usmpool` command.
 
-fn main() {}
+mod commands;
+mod options;
+mod output;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use clap::Parser;
+
+/// Pooled memory for accelerators.
+#[derive(Parser)]
+#[command(name = "usmpool", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: commands::Command,
+}
+
+fn main() -> ExitCode {
+    // On bad usage, `parse` exits with code 2.
+    match Cli::parse().command.run() {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // `eprintln!` would panic on a closed pipe.
+            let _ = writeln!(io::stderr(), "error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! `usmpool config`: shows what a config string means.
+
+use serde::Serialize;
+use usmpool::Config;
+use usmpool::config::{LimitSize, PoolKind, PoolParams};
+
+use crate::options::{self, DefaultsName};
+use crate::output::{self, Table};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// The string, in quotes for the shell: '1;32M;device:4M,4,64K;limit=80%'
+    #[arg(allow_hyphen_values = true, value_parser = options::config_string)]
+    string: String,
+    /// The defaults that the string is applied on top of
+    #[arg(long, value_enum, default_value_t)]
+    defaults: DefaultsName,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
+    let config = Config::parse(&args.string, args.defaults.into())?;
+    if args.json {
+        output::json(&ConfigJson::new(&config))
+    } else {
+        output::line(format_args!("{}\n\n{}\n\n{config}", overall(&config), by_kind(&config)))
+    }
+}
+
+fn overall(config: &Config) -> Table {
+    let limit = |limit| match limit {
+        Some(LimitSize::Bytes(bytes)) => size(bytes),
+        Some(LimitSize::Percent(share)) => share.to_string(),
+        None => size(usize::MAX),
+    };
+    let mut table = Table::default();
+    table.row("pooling", [switch(config.enabled())]);
+    table.row("MaxPoolSize", [size(config.max_pool_size().unwrap_or(usize::MAX))]);
+    table.row("host limit", [limit(config.host_limit())]);
+    table.row("device limit", [limit(config.device_limit())]);
+    table
+}
+
+fn by_kind(config: &Config) -> Table {
+    let mut table = Table::default();
+    table.row("", PoolKind::ALL);
+    let mut row = |label, cell: fn(PoolParams) -> String| {
+        table.row(label, PoolKind::ALL.map(|kind| cell(config.params(kind))));
+    };
+    row("MaxPoolableSize", |pool| match pool.max_poolable_size {
+        0 => "0 (not pooled)".into(),
+        bytes => size(bytes),
+    });
+    row("Capacity", |pool| match pool.capacity {
+        usize::MAX => "unlimited".into(),
+        slabs => slabs.to_string(),
+    });
+    row("SlabMinSize", |pool| size(pool.slab_min_size));
+    row("min_bucket", |pool| size(pool.min_bucket_size));
+    row("large_blocks", |pool| switch(pool.large_blocks));
+    row("vmm", |pool| switch(pool.vmm));
+    row("initial", |pool| size(pool.initial));
+    row("release_threshold", |pool| pool.release_threshold.map_or("-".into(), size));
+    row("decay", |pool| pool.decay.map_or("-".into(), |period| format!("{period:?}")));
+    table
+}
+
+fn size(bytes: usize) -> String {
+    if bytes == usize::MAX { "unlimited".into() } else { output::bytes(bytes) }
+}
+
+fn switch(on: bool) -> String {
+    if on { "on" } else { "off" }.into()
+}
+
+/// Scripts depend on these names.
+#[derive(Serialize)]
+struct ConfigJson {
+    enabled: bool,
+    max_pool_size: Option<usize>,
+    host: PoolJson,
+    device: PoolJson,
+    shared: PoolJson,
+    read_only_shared: PoolJson,
+    host_limit: Option<LimitJson>,
+    device_limit: Option<LimitJson>,
+    string: String,
+}
+
+#[derive(Serialize)]
+struct PoolJson {
+    max_poolable_size: usize,
+    capacity: usize,
+    slab_min_size: usize,
+    min_bucket_size: usize,
+    large_blocks: bool,
+    vmm: bool,
+    initial: usize,
+    release_threshold: Option<usize>,
+    decay_ms: Option<u128>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "snake_case")]
+enum LimitJson {
+    Bytes(usize),
+    Percent(f64),
+}
+
+impl ConfigJson {
+    fn new(config: &Config) -> Self {
+        let [host, device, shared, read_only_shared] =
+            PoolKind::ALL.map(|kind| config.params(kind).into());
+        Self {
+            enabled: config.enabled(),
+            max_pool_size: config.max_pool_size(),
+            host,
+            device,
+            shared,
+            read_only_shared,
+            host_limit: config.host_limit().map(LimitJson::from),
+            device_limit: config.device_limit().map(LimitJson::from),
+            string: config.to_string(),
+        }
+    }
+}
+
+impl From<PoolParams> for PoolJson {
+    fn from(pool: PoolParams) -> Self {
+        Self {
+            max_poolable_size: pool.max_poolable_size,
+            capacity: pool.capacity,
+            slab_min_size: pool.slab_min_size,
+            min_bucket_size: pool.min_bucket_size,
+            large_blocks: pool.large_blocks,
+            vmm: pool.vmm,
+            initial: pool.initial,
+            release_threshold: pool.release_threshold,
+            decay_ms: pool.decay.map(|period| period.as_millis()),
+        }
+    }
+}
+
+impl From<LimitSize> for LimitJson {
+    fn from(limit: LimitSize) -> Self {
+        match limit {
+            LimitSize::Bytes(bytes) => Self::Bytes(bytes),
+            LimitSize::Percent(share) => Self::Percent(share.get()),
+        }
+    }
+}
