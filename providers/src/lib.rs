@@ -15,6 +15,7 @@ pub mod abi;
 mod backend;
 mod callback;
 mod capability;
+pub mod conformance;
 #[cfg(feature = "driver")]
 mod driver;
 mod error;

@@ -1,0 +1,158 @@
+//! Streams, events and callbacks.
+
+use std::mem::ManuallyDrop;
+use std::sync::{Arc, mpsc};
+use std::time::{Duration, Instant};
+
+use super::subject::{Span, Subject, compare, noise};
+use super::tally::{Step, Stop, ensure, offered};
+use super::transfer::{SMALL, fill_model, fills};
+use crate::{Backend, DriverEvent, DriverStream, NoDriverCalls, StreamOrder, Streams};
+
+/// Turns work that never completes into a failure.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub(super) fn order_name(order: StreamOrder) -> &'static str {
+    match order {
+        StreamOrder::InOrder => "in order",
+        StreamOrder::OutOfOrder => "out of order",
+    }
+}
+
+struct Bench<'a> {
+    subject: &'a Subject<'a>,
+    streams: &'a dyn Streams,
+    device: usize,
+    order: StreamOrder,
+    first: Arc<dyn DriverStream>,
+    second: Arc<dyn DriverStream>,
+    span: Span,
+    model: Vec<u8>,
+    /// Plain host memory, leaked unless the streams are known to be done with it.
+    staging: ManuallyDrop<Vec<u8>>,
+}
+
+pub(super) fn check<'a>(
+    backend: &'a dyn Backend,
+    device: usize,
+    order: StreamOrder,
+    subject: &'a Subject<'a>,
+) -> Step {
+    let streams = offered(backend.streams())?;
+    let first = streams.create_stream(device, order)?;
+    let second = streams.create_stream(device, order)?;
+    let is_ordered = order == StreamOrder::OutOfOrder || first.order() == order;
+    ensure!(is_ordered, "asked for an in-order stream and got an out-of-order one");
+    ensure!(!first.is_capturing()?, "a new stream is capturing");
+    let (span, model) = subject.alloc_noise(SMALL, 0)?;
+    let staging = ManuallyDrop::new(vec![0; span.len]);
+    let mut bench = Bench { subject, streams, device, order, first, second, span, model, staging };
+
+    let steps = [Bench::upload_fill_download, Bench::call_back, Bench::adopt, Bench::outlive];
+    let result = steps.iter().try_for_each(|step| step(&mut bench));
+    let drained = bench.first.synchronize().and_then(|()| bench.second.synchronize());
+    match drained {
+        Ok(()) => drop(ManuallyDrop::into_inner(bench.staging)),
+        Err(_) => subject.abandon_all(),
+    }
+    result.and(drained.map_err(Stop::from))
+}
+
+/// Keeps later work behind earlier work, whatever the stream's order.
+fn fence(stream: &dyn DriverStream) -> Step {
+    if stream.order() == StreamOrder::OutOfOrder {
+        stream.wait(&stream.record()?)?;
+    }
+    Ok(())
+}
+
+fn poll(event: &dyn DriverEvent) -> Step {
+    let start = Instant::now();
+    while !event.is_complete()? {
+        ensure!(start.elapsed() < PATIENCE, "polling an event never saw it complete");
+        std::thread::yield_now();
+    }
+    Ok(())
+}
+
+impl Bench<'_> {
+    /// Queues a fill of the whole span on a stream while nothing else is queued.
+    fn fill_all(&mut self, stream: &dyn DriverStream, byte: u8) -> Step {
+        // SAFETY: the span is freed only once the streams have drained.
+        unsafe { stream.fill(self.span.address, self.span.len, &[byte]) }?;
+        self.model.fill(byte);
+        Ok(())
+    }
+
+    fn upload_fill_download(&mut self) -> Step {
+        let Span { address, len } = self.span;
+        self.model = noise(1, len);
+        self.staging.copy_from_slice(&self.model);
+        let staging = self.staging.as_mut_ptr().expose_provenance();
+        // SAFETY: each operation is ordered after the one before it, its ranges lie inside the span
+        // and the staging buffer, and those are freed only once the streams have drained.
+        unsafe {
+            self.first.copy(address, staging, len)?;
+            for (offset, fill_len, pattern) in fills(len / 2) {
+                fence(&*self.first)?;
+                self.first.fill(address + offset, fill_len, &pattern)?;
+                fill_model(&mut self.model[offset..offset + fill_len], &pattern);
+            }
+            fence(&*self.first)?;
+            self.first.copy(address + len - len / 4, address + 1, len / 4)?;
+            self.model.copy_within(1..=len / 4, len - len / 4);
+            self.second.wait(&self.first.record()?)?;
+            self.second.copy(staging, address, len)?;
+        }
+        poll(&*self.second.record()?)?;
+        compare(&self.staging, &self.model, "in a download that waited for another stream")?;
+        self.subject.expect(self.span, &self.model, "after queued copies and fills")
+    }
+
+    fn call_back(&mut self) -> Step {
+        self.fill_all(&*Arc::clone(&self.first), 1)?;
+        let (sender, receiver) = mpsc::channel();
+        let report = move |outcome| _ = sender.send((outcome, NoDriverCalls::is_active()));
+        let queued =
+            self.subject.optional("callbacks", self.first.on_completion(Box::new(report)))?;
+        self.first.synchronize()?;
+        self.subject.expect(self.span, &self.model, "after synchronizing a stream")?;
+        if queued.is_some() {
+            let Ok((outcome, in_section)) = receiver.recv_timeout(PATIENCE) else {
+                return Err(Stop::Fail("a callback never ran".to_owned()));
+            };
+            ensure!(in_section, "a callback ran outside a NoDriverCalls section");
+            outcome?;
+        }
+        Ok(())
+    }
+
+    fn adopt(&mut self) -> Step {
+        let (handle, order) = (self.first.native_handle(), self.first.order());
+        // SAFETY: the stream outlives the wrapper.
+        let adopted = unsafe { self.streams.adopt_stream(self.device, handle, order) };
+        if let Some(stream) = self.subject.optional("adopted streams", adopted)? {
+            self.fill_all(&*stream, 2)?;
+        }
+        let event = self.first.record()?;
+        // SAFETY: the event outlives the wrapper, and is never recorded again.
+        let adopted = unsafe { self.streams.adopt_event(self.device, event.native_handle()) };
+        match self.subject.optional("adopted events", adopted)? {
+            Some(adopted) => adopted.synchronize()?,
+            None => event.synchronize()?,
+        }
+        ensure!(event.is_complete()?, "an event is pending after it was waited for");
+        self.subject.expect(self.span, &self.model, "after work on an adopted stream")
+    }
+
+    fn outlive(&mut self) -> Step {
+        let stream = self.streams.create_stream(self.device, self.order)?;
+        self.fill_all(&*stream, 3)?;
+        let finished = stream.record().and_then(|event| {
+            drop(stream);
+            event.synchronize()
+        });
+        finished.inspect_err(|_| self.subject.abandon_all())?;
+        self.subject.expect(self.span, &self.model, "after work on a dropped stream")
+    }
+}
