@@ -2,7 +2,7 @@
 //!
 //! [`Sim`] is stricter than a real driver. Device memory faults when the CPU touches it, addresses
 //! have no more alignment than promised, and fresh memory is not zero. Every call is counted,
-//! checked, and can be made to fail.
+//! checked, and can be made to fail. Queued work runs as late as it may, with no threads.
 //!
 //! ```
 //! use usmpool_providers::sim::{Call, Fault, Sim};
@@ -25,29 +25,38 @@
 
 mod arena;
 mod calls;
+mod capture;
 mod contents;
+mod control;
 mod memory;
 mod options;
 mod provider;
+mod queue;
 mod refusal;
+mod stream;
 mod transfer;
 mod virtual_memory;
 
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::{
     AllocFlags, Backend, DeviceInfo, ErrorKind, MemoryKind, MemoryProvider, MemoryUsage,
-    NoDriverCalls, Result,
+    NoDriverCalls, Result, Streams,
 };
 use calls::CallLog;
 pub use calls::{Call, CallCounts, Fault};
+use capture::Captures;
+pub use capture::Graph;
 use memory::Memory;
 pub use options::SimOptions;
 use provider::SimProvider;
+use queue::Queues;
 use refusal::{Checked, Refusal, error};
+use stream::Mark;
 
 /// What unwritten device memory reads as, and what fresh shared and host memory starts with.
 pub const POISON: u8 = 0xA5;
@@ -62,6 +71,10 @@ pub struct Outstanding {
     pub granules: usize,
     /// Reservations of addresses.
     pub reservations: usize,
+    /// Streams that have not been dropped.
+    pub streams: usize,
+    /// Events that have not been dropped.
+    pub events: usize,
     /// The bytes of the allocations and granules.
     pub bytes: usize,
     /// The most that `bytes` has been.
@@ -77,6 +90,8 @@ struct Shared {
     devices: Vec<DeviceInfo>,
     process: u32,
     state: Mutex<State>,
+    /// Wakes the threads that wait behind a stalled stream.
+    progress: Condvar,
 }
 
 struct State {
@@ -84,7 +99,12 @@ struct State {
     violations: Vec<String>,
     lost: Vec<bool>,
     memory: Memory,
+    queues: Queues,
+    events: BTreeMap<usize, Mark>,
+    captures: Captures,
 }
+
+type Locked<'a> = MutexGuard<'a, State>;
 
 impl Sim {
     /// One device with the [default options](SimOptions).
@@ -108,12 +128,16 @@ impl Sim {
             violations: Vec::new(),
             lost: vec![false; options.devices],
             memory: Memory::new(options),
+            queues: Queues::default(),
+            events: BTreeMap::new(),
+            captures: Captures::default(),
         };
         Self(Arc::new(Shared {
             options,
             devices: (0..options.devices).map(describe).collect(),
             process: std::process::id(),
             state: Mutex::new(state),
+            progress: Condvar::new(),
         }))
     }
 
@@ -124,7 +148,9 @@ impl Sim {
 
     /// What is held now.
     pub fn outstanding(&self) -> Outstanding {
-        self.state().memory.outstanding()
+        let state = self.state();
+        let (streams, events) = (state.queues.live_count(), state.events.len());
+        Outstanding { streams, events, ..state.memory.outstanding() }
     }
 
     /// Every misuse so far, oldest first. Each was also an error of the call that made it.
@@ -147,14 +173,7 @@ impl Sim {
         self.state().log.injected_failures
     }
 
-    /// From now on, every call for `device` fails with [`ErrorKind::DeviceLost`], frees included.
-    pub fn lose_device(&self, device: usize) -> Result<()> {
-        self.check_device(device)?;
-        self.state().lost[device] = true;
-        Ok(())
-    }
-
-    fn state(&self) -> MutexGuard<'_, State> {
+    fn state(&self) -> Locked<'_> {
         self.0.state.lock()
     }
 
@@ -176,7 +195,7 @@ impl Sim {
         &self,
         call: Call,
         device: usize,
-        body: impl FnOnce(&mut State) -> Checked<T>,
+        body: impl FnOnce(&mut Locked<'_>) -> Checked<T>,
     ) -> Result<T> {
         if self.is_forked() {
             return Err(error(ErrorKind::Forked, format!("{call}: sim belongs to the parent")));
@@ -240,5 +259,9 @@ unsafe impl Backend for Sim {
     ) -> Result<Arc<dyn MemoryProvider>> {
         self.check_device(device)?;
         Ok(Arc::new(SimProvider::new(self.clone(), kind, device)))
+    }
+
+    fn streams(&self) -> Option<&dyn Streams> {
+        Some(self)
     }
 }

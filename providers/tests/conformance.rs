@@ -22,6 +22,7 @@ fn assert_conforms(checks: &[Check], skipped: &[&str]) {
 fn assert_clean(sim: &Sim) {
     let held = sim.outstanding();
     assert_eq!((held.allocations, held.granules, held.reservations), (0, 0, 0));
+    assert_eq!((held.streams, held.events), (0, 0));
     assert_eq!(sim.violations(), [""; 0]);
 }
 
@@ -37,12 +38,12 @@ fn system_conforms() {
 fn sim_conforms_in_every_shape_and_the_suite_is_gentle() {
     let base = SimOptions::default().devices(2);
     for (options, skipped) in [
-        (base, &["streams"][..]),
-        (base.alignment(1).cache_line(256), &["streams"]),
-        (base.alignment(2 << 20), &["streams"]),
-        (base.device_base(0xFFFF_8000_0000_0000), &["streams"]),
-        (base.max_allocation(4096), &["virtual_memory", "streams"]),
-        (base.virtual_memory(false), &["virtual_memory", "streams"]),
+        (base, &[][..]),
+        (base.alignment(1).cache_line(256), &[]),
+        (base.alignment(2 << 20), &[]),
+        (base.device_base(0xFFFF_8000_0000_0000), &[]),
+        (base.max_allocation(4096), &["virtual_memory"]),
+        (base.virtual_memory(false), &["virtual_memory"]),
     ] {
         let sim = Sim::with_options(options).unwrap();
         assert_conforms(&check_backend(&sim, 1), skipped);
@@ -67,12 +68,12 @@ fn what_the_driver_does_not_support_is_skipped_with_its_reason() {
         sim.inject(Fault::next(ErrorKind::Unsupported).of(call).until_cleared());
     }
     let checks = check_backend(&sim, 0);
-    assert_conforms(&checks, &["virtual_memory", "streams"]);
+    assert_conforms(&checks, &["virtual_memory"]);
     let hints = checks.iter().find(|check| check.name == "hints").unwrap();
     assert!(hints.detail.contains("advise: injected fault"), "{hints}");
 
     sim.inject(Fault::next(ErrorKind::Unsupported).of(Prefetch).until_cleared());
-    assert_conforms(&check_backend(&sim, 0), &["virtual_memory", "hints", "streams"]);
+    assert_conforms(&check_backend(&sim, 0), &["virtual_memory", "hints"]);
     assert_clean(&sim);
 }
 

@@ -48,7 +48,6 @@ impl Arena {
     }
 
     /// Whether `address` is the arena's, taken or not.
-    #[expect(dead_code)]
     pub(super) fn contains(&self, address: usize) -> bool {
         match self.source {
             Source::Above(base) => address >= base,

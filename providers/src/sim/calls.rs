@@ -46,6 +46,19 @@ calls! {
     Prefetch "prefetch" "Hints::prefetch",
     Advise "advise" "Hints::advise",
     MemoryUsage "memory_usage" "Backend::memory_usage",
+    CreateStream "create_stream" "Streams::create_stream",
+    AdoptStream "adopt_stream" "Streams::adopt_stream",
+    AdoptEvent "adopt_event" "Streams::adopt_event",
+    Record "record" "DriverStream::record",
+    Wait "wait" "DriverStream::wait",
+    SynchronizeStream "synchronize_stream" "DriverStream::synchronize",
+    QueueCopy "queue_copy" "DriverStream::copy",
+    QueueFill "queue_fill" "DriverStream::fill",
+    QueueCallback "queue_callback" "DriverStream::on_completion",
+    IsCapturing "is_capturing" "DriverStream::is_capturing",
+    Poll "poll" "DriverEvent::is_complete",
+    SynchronizeEvent "synchronize_event" "DriverEvent::synchronize",
+    Launch "launch" "sim::Sim::launch",
 }
 
 /// How many calls of each type were made. Index it by [`Call`].

@@ -98,6 +98,7 @@ impl Memory {
             reservations: self.reservations.len(),
             bytes: self.bytes,
             peak_bytes: self.peak_bytes,
+            ..Outstanding::default()
         }
     }
 

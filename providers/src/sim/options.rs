@@ -13,6 +13,7 @@ pub struct SimOptions {
     pub(super) max_allocation: usize,
     pub(super) virtual_memory: bool,
     pub(super) device_base: Option<usize>,
+    pub(super) seed: u64,
 }
 
 impl Default for SimOptions {
@@ -26,6 +27,7 @@ impl Default for SimOptions {
             max_allocation: usize::MAX,
             virtual_memory: true,
             device_base: None,
+            seed: 0,
         }
     }
 }
@@ -80,6 +82,12 @@ impl SimOptions {
     #[must_use]
     pub fn device_base(self, base: usize) -> Self {
         Self { device_base: Some(base), ..self }
+    }
+
+    /// Decides how out-of-order streams reorder their work: the same seed gives the same order.
+    #[must_use]
+    pub fn seed(self, seed: u64) -> Self {
+        Self { seed, ..self }
     }
 
     pub(super) fn validate(&self) -> Result<()> {

@@ -31,7 +31,7 @@ impl SimProvider {
     }
 
     fn call<T>(&self, call: Call, body: impl FnOnce(&mut State) -> Checked<T>) -> Result<T> {
-        self.sim.call(call, self.device, body)
+        self.sim.call(call, self.device, |state| body(state))
     }
 
     fn hint(&self, call: Call, address: usize, len: usize) -> Result<()> {
@@ -53,7 +53,11 @@ unsafe impl MemoryProvider for SimProvider {
     }
 
     unsafe fn free(&self, allocation: Allocation) -> Result<()> {
-        self.call(Call::Free, |state| state.memory.free(self.owner, allocation))
+        self.call(Call::Free, |state| {
+            state.captures.check_none()?;
+            state.queues.check_unused(allocation.address, allocation.len)?;
+            state.memory.free(self.owner, allocation)
+        })
     }
 
     fn purge(&self) -> Option<&dyn Purge> {
@@ -79,7 +83,10 @@ unsafe impl MemoryProvider for SimProvider {
 
 impl Purge for SimProvider {
     unsafe fn purge(&self, address: usize, len: usize, _mode: PurgeMode) -> Result<()> {
-        self.call(Call::Purge, |state| state.memory.purge(self.owner, address, len))
+        self.call(Call::Purge, |state| {
+            state.queues.check_unused(address, len)?;
+            state.memory.purge(self.owner, address, len)
+        })
     }
 }
 
@@ -163,11 +170,18 @@ impl VirtualMemory for SimProvider {
     }
 
     unsafe fn unmap(&self, granule: &mut Granule, address: usize) -> Result<()> {
-        self.call(Call::Unmap, |state| state.memory.unmap(self.owner, granule, address))
+        self.call(Call::Unmap, |state| {
+            state.captures.check_none()?;
+            state.queues.check_unused(address, granule.len)?;
+            state.memory.unmap(self.owner, granule, address)
+        })
     }
 
     unsafe fn release(&self, granule: &Granule) -> Result<()> {
-        self.call(Call::Release, |state| state.memory.release(self.owner, granule))
+        self.call(Call::Release, |state| {
+            state.captures.check_none()?;
+            state.memory.release(self.owner, granule)
+        })
     }
 }
 

@@ -25,6 +25,11 @@ impl Place {
     pub(super) fn new(owner: Owner, address: usize) -> Self {
         if owner.is_device() { Self::Device(address) } else { Self::Cpu(address) }
     }
+
+    pub(super) fn address(self) -> usize {
+        let (Self::Device(address) | Self::Cpu(address)) = self;
+        address
+    }
 }
 
 pub(super) fn overlap(first: usize, first_len: usize, second: usize, second_len: usize) -> bool {
@@ -45,6 +50,22 @@ impl Memory {
         allocated
             .or_else(|| self.mapped_owner(address, len))
             .ok_or_else(|| Refusal::misuse(format!("{address:#x} ({len} bytes) is not live")))
+    }
+
+    /// Checks a range that may be plain host memory, of which sim knows nothing.
+    pub(super) fn locate(&self, address: usize, len: usize) -> Checked<Place> {
+        if len != 0 && (self.device_arena.contains(address) || self.host_arena.contains(address)) {
+            return Ok(Place::new(self.owner_of(address, len)?, address));
+        }
+        Ok(Place::Cpu(address))
+    }
+
+    /// Fails if a range that was checked earlier has gone back to sim since.
+    pub(super) fn check_again(&self, place: Place, len: usize) -> Checked<()> {
+        match place {
+            Place::Device(address) if len != 0 => self.owner_of(address, len).map(drop),
+            place => self.locate(place.address(), len).map(drop),
+        }
     }
 
     /// Fails unless a range is empty, or live and `owner`'s.
