@@ -4,6 +4,8 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 mod capture;
+mod faults;
+mod memory;
 mod streams;
 
 use std::sync::Arc;

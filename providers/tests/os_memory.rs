@@ -1,0 +1,243 @@
+//! What the kernel really does with the memory of `system` and `sim`.
+
+// Every range here is an allocation or a reservation that the test itself has just made.
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+use std::fs;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::ptr::with_exposed_provenance_mut;
+use std::sync::Arc;
+
+use usmpool_providers::conformance::{Outcome, check_provider};
+use usmpool_providers::sim::Sim;
+use usmpool_providers::system::{HugePages, System, SystemOptions};
+use usmpool_providers::{AllocFlags, Backend, ErrorKind, MemoryKind, MemoryProvider, PurgeMode};
+
+const GRANULE: usize = 2 << 20;
+
+fn system(options: SystemOptions) -> Arc<dyn MemoryProvider> {
+    System::with_options(options).provider(MemoryKind::Device, 0, AllocFlags::NONE).unwrap()
+}
+
+fn byte(address: usize) -> *mut u8 {
+    with_exposed_provenance_mut(address)
+}
+
+/// Runs `body` in a forked child, and returns its wait status: 0 if it ran to its end.
+fn in_child(body: impl FnOnce()) -> i32 {
+    unsafe {
+        let child = libc::fork();
+        assert!(child >= 0);
+        if child == 0 {
+            libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
+            libc::_exit(catch_unwind(AssertUnwindSafe(body)).is_err().into());
+        }
+        let mut status = 0;
+        assert_eq!(libc::waitpid(child, &raw mut status, 0), child);
+        status
+    }
+}
+
+fn faults(address: usize) -> bool {
+    let status = in_child(|| _ = unsafe { byte(address).read_volatile() });
+    libc::WIFSIGNALED(status) && libc::WTERMSIG(status) == libc::SIGSEGV
+}
+
+/// Panics if any of the range is not mapped at all.
+fn resident_bytes(address: usize, len: usize) -> usize {
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let mut pages = vec![0; len / page];
+    assert_eq!(unsafe { libc::mincore(byte(address).cast(), len, pages.as_mut_ptr()) }, 0);
+    pages.iter().filter(|flags| *flags & 1 != 0).count() * page
+}
+
+/// The kernel's two-letter flags for the mapping at `address`.
+fn has_flag(address: usize, flag: &str) -> bool {
+    let smaps = fs::read_to_string("/proc/self/smaps").unwrap();
+    let holds_address = |line: &str| {
+        let (start, end) = line.split(' ').next()?.split_once('-')?;
+        let [start, end] = [start, end].map(|hex| usize::from_str_radix(hex, 16).ok());
+        Some((start?..end?).contains(&address))
+    };
+    let mut entry = smaps.lines().skip_while(|line| holds_address(line) != Some(true));
+    entry.find(|line| line.starts_with("VmFlags")).unwrap().split(' ').any(|found| found == flag)
+}
+
+fn assert_conforms(provider: &dyn MemoryProvider, skipped: &[&str]) {
+    for check in check_provider(provider) {
+        let expected =
+            if skipped.contains(&check.name) { Outcome::Skipped } else { Outcome::Passed };
+        assert_eq!(check.outcome, expected, "{check}");
+    }
+}
+
+#[test]
+fn only_device_memory_of_sim_faults() {
+    let sim = Sim::new();
+    for kind in MemoryKind::ALL {
+        let provider = sim.provider(kind, 0, AllocFlags::NONE).unwrap();
+        assert_eq!(faults(provider.alloc(1, 0).unwrap().address), kind == MemoryKind::Device);
+        if let Some(memory) = provider.virtual_memory() {
+            let range = memory.reserve(GRANULE).unwrap();
+            unsafe { memory.map(&mut memory.create(GRANULE).unwrap(), range) }.unwrap();
+            assert!(faults(range));
+        }
+    }
+}
+
+#[test]
+fn sim_refuses_calls_after_a_fork() {
+    let device = Sim::new().provider(MemoryKind::Device, 0, AllocFlags::NONE).unwrap();
+    let refused = || assert_eq!(device.alloc(1, 0).unwrap_err().kind(), ErrorKind::Forked);
+    assert_eq!(in_child(refused), 0);
+}
+
+#[test]
+fn system_memory_is_private_across_a_fork() {
+    let provider = system(SystemOptions::default());
+    let memory = provider.virtual_memory().unwrap();
+    let (block, range) = (provider.alloc(1, 0).unwrap(), memory.reserve(2 * GRANULE).unwrap());
+    let mut granule = memory.create(GRANULE).unwrap();
+    let bytes = [block.address, range].map(byte);
+    unsafe {
+        memory.map(&mut granule, range).unwrap();
+        bytes.iter().for_each(|byte| byte.write_volatile(1));
+        let status = in_child(|| {
+            assert_eq!(bytes.map(|byte| byte.replace(2)), [1, 1]);
+            memory.unmap(&mut granule, range).unwrap();
+            memory.map(&mut granule, range + GRANULE).unwrap();
+            byte(range + GRANULE).write_volatile(3);
+            provider.free(block).unwrap();
+        });
+        assert_eq!((status, bytes.map(|byte| byte.read_volatile())), (0, [1, 1]));
+    }
+}
+
+#[test]
+fn a_forced_purge_drops_resident_pages() {
+    let provider = system(SystemOptions::default());
+    let (purge, at) = (provider.purge().unwrap(), provider.alloc(2 * GRANULE, 0).unwrap().address);
+    unsafe {
+        byte(at).write_bytes(1, 2 * GRANULE);
+        purge.purge(at, GRANULE, PurgeMode::Forced).unwrap();
+        let misaligned = purge.purge(at + GRANULE, 1, PurgeMode::Forced);
+        assert_eq!(misaligned.unwrap_err().kind(), ErrorKind::InvalidArgument);
+    }
+    assert_eq!([at, at + GRANULE].map(|at| resident_bytes(at, GRANULE)), [0, GRANULE]);
+}
+
+#[test]
+fn a_moved_granule_keeps_its_pages_and_leaves_its_addresses_reserved() {
+    const TERABYTE: usize = 1 << 40;
+    let (provider, len) = (system(SystemOptions::default()), 3 * GRANULE);
+    let memory = provider.virtual_memory().unwrap();
+    let (range, mut granule) = (memory.reserve(TERABYTE).unwrap(), memory.create(len).unwrap());
+    let far = range + TERABYTE - len;
+    unsafe {
+        memory.map(&mut granule, range).unwrap();
+        byte(range).write_bytes(1, len);
+        memory.unmap(&mut granule, range).and(memory.map(&mut granule, far)).unwrap();
+        assert_eq!([range, far].map(|at| resident_bytes(at, len)), [0, len]);
+        assert!(faults(range) && !faults(far));
+        memory.unmap(&mut granule, far).and(memory.release(&granule)).unwrap();
+        memory.unreserve(range, TERABYTE).unwrap();
+    }
+}
+
+#[test]
+fn a_granule_that_the_kernel_will_not_move_loses_only_its_pages() {
+    let provider = system(SystemOptions::default());
+    let memory = provider.virtual_memory().unwrap();
+    let (range, mut granule) =
+        (memory.reserve(2 * GRANULE).unwrap(), memory.create(GRANULE).unwrap());
+    unsafe {
+        memory.map(&mut granule, range).unwrap();
+        byte(range).write_bytes(1, GRANULE);
+        // This splits the mapping in two, and `mremap` moves only one.
+        assert_eq!(libc::madvise(byte(range).cast(), GRANULE / 2, libc::MADV_DONTDUMP), 0);
+        memory.unmap(&mut granule, range).and(memory.map(&mut granule, range + GRANULE)).unwrap();
+        assert_eq!(resident_bytes(range, 2 * GRANULE), 0);
+        byte(range + GRANULE).write_bytes(2, GRANULE);
+    }
+    assert!(faults(range));
+}
+
+#[test]
+fn transparent_huge_pages_are_asked_for_and_aligned() {
+    let provider = system(SystemOptions::default().huge_pages(HugePages::Transparent));
+    assert_conforms(&*provider, &["hints"]);
+    let at = provider.alloc(GRANULE + 1, 0).unwrap().address;
+    assert_eq!(at % GRANULE, 0);
+    assert_eq!(has_flag(at, "hg"), fs::exists("/sys/kernel/mm/transparent_hugepage").unwrap());
+}
+
+#[test]
+fn reserved_huge_pages_are_real_or_exhausted() {
+    let provider = system(SystemOptions::default().huge_pages(HugePages::Reserved));
+    assert!(provider.virtual_memory().is_none());
+    match provider.alloc(32 * GRANULE, 0) {
+        Ok(block) => {
+            assert!(has_flag(block.address, "ht"));
+            unsafe { provider.free(block) }.unwrap();
+            assert_conforms(&*provider, &["virtual_memory", "hints"]);
+        }
+        Err(error) => {
+            assert_eq!(
+                (error.kind(), error.code()),
+                (ErrorKind::OutOfMemory, Some(libc::ENOMEM.into()))
+            );
+        }
+    }
+}
+
+#[test]
+fn locked_memory_is_resident_or_over_the_limit() {
+    let provider = system(SystemOptions::default().locked(true));
+    match provider.alloc(2 * GRANULE, 0) {
+        Ok(block) => {
+            assert!(has_flag(block.address, "lo"));
+            assert_eq!(resident_bytes(block.address, block.len), block.len);
+            unsafe { provider.free(block) }.unwrap();
+            assert_conforms(&*provider, &["purge", "virtual_memory", "hints"]);
+        }
+        Err(error) => {
+            assert!(matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::Unsupported));
+            assert!(error.message().starts_with("mlock"), "{error}");
+        }
+    }
+}
+
+#[test]
+fn a_numa_node_binds_or_is_refused() {
+    let on_node = |node| system(SystemOptions::default().numa_node(node));
+    match on_node(0).alloc(1, 0) {
+        Ok(block) => {
+            const OF_ADDRESS: usize = 2;
+            let mut policy = 0;
+            let none = 0_usize;
+            unsafe {
+                libc::syscall(
+                    libc::SYS_get_mempolicy,
+                    &raw mut policy,
+                    none,
+                    none,
+                    block.address,
+                    OF_ADDRESS,
+                )
+            };
+            assert_eq!(policy, libc::MPOL_BIND);
+            assert_conforms(&*on_node(0), &["hints"]);
+            assert_eq!(on_node(1023).alloc(1, 0).unwrap_err().kind(), ErrorKind::InvalidArgument);
+        }
+        Err(error) => assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}"),
+    }
+    assert_eq!(on_node(u32::MAX).alloc(1, 0).unwrap_err().kind(), ErrorKind::InvalidArgument);
+}
+
+#[test]
+fn system_reports_the_machines_memory() {
+    let usage = System::new().memory_usage(0).unwrap();
+    assert_eq!(usage.total, system(SystemOptions::default()).info().total_memory);
+    assert!(Some(0) < usage.free && usage.free <= usage.total, "{usage:?}");
+    assert_eq!(System::new().memory_usage(1).unwrap_err().kind(), ErrorKind::InvalidArgument);
+}
