@@ -208,6 +208,19 @@ fn locked_memory_is_resident_or_over_the_limit() {
 }
 
 #[test]
+fn locking_past_the_limit_is_exhaustion() {
+    const NOBODY: libc::uid_t = 65534;
+    let provider = system(SystemOptions::default().locked(true));
+    let status = in_child(|| unsafe {
+        libc::setrlimit(libc::RLIMIT_MEMLOCK, &libc::rlimit { rlim_cur: 4096, rlim_max: 4096 });
+        // The limit does not bind root. For anyone else this call fails, and is not needed.
+        libc::setuid(NOBODY);
+        assert_eq!(provider.alloc(GRANULE, 0).unwrap_err().kind(), ErrorKind::OutOfMemory);
+    });
+    assert_eq!(status, 0);
+}
+
+#[test]
 fn a_numa_node_binds_or_is_refused() {
     let on_node = |node| system(SystemOptions::default().numa_node(node));
     match on_node(0).alloc(1, 0) {
