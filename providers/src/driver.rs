@@ -9,12 +9,14 @@ mod deferred;
 mod fork;
 mod library;
 mod padding;
+mod pattern;
 
 pub(crate) use declare::{Handle, c_constants, c_functions, c_structs};
 pub(crate) use deferred::Deferred;
 pub(crate) use fork::ForkGuard;
 pub(crate) use library::{Library, Symbols};
 pub(crate) use padding::alloc_aligned;
+pub(crate) use pattern::{fill_by_copies, native_pattern};
 
 use crate::{ErrorKind, ProviderError, Result};
 
@@ -31,4 +33,23 @@ pub(crate) fn optional<F>(function: Option<F>, name: &str) -> Result<F> {
     function.ok_or_else(|| {
         ProviderError::new(ErrorKind::Unsupported, format!("the driver lacks {name}"))
     })
+}
+
+/// `None` for a call that the driver does not support, so that it only removes a capability.
+pub(crate) fn if_supported<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
+        outcome => outcome.map(Some),
+    }
+}
+
+/// The text in a buffer that a driver has filled, up to the first zero byte.
+pub(crate) fn text_in(buffer: &[u8]) -> String {
+    let text = buffer.split(|byte| *byte == 0).next().unwrap_or_default();
+    String::from_utf8_lossy(text).trim().to_owned()
+}
+
+/// The error for a kind of memory that a device does not have.
+pub(crate) fn no_such_memory(device: &crate::DeviceInfo, kind: crate::MemoryKind) -> ProviderError {
+    ProviderError::new(ErrorKind::Unsupported, format!("{} has no {kind} memory", device.name))
 }

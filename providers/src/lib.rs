@@ -19,6 +19,12 @@ pub mod conformance;
 #[cfg(feature = "driver")]
 mod driver;
 mod error;
+#[cfg(feature = "level-zero")]
+pub mod level_zero;
+#[cfg(feature = "neuron")]
+pub mod neuron;
+#[cfg(feature = "opencl")]
+pub mod opencl;
 mod os;
 mod os_memory;
 mod provider;

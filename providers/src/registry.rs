@@ -18,6 +18,12 @@ pub fn open_backend(name: &str) -> Result<Arc<dyn Backend>> {
     match name {
         "system" => Ok(Arc::new(crate::system::System::new())),
         "sim" => Ok(Arc::new(crate::sim::Sim::new())),
+        #[cfg(feature = "level-zero")]
+        "level-zero" => Ok(Arc::new(crate::level_zero::LevelZero::open()?)),
+        #[cfg(feature = "opencl")]
+        "opencl" => Ok(Arc::new(crate::opencl::OpenCl::open()?)),
+        #[cfg(feature = "neuron")]
+        "neuron" => Ok(Arc::new(crate::neuron::Neuron::open()?)),
         _ if BACKEND_NAMES.contains(&name) => Err(ProviderError::new(
             ErrorKind::Unavailable,
             format!("the {name} back end is not compiled in: enable the cargo feature `{name}`"),

@@ -15,6 +15,12 @@ impl Handle {
         Self(pointer.expose_provenance())
     }
 
+    /// A handle that a user has passed in.
+    pub(crate) fn non_null(handle: usize) -> crate::Result<Self> {
+        let null = || crate::ProviderError::new(crate::ErrorKind::InvalidArgument, "a null handle");
+        (handle != 0).then_some(Self(handle)).ok_or_else(null)
+    }
+
     pub(crate) fn is_null(self) -> bool {
         self == Self::NULL
     }
