@@ -4,9 +4,9 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::api::{self, call, check_execution};
+use super::api::{self, Api, call, check_execution};
 use super::context::{Context, Object};
-use super::platform::enter;
+use super::platform::{Platform, enter};
 use crate::callback::run_callback;
 use crate::driver::Handle;
 use crate::{Callback, DriverEvent, Result};
@@ -35,28 +35,45 @@ impl Event {
     }
 
     fn info<T: Default>(&self, name: u32) -> Result<T> {
-        let (api, event) = (&self.context.platform.api, self.object.handle);
-        // SAFETY: the event is live, and `query` passes a matching capacity and buffer.
-        api::query(|capacity, value| unsafe {
-            call!(api, clGetEventInfo(event, name, capacity, value, null_mut()))
-        })
+        // SAFETY: the event is live.
+        unsafe { event_info(&self.context.platform.api, self.object.handle, name) }
     }
 
     /// Runs `callback` when the event has completed or failed. After an error it never runs.
     pub(super) fn on_completion(&self, callback: Callback) -> Result<()> {
-        unsafe extern "C" fn notify(_: Handle, status: i32, callback: *mut c_void) {
-            // SAFETY: the driver passes, once, the box that was leaked below.
-            let callback = unsafe { Box::from_raw(callback.cast::<Callback>()) };
-            run_callback(*callback, check_execution(status).map(drop));
-        }
-        let (api, event) = (&self.context.platform.api, self.object.handle);
-        let callback = Box::into_raw(Box::new(callback));
+        let (platform, event) = (&self.context.platform, self.object.handle);
+        let pending: *mut Pending = Box::into_raw(Box::new((Arc::clone(platform), callback)));
         // SAFETY: the event is live, and after an error the driver does not use the box.
         unsafe {
-            call!(api, clSetEventCallback(event, api::CL_COMPLETE, notify, callback.cast()))
-                .inspect_err(|_| drop(Box::from_raw(callback)))
+            call!(platform.api, clSetEventCallback(event, api::CL_COMPLETE, notify, pending.cast()))
+                .inspect_err(|_| drop(Box::from_raw(pending)))
         }
     }
+}
+
+type Pending = (Arc<Platform>, Callback);
+
+/// # Safety
+///
+/// `pending` is a leaked [`Pending`], which is passed only once, with its live event.
+unsafe extern "C" fn notify(event: Handle, status: i32, pending: *mut c_void) {
+    // SAFETY: the caller's promise. OpenCL lets a callback query its event.
+    let (callback, stored) = unsafe {
+        let (platform, callback) = *Box::from_raw(pending.cast::<Pending>());
+        (callback, event_info(&platform.api, event, api::CL_EVENT_COMMAND_EXECUTION_STATUS))
+    };
+    // PoCL passes `CL_COMPLETE` for a command that has failed, too.
+    run_callback(callback, check_execution(status.min(stored.unwrap_or(status))).map(drop));
+}
+
+/// # Safety
+///
+/// `event` is a live one of `api`.
+unsafe fn event_info<T: Default>(api: &Api, event: Handle, name: u32) -> Result<T> {
+    // SAFETY: the caller's promise, and `query` passes a matching capacity and buffer.
+    api::query(|capacity, value| unsafe {
+        call!(api, clGetEventInfo(event, name, capacity, value, null_mut()))
+    })
 }
 
 // SAFETY: it reports the driver's own execution status.

@@ -1,0 +1,79 @@
+#!/usr/bin/env bash
+# Installs the outside packages that the client tests need into a folder, and nowhere else.
+# A second run does nothing unless a list has changed.
+set -euo pipefail
+
+conda_packages=(
+    "pocl-cpu>=7" ocl-icd opencl-headers
+    level-zero
+    cuda-driver-dev cuda-cudart-dev
+    hip-runtime-amd
+)
+debian_packages=(libze-dev libamdhip64-dev libamdhip64-5)
+
+mkdir -p "${1:?usage: install.sh FOLDER}"
+root=$(realpath "$1")
+
+need() {
+    command -v "$1" >/dev/null && return
+    echo "The client tests need $1 ($2), which is not on PATH." >&2
+    exit 1
+}
+
+install_conda() {
+    need micromamba "it installs PoCL and the vendors' libraries from conda-forge"
+    micromamba create --yes --quiet --prefix "$root/conda" --override-channels -c conda-forge "$@"
+}
+
+# Also takes the dependencies that the system lacks. The arguments are options for apt.
+download_debian() {
+    local missing
+    missing=$(apt-get "$@" --simulate --no-install-recommends install "${debian_packages[@]}" |
+        awk '$1 == "Inst" { print $2 }') || return
+    # shellcheck disable=SC2086
+    apt-get "$@" -qq -o APT::Sandbox::User="$(id -un)" download "${debian_packages[@]}" $missing
+}
+
+install_debian() (
+    need apt-get "it downloads Debian's Level Zero and HIP packages"
+    need dpkg-deb "it unpacks them"
+    local work=$root/apt
+    rm -rf "$work" && mkdir -p "$work/lists/partial" && cd "$work"
+    if ! download_debian; then
+        # The system's package lists may be missing or stale, and updating them takes root.
+        local private=(-o Dir::State::Lists="$work/lists" -o Dir::Cache="$work")
+        apt-get "${private[@]}" -qq -o APT::Sandbox::User="$(id -un)" update || true
+        download_debian "${private[@]}"
+    fi
+    for package in ./*.deb; do
+        dpkg-deb --extract "$package" "$root/debian"
+    done
+    rm -rf "$work"
+)
+
+# ensure NAME PACKAGE...: runs install_NAME unless the folder NAME has these packages already.
+ensure() {
+    local name=$1 stamp=$root/$1/.packages
+    shift
+    # A conda environment has its own path built in.
+    [[ -f $stamp && $(<"$stamp") == "$root $*" ]] && return
+    echo "Installing $* into $root/$name"
+    rm -rf "${root:?}/$name"
+    "install_$name" "$@"
+    echo "$root $*" >"$stamp"
+}
+
+need c++ "it compiles the checks of the vendors' headers"
+ensure conda "${conda_packages[@]}"
+ensure debian "${debian_packages[@]}"
+
+# Only the OpenCL loader goes on the search path: conda's other libraries would shadow the system's.
+mkdir -p "$root/opencl"
+ln -sf ../conda/lib/libOpenCL.so.1 "$root/opencl/"
+cat >"$root/env" <<END
+# Source this to run programs on PoCL.
+export USMPOOL_CLIENTS="$root"
+export OCL_ICD_VENDORS="$root/conda/etc/OpenCL/vendors"
+export POCL_CACHE_DIR="$root/pocl-cache"
+export LD_LIBRARY_PATH="$root/opencl\${LD_LIBRARY_PATH:+:\$LD_LIBRARY_PATH}"
+END
