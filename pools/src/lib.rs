@@ -1,5 +1,33 @@
-//! Memory pools.
+//! Memory pools that never touch the memory they manage, so that it can be a device's.
+//!
+//! A [`Pool`] serves small requests from thread caches over size classes, larger ones from a
+//! coalescing large-block pool, and what it may not pool straight from its
+//! [`MemoryProvider`](usmpool_providers::MemoryProvider). Every free is checked. This crate names
+//! no vendor.
 
+#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+#![warn(clippy::print_stdout, clippy::print_stderr)]
+
+#[cfg(not(target_pointer_width = "64"))]
+compile_error!("usmpool needs a 64-bit target");
+
+mod cache;
+mod class;
+mod error;
+mod group;
+mod large;
+mod limit;
+mod map;
 mod params;
+mod pool;
+mod source;
+mod stats;
+mod util;
 
+pub use error::{OutOfMemory, PoolError};
+pub use group::PoolGroup;
+pub use limit::{IdleLimit, Limit};
+pub use map::pointer_map_bytes;
 pub use params::PoolParams;
+pub use pool::{Block, OutOfMemoryHandler, Pool, PoolId, PoolOptions, Scope};
+pub use stats::{ClassStats, PoolStats, ProviderCalls};

@@ -39,7 +39,6 @@ impl Drop for NoDriverCalls {
 }
 
 /// Runs a user's callback. A panic ends here, since it may not unwind into a driver.
-#[allow(dead_code)]
 pub(crate) fn run_callback(callback: Callback, outcome: Result<()>) {
     let _section = NoDriverCalls::enter();
     let _ = catch_unwind(AssertUnwindSafe(|| callback(outcome)));

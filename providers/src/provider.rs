@@ -163,7 +163,6 @@ pub unsafe trait MemoryProvider: Send + Sync {
 }
 
 /// Validates a request, and returns its length in whole minimum pages and its alignment.
-#[allow(dead_code)]
 pub(crate) fn check_request(
     info: &ProviderInfo,
     size: usize,

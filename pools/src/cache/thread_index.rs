@@ -1,0 +1,59 @@
+//! A small number for each thread, recycled when the thread exits.
+//!
+//! This is all the thread-local state there is. Caches belong to their pools, so destroying a pool
+//! leaves nothing dangling, and a thread's exit touches no pool and calls no driver.
+
+use std::cell::Cell;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+use parking_lot::Mutex;
+
+const UNASSIGNED: usize = usize::MAX;
+
+struct Indexes {
+    issued: usize,
+    returned: BinaryHeap<Reverse<usize>>,
+}
+
+/// Its lock also orders a thread's use of a cache before the use by the index's next holder.
+static INDEXES: Mutex<Indexes> = Mutex::new(Indexes { issued: 0, returned: BinaryHeap::new() });
+
+struct ReturnOnExit;
+
+impl Drop for ReturnOnExit {
+    fn drop(&mut self) {
+        let index = INDEX.replace(UNASSIGNED);
+        if index != UNASSIGNED {
+            INDEXES.lock().returned.push(Reverse(index));
+        }
+    }
+}
+
+thread_local! {
+    // Apart from its destructor, so that reading it needs no check of the thread's state.
+    static INDEX: Cell<usize> = const { Cell::new(UNASSIGNED) };
+    static RETURN_ON_EXIT: ReturnOnExit = const { ReturnOnExit };
+}
+
+/// The index that no other running thread has, or `usize::MAX` if this thread has none.
+#[inline]
+pub(super) fn current() -> usize {
+    INDEX.get()
+}
+
+/// Gives the thread an index if it has none. `None` once it is exiting.
+#[inline]
+pub(super) fn assign() -> Option<usize> {
+    Some(current()).filter(|&index| index != UNASSIGNED).or_else(take_index)
+}
+
+#[cold]
+fn take_index() -> Option<usize> {
+    RETURN_ON_EXIT.try_with(|_| ()).ok()?;
+    let mut indexes = INDEXES.lock();
+    let index = indexes.returned.pop().map_or(indexes.issued, |Reverse(index)| index);
+    indexes.issued = indexes.issued.max(index + 1);
+    INDEX.set(index);
+    Some(index)
+}

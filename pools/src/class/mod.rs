@@ -1,0 +1,170 @@
+//! Size classes: which class a request falls in, and how that class behaves.
+
+mod slabs;
+
+use std::sync::OnceLock;
+
+use parking_lot::Mutex;
+use usmpool_providers::ProviderInfo;
+
+pub(crate) use slabs::{SlabMemory, SlabRecord, Slabs};
+
+use crate::PoolParams;
+use crate::util::{Ladder, align_up};
+
+/// No size, alignment or sum of the two overflows below this.
+pub(crate) const MAX_SIZE: usize = 1 << (usize::BITS - 2);
+
+/// A magazine holds at most this many bytes, and at most this many chunks.
+const MAGAZINE_BYTES: usize = 256 << 10;
+const MAGAZINE_CHUNKS: usize = 256;
+
+/// The smallest sizes, in units of the smallest class, find their class in a table.
+const TABLE_LEN: usize = 512;
+const NOT_IN_TABLE: u8 = u8::MAX;
+
+/// Blocks of one size.
+#[repr(align(128))]
+pub(crate) struct Class {
+    pub(crate) number: u32,
+    pub(crate) size: usize,
+    pub(crate) slab_len: usize,
+    pub(crate) slab_align: usize,
+    pub(crate) chunks_per_slab: u32,
+    /// How many empty slabs it keeps.
+    pub(crate) keep: usize,
+    /// How many chunks a thread may cache. 0 for a class with no magazines.
+    pub(crate) max_cached: usize,
+    pub(crate) slabs: Mutex<Slabs>,
+}
+
+/// All classes of a pool.
+///
+/// A class is a multiple of any alignment that its requests were rounded to, so its chunks are as
+/// aligned as its slabs. Requests for more than slabs have anyway go to a further set of classes
+/// per alignment, made on first use.
+pub(crate) struct Classes {
+    table: [u8; TABLE_LEN],
+    unit_shift: u32,
+    /// The alignment that every block has.
+    pub(crate) alignment: usize,
+    /// The largest request that classes serve.
+    pub(crate) max_size: usize,
+    /// How many of the first classes threads cache.
+    pub(crate) cached: usize,
+    plain: Box<[Class]>,
+    /// By the logarithm of the alignment.
+    aligned: [OnceLock<Box<[Class]>>; usize::BITS as usize],
+    shape: Shape,
+}
+
+/// What decides the classes of a pool.
+#[derive(Clone, Copy)]
+struct Shape {
+    ladder: Ladder,
+    count: usize,
+    slab_min_size: usize,
+    slab_align: usize,
+    capacity: usize,
+}
+
+impl Classes {
+    pub(crate) fn new(params: &PoolParams, info: &ProviderInfo) -> Self {
+        let unit = smallest_class(params, info);
+        let slab_min_size = params.slab_min_size.min(MAX_SIZE);
+        // UMF's classes are powers of two and their midpoints. Finer ones waste at most a ninth.
+        let (ladder, reach, free_alignment) = match params.large_blocks {
+            true => (Ladder::new(unit, 3), slab_min_size / 4, info.alignment.min(4096)),
+            false => (Ladder::new(unit, 1), MAX_SIZE, info.alignment),
+        };
+        let max_size = params.max_poolable_size.min(ladder.start(ladder.rung(reach)));
+        let shape = Shape {
+            ladder,
+            count: max_size.checked_sub(1).map_or(0, |last| ladder.rung(last) + 1),
+            slab_min_size,
+            slab_align: free_alignment.max(info.cache_line),
+            capacity: params.capacity,
+        };
+        let plain = shape.classes(0, shape.slab_align);
+        let cached = plain.iter().take_while(|class| class.max_cached > 0).count();
+        let class_of = |index: usize| match u8::try_from(ladder.rung(index.saturating_mul(unit))) {
+            Ok(class) if index < max_size / unit => class,
+            _ => NOT_IN_TABLE,
+        };
+        Self {
+            table: std::array::from_fn(class_of),
+            unit_shift: unit.ilog2(),
+            alignment: unit.min(shape.slab_align),
+            max_size,
+            cached,
+            plain,
+            aligned: [const { OnceLock::new() }; usize::BITS as usize],
+            shape,
+        }
+    }
+
+    /// The class number of a small size. For size 0 and for the rest, a number with no magazine.
+    #[inline]
+    pub(crate) fn quick_number(&self, size: usize) -> Option<usize> {
+        self.table.get(size.wrapping_sub(1) >> self.unit_shift).map(|&class| usize::from(class))
+    }
+
+    /// The class for a valid request, unless it is too large for classes.
+    #[inline]
+    pub(crate) fn for_request(&self, size: usize, align: usize) -> Option<&Class> {
+        let size = align_up(size, align);
+        if size > self.max_size {
+            return None;
+        }
+        let set = if align <= self.shape.slab_align {
+            &self.plain
+        } else {
+            let set = align.ilog2();
+            self.aligned[set as usize].get_or_init(|| self.shape.classes(set, align))
+        };
+        set.get(self.shape.ladder.rung(size - 1))
+    }
+
+    pub(crate) fn by_number(&self, number: usize) -> Option<&Class> {
+        let set = match number >> u16::BITS {
+            0 => &self.plain,
+            set => self.aligned.get(set)?.get()?,
+        };
+        set.get(usize::from(number as u16))
+    }
+
+    /// The plain classes in order, then the others.
+    pub(crate) fn iter(&self) -> impl DoubleEndedIterator<Item = &Class> {
+        self.plain.iter().chain(self.aligned.iter().filter_map(OnceLock::get).flatten())
+    }
+}
+
+impl Shape {
+    fn classes(&self, set: u32, slab_align: usize) -> Box<[Class]> {
+        let class = |index: usize| {
+            let size = self.ladder.start(index + 1);
+            let slab_len = size.max(self.slab_min_size);
+            let chunks_per_slab = u32::try_from(slab_len / size).unwrap_or(u32::MAX);
+            let is_chunked = chunks_per_slab > 1;
+            // A cached one-chunk slab is an empty slab, and one thread's could not serve another.
+            let is_cached = is_chunked && set == 0 && index < usize::from(NOT_IN_TABLE);
+            let max_cached = (MAGAZINE_BYTES / size).clamp(2, MAGAZINE_CHUNKS);
+            Class {
+                number: set << u16::BITS | index as u32,
+                size,
+                slab_len,
+                slab_align,
+                chunks_per_slab,
+                keep: if is_chunked { 1 } else { self.capacity },
+                max_cached: if is_cached { max_cached } else { 0 },
+                slabs: Mutex::default(),
+            }
+        };
+        (0..self.count).map(class).collect()
+    }
+}
+
+/// The unit of all block sizes in a pool.
+pub(crate) fn smallest_class(params: &PoolParams, info: &ProviderInfo) -> usize {
+    params.min_bucket_size.max(info.cache_line).max(8)
+}

@@ -1,0 +1,216 @@
+//! The slabs of one class, and their free chunks.
+
+use slab::Slab;
+
+use super::Class;
+use crate::IdleLimit;
+use crate::large::NodeKey;
+use crate::map::{Chunk, Span};
+use crate::source::Extent;
+use crate::util::{BitSet, Linked, Links, Lists};
+
+/// Partly used slabs are listed by lane, then by how full they are. Each thread refills from its
+/// own lane, so that threads seldom write state words in the same cache line.
+const LANES: usize = 8;
+const FULLNESS_STEPS: usize = 4;
+const EMPTY: usize = LANES * FULLNESS_STEPS;
+
+/// A thread takes over another lane's slab, and gets no new one, once this fraction is free.
+const TOLERATED_WASTE: usize = 8;
+
+/// Where a slab's memory came from.
+#[derive(Debug)]
+pub(crate) enum SlabMemory {
+    Provider(Extent),
+    LargeBlock(NodeKey),
+}
+
+pub(crate) struct SlabRecord {
+    pub(crate) span: &'static Span,
+    pub(crate) memory: SlabMemory,
+    free: BitSet,
+    free_count: usize,
+    lane: usize,
+    links: Links,
+}
+
+impl SlabRecord {
+    pub(crate) fn new(class: &Class, span: &'static Span, memory: SlabMemory) -> Self {
+        let free_count = class.chunks_per_slab as usize;
+        let free = BitSet::full(free_count);
+        Self { span, memory, free, free_count, lane: 0, links: Links::UNLINKED }
+    }
+
+    /// What keeping the slab costs.
+    pub(crate) fn bytes(&self, class: &Class) -> usize {
+        match &self.memory {
+            SlabMemory::Provider(extent) => extent.reserved(),
+            SlabMemory::LargeBlock(_) => class.slab_len,
+        }
+    }
+}
+
+impl Linked for SlabRecord {
+    fn links(&self) -> Links {
+        self.links
+    }
+
+    fn links_mut(&mut self) -> &mut Links {
+        &mut self.links
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Slabs {
+    records: Slab<SlabRecord>,
+    lists: Lists,
+    /// Chunks that are live, cached or pending.
+    pub(crate) out: usize,
+    pub(crate) empty: usize,
+    pub(crate) empty_bytes: usize,
+    /// Allocations that no magazine counted.
+    pub(crate) allocations: u64,
+    /// Whether a slab has become empty in this period of decay.
+    pub(crate) emptied_recently: bool,
+}
+
+impl Slabs {
+    pub(crate) fn count(&self) -> usize {
+        self.records.len()
+    }
+
+    pub(crate) fn free_chunks(&self, class: &Class) -> usize {
+        self.count() * class.chunks_per_slab as usize - self.out
+    }
+
+    /// Adds a new slab, which the same thread's next `take` has to follow under the same lock.
+    pub(crate) fn add(&mut self, mut record: SlabRecord, thread: usize) -> usize {
+        record.lane = thread % LANES;
+        let span = record.span;
+        let key = self.records.insert(record);
+        span.set_record(key);
+        key
+    }
+
+    /// The slab that `thread` should allocate from: the fullest of its own, else an empty one, else
+    /// another thread's. With `any`, it takes another's however little is free.
+    pub(crate) fn choose(
+        &mut self,
+        class: &Class,
+        thread: usize,
+        any: bool,
+        idle: &IdleLimit,
+    ) -> Option<usize> {
+        let key = self.fullest(thread).or_else(|| self.pop_empty(class, idle)).or_else(|| {
+            let free = self.free_chunks(class);
+            let is_wasteful = free * TOLERATED_WASTE >= free + self.out;
+            self.lists.head(self.lists.next_occupied(0).filter(|_| any || is_wasteful)?)
+        })?;
+        self.records[key].lane = thread % LANES;
+        Some(key)
+    }
+
+    fn fullest(&self, thread: usize) -> Option<usize> {
+        let lane = thread % LANES;
+        let list = self.lists.next_occupied(lane * FULLNESS_STEPS)?;
+        self.lists.head(list).filter(|_| list / FULLNESS_STEPS == lane)
+    }
+
+    /// Takes up to `count` chunks, at least one: from the slab `key`, then from its lane's others.
+    pub(crate) fn take(
+        &mut self,
+        class: &Class,
+        mut key: usize,
+        mut count: usize,
+        mut sink: impl FnMut(Chunk),
+    ) {
+        loop {
+            let record = &mut self.records[key];
+            let (span, lane, taken) = (record.span, record.lane, count.min(record.free_count));
+            record.free.take_smallest(taken, |index| sink(Chunk { span, index }));
+            record.free_count -= taken;
+            self.out += taken;
+            count -= taken;
+            self.relist(class, key);
+            match self.fullest(lane) {
+                Some(next) if count > 0 => key = next,
+                _ => return,
+            }
+        }
+    }
+
+    /// Takes free chunks back. Empty slabs beyond what may be kept move to `surplus`.
+    pub(crate) fn put(
+        &mut self,
+        class: &Class,
+        chunks: &[Chunk],
+        idle: &IdleLimit,
+        surplus: &mut Vec<SlabRecord>,
+    ) {
+        self.out -= chunks.len();
+        for run in chunks.chunk_by(|a, b| std::ptr::eq(a.span, b.span)) {
+            let key = run[0].span.record();
+            let record = &mut self.records[key];
+            run.iter().for_each(|chunk| record.free.insert(chunk.index));
+            record.free_count += run.len();
+            if record.free_count < class.chunks_per_slab as usize {
+                self.relist(class, key);
+                continue;
+            }
+            let bytes = record.bytes(class);
+            self.lists.unlink(&mut self.records, key);
+            if self.empty < class.keep && idle.try_charge(bytes) {
+                self.lists.push(&mut self.records, EMPTY, key);
+                self.empty += 1;
+                self.empty_bytes += bytes;
+                self.emptied_recently = true;
+            } else {
+                surplus.push(self.records.remove(key));
+            }
+        }
+    }
+
+    /// Removes one empty slab.
+    pub(crate) fn evict(&mut self, class: &Class, idle: &IdleLimit) -> Option<SlabRecord> {
+        self.pop_empty(class, idle).map(|key| self.records.remove(key))
+    }
+
+    /// Removes every slab, whatever is live in it.
+    pub(crate) fn abandon(&mut self, idle: &IdleLimit) -> impl Iterator<Item = SlabRecord> + use<> {
+        idle.refund(self.empty_bytes);
+        std::mem::take(self).records.into_iter().map(|(_, record)| record)
+    }
+
+    pub(crate) fn heap_bytes(&self) -> usize {
+        let own =
+            |(_, record): (_, &SlabRecord)| record.span.heap_bytes() + record.free.heap_bytes();
+        self.records.capacity() * size_of::<SlabRecord>()
+            + self.lists.heap_bytes()
+            + self.records.iter().map(own).sum::<usize>()
+    }
+
+    fn pop_empty(&mut self, class: &Class, idle: &IdleLimit) -> Option<usize> {
+        let key = self.lists.head(EMPTY)?;
+        self.lists.unlink(&mut self.records, key);
+        let bytes = self.records[key].bytes(class);
+        self.empty -= 1;
+        self.empty_bytes -= bytes;
+        idle.refund(bytes);
+        Some(key)
+    }
+
+    /// Moves a slab that is not empty to the list for its lane and fullness. A full one is on none.
+    #[inline]
+    fn relist(&mut self, class: &Class, key: usize) {
+        let record = &self.records[key];
+        let quarters = record.free_count * FULLNESS_STEPS;
+        let step = (1..FULLNESS_STEPS).filter(|n| quarters >= n * class.chunks_per_slab as usize);
+        let list = (record.free_count > 0).then(|| record.lane * FULLNESS_STEPS + step.count());
+        if list != record.links.list() {
+            self.lists.unlink(&mut self.records, key);
+            if let Some(list) = list {
+                self.lists.push(&mut self.records, list, key);
+            }
+        }
+    }
+}

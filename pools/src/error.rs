@@ -1,0 +1,109 @@
+//! The errors of a pool.
+
+use std::fmt;
+
+use usmpool_providers::{ErrorKind, ProviderError};
+
+/// Why a pool refused a call. The pool and its blocks are as they were.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum PoolError {
+    /// An allocation of no bytes.
+    #[error("cannot allocate 0 bytes")]
+    ZeroSize,
+    /// The size does not fit the address space once it is rounded and aligned.
+    #[error("the size overflows the address space")]
+    SizeOverflow,
+    /// The alignment is neither 0 nor a power of two.
+    #[error("the alignment {0} is not a power of two")]
+    InvalidAlignment(usize),
+    /// The address is the pool's, but no live block holds it.
+    #[error("{0:#x} is already free")]
+    DoubleFree(usize),
+    /// The address lies inside a live block, and is not its first byte.
+    #[error("{address:#x} is inside the block at {base:#x}")]
+    InteriorPointer {
+        /// The address passed.
+        address: usize,
+        /// The start of the block.
+        base: usize,
+    },
+    /// No pool holds the address. A block that has gone back to its provider counts as such.
+    #[error("{0:#x} is not from any pool, or is already free")]
+    ForeignPointer(usize),
+    /// Another pool holds the address.
+    #[error("{0:#x} belongs to another pool")]
+    WrongPool(usize),
+    /// The provider or a limit is exhausted, although the pool gave back all that it could.
+    #[error(transparent)]
+    OutOfMemory(Box<OutOfMemory>),
+    /// The provider failed for another reason.
+    #[error(transparent)]
+    Provider(#[from] ProviderError),
+    /// The pool's settings, or its provider's properties, cannot work.
+    #[error("invalid pool settings: {0}")]
+    InvalidSettings(&'static str),
+}
+
+/// The state of a pool that could not serve a request. Sizes are in bytes.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct OutOfMemory {
+    /// The size asked for.
+    pub requested: usize,
+    /// What the pool's live blocks take.
+    pub used: usize,
+    /// What the pool holds from its provider.
+    pub reserved: usize,
+    /// The largest free block that it holds.
+    pub largest_free_block: usize,
+    /// Its tightest limit on reserved bytes.
+    pub limit: Option<usize>,
+    /// The provider's last answer, or `None` if a limit refused the request.
+    pub cause: Option<ProviderError>,
+    /// How many times the user's callback has already asked to retry this request.
+    pub retries: usize,
+}
+
+impl fmt::Display for OutOfMemory {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(
+            f,
+            "cannot allocate {} bytes (used {}, reserved {}, largest free block {}, ",
+            self.requested, self.used, self.reserved, self.largest_free_block
+        )?;
+        match self.limit {
+            Some(limit) => write!(f, "limit {limit}): ")?,
+            None => f.write_str("no limit): ")?,
+        }
+        match &self.cause {
+            Some(cause) => cause.fmt(f),
+            None => f.write_str("out of memory: the limit is reached"),
+        }
+    }
+}
+
+impl std::error::Error for OutOfMemory {}
+
+/// Why the pool could not grow.
+#[derive(Debug)]
+pub(crate) enum Refusal {
+    Limit,
+    Provider(ProviderError),
+}
+
+impl Refusal {
+    /// Whether giving memory back may help.
+    pub(crate) fn is_exhaustion(&self) -> bool {
+        match self {
+            Self::Limit => true,
+            Self::Provider(error) => error.kind() == ErrorKind::OutOfMemory,
+        }
+    }
+}
+
+impl From<ProviderError> for Refusal {
+    fn from(error: ProviderError) -> Self {
+        Self::Provider(error)
+    }
+}

@@ -1,0 +1,213 @@
+//! The large-block pool's books: placement, regions and idle bytes, kept in step. No provider call.
+
+#![forbid(unsafe_code)]
+
+use std::ops::Range;
+
+use slab::Slab;
+use usmpool_providers::Granule;
+
+use super::granules::Eligible;
+use super::placement::{Fit, Node, Placement, State, Zone, start_within};
+use super::region::{Backing, Region, Starts};
+use super::streak::Streak;
+use super::{NodeKey, Placed, Request};
+use crate::IdleLimit;
+use crate::map::Span;
+
+/// A slot of a region with virtual memory.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Slot {
+    pub(super) region: usize,
+    pub(super) number: usize,
+    pub(super) address: usize,
+}
+
+/// Wholly free memory that has been taken out of the books.
+pub(super) enum Idle {
+    /// Still mapped in its slot.
+    Granule(Granule, Slot),
+    Region(Box<Region>),
+}
+
+#[derive(Default)]
+pub(super) struct Arena {
+    pub(super) placement: Placement,
+    pub(super) regions: Slab<Region>,
+    pub(super) streak: Streak,
+    pub(super) live_blocks: usize,
+    live_bytes: usize,
+    /// Wholly free granules and segments.
+    pub(super) idle: usize,
+    /// The part of `idle` that counts against the idle limit.
+    pub(super) charged: usize,
+}
+
+impl Arena {
+    /// Lets the streak see a request, once.
+    #[inline]
+    pub(super) fn observe(&mut self, request: Request) {
+        self.streak.observe(request.size, self.live_bytes);
+    }
+
+    #[inline]
+    pub(super) fn is_backed(&self, fit: Fit, size: usize) -> bool {
+        self.region_of(fit.hole).is_backed(&(fit.start..fit.start + size))
+    }
+
+    #[inline]
+    pub(super) fn region_of(&self, node: NodeKey) -> &Region {
+        &self.regions[self.placement.nodes[node].region as usize]
+    }
+
+    /// Takes the range of a fit out of its hole, whether or not it is backed.
+    #[inline]
+    pub(super) fn hold(&mut self, fit: Fit, size: usize) -> NodeKey {
+        let key = self.placement.carve(fit, size);
+        let node = &self.placement.nodes[key];
+        self.idle -= self.regions[node.region as usize].claim(&node.range(), self.streak.number());
+        key
+    }
+
+    /// Completes a request whose node is held and backed.
+    #[inline]
+    pub(super) fn deliver(&mut self, key: NodeKey, request: Request) -> Placed {
+        let node = &mut self.placement.nodes[key];
+        if request.is_block {
+            node.state = State::Live;
+            self.regions[node.region as usize].starts.insert(node.start, key);
+            self.live_blocks += 1;
+            self.live_bytes += node.len;
+        }
+        Placed { node: key, address: node.start, len: node.len }
+    }
+
+    /// Frees a held or live node.
+    #[inline]
+    pub(super) fn release(&mut self, key: NodeKey) {
+        let node = &self.placement.nodes[key];
+        let (block, region) = (node.range(), &mut self.regions[node.region as usize]);
+        if node.state == State::Live {
+            region.starts.remove(node.start);
+            self.live_blocks -= 1;
+            self.live_bytes -= node.len;
+        }
+        let hole = self.placement.release(key);
+        self.idle += region.vacate(&block, &self.placement.nodes[hole].range());
+    }
+
+    /// The live block that holds `address`, in the region that `span` described a moment ago.
+    #[inline]
+    pub(super) fn live_block(&self, span: &Span, address: usize) -> Option<(NodeKey, &Node)> {
+        let region = self.regions.get(span.record()).filter(|it| it.range.contains(&address))?;
+        let mut key = region.starts.at_or_before(address)?;
+        if self.placement.nodes[key].start > address {
+            key = region.starts.before(address)?;
+        }
+        Some((key, &self.placement.nodes[key])).filter(|(_, node)| node.range().contains(&address))
+    }
+
+    /// Brings the idle limit's charge in line with `idle`. Returns whether the limit allows that.
+    #[inline]
+    pub(super) fn charge(&mut self, limit: &IdleLimit) -> bool {
+        match self.idle.checked_sub(self.charged) {
+            Some(0) => {}
+            Some(more) if !limit.try_charge(more) => return false,
+            Some(_) => {}
+            None => limit.refund(self.charged - self.idle),
+        }
+        self.charged = self.idle;
+        true
+    }
+
+    /// Adds a region, and returns the hole that it is. Blocks are at least `cell` bytes long.
+    pub(super) fn add_region(
+        &mut self,
+        span: &'static Span,
+        backing: Backing,
+        zone: Zone,
+        cell: usize,
+    ) -> NodeKey {
+        let range = span.base()..span.base() + span.len();
+        if let Backing::Segment(segment) = &backing {
+            self.idle += segment.extent.reserved();
+        }
+        let entry = self.regions.vacant_entry();
+        span.set_record(entry.key());
+        let lowest_node = self.placement.add_region(entry.key(), zone, range.clone());
+        let starts = Starts::new(range.start, cell);
+        entry.insert(Region { span, range, backing, lowest_node, starts });
+        lowest_node
+    }
+
+    /// Takes out a granule of `width` if there is one, else a segment, else any granule.
+    pub(super) fn take_idle(&mut self, which: Eligible, width: Option<usize>) -> Option<Idle> {
+        let is_idle_segment = |region: &Region| matches!(&region.backing, Backing::Segment(it) if it.is_eligible(which));
+        width
+            .and_then(|_| self.take_granule(which, width))
+            .or_else(|| self.take_region(is_idle_segment))
+            .or_else(|| self.take_granule(which, None))
+    }
+
+    /// Takes out an address range with no block and no granule.
+    pub(super) fn take_bare_range(&mut self) -> Option<Idle> {
+        self.take_region(|region| matches!(&region.backing, Backing::Granules(it) if it.is_bare()))
+    }
+
+    fn take_granule(&mut self, which: Eligible, width: Option<usize>) -> Option<Idle> {
+        self.regions.iter_mut().rev().find_map(|(region, it)| {
+            let granules = it.granules_mut()?;
+            let (number, granule) = granules.take_idle(which, width)?;
+            self.idle -= granule.len;
+            let address = granules.addresses(number).start;
+            Some(Idle::Granule(granule, Slot { region, number, address }))
+        })
+    }
+
+    fn take_region(&mut self, is_wanted: impl Fn(&Region) -> bool) -> Option<Idle> {
+        let (key, _) = self.regions.iter().rfind(|(_, region)| {
+            let node = &self.placement.nodes[region.lowest_node];
+            node.state == State::Hole && node.range() == region.range && is_wanted(region)
+        })?;
+        let region = self.regions.remove(key);
+        self.placement.remove_region(region.lowest_node);
+        if let Backing::Segment(segment) = &region.backing {
+            self.idle -= segment.extent.reserved();
+        }
+        Some(Idle::Region(Box::new(region)))
+    }
+
+    /// Puts back a granule that could not be unmapped. No block can have come to overlap it,
+    /// because one that needs an unmapped slot waits for the growth lock.
+    pub(super) fn restore(&mut self, granule: Granule, slot: Slot) {
+        if let Some(granules) = self.regions[slot.region].granules_mut() {
+            self.idle += granule.len;
+            granules.restore(slot.number, granule);
+        }
+    }
+
+    /// Searches every hole of every zone for room that has memory behind it.
+    pub(super) fn find_backed(&self, request: Request) -> Option<Fit> {
+        let fits = self.backed_runs().filter_map(|(hole, run)| {
+            let len = run.len();
+            start_within(run, request.size, request.align).map(|start| (len, Fit { hole, start }))
+        });
+        fits.min_by_key(|(len, _)| *len).map(|(_, fit)| fit)
+    }
+
+    pub(super) fn largest_free_block(&self) -> usize {
+        self.backed_runs().map(|(_, run)| run.len()).max().unwrap_or(0)
+    }
+
+    fn backed_runs(&self) -> impl Iterator<Item = (NodeKey, Range<usize>)> {
+        self.placement.holes().flat_map(|(key, hole)| {
+            self.region_of(key).backed_runs(hole.range()).into_iter().map(move |run| (key, run))
+        })
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        let regions: usize = self.regions.iter().map(|(_, region)| region.heap_bytes()).sum();
+        let table = self.regions.capacity() * size_of::<Region>();
+        self.placement.heap_bytes() + self.streak.heap_bytes() + regions + table
+    }
+}

@@ -1,0 +1,265 @@
+//! Serving a request that needs the provider.
+
+#![forbid(unsafe_code)]
+
+use std::ops::Range;
+
+use usmpool_providers::{ErrorKind, Granule};
+
+use super::arena::Idle;
+use super::granules::{Eligible, Granules, SLOT_BITS};
+use super::placement::{Fit, Zone};
+use super::region::{Backing, Segment};
+use super::{GRANULE, LargePool, NodeKey, Placed, Request};
+use crate::error::Refusal;
+use crate::map::{self, Role};
+use crate::source::Holding;
+use crate::util::{Ladder, align_up, floor_pow2};
+
+/// The first address range of a zone. Each further one is four times all that is reserved.
+const FIRST_RANGE: usize = 16 << 30;
+
+/// Segments double the pool until they are this long, and then add this fraction of it.
+const SEGMENT_DOUBLING_ENDS: usize = 16 << 20;
+const SEGMENT_FRACTION: usize = 32;
+
+impl LargePool {
+    /// Serves a request that [`try_alloc`](Self::try_alloc) could not. Under pressure, it settles
+    /// for any room at all, or for a segment of just that size.
+    pub(crate) fn grow(&self, request: Request, is_pressed: bool) -> Result<Placed, Refusal> {
+        self.source.check_calls_allowed()?;
+        let outcome = {
+            let growth = self.growth.lock();
+            match growth.try_borrow_mut() {
+                Ok(_exclusive) if is_pressed => self.squeeze(request),
+                Ok(_exclusive) => self.expand(request),
+                // The provider has called back, while slots may be half filled.
+                Err(_) => self.add_segment(request, request.size),
+            }
+        };
+        let placed = outcome.map(|node| self.arena.lock().deliver(node, request));
+        self.obey_idle_limit();
+        placed
+    }
+
+    /// Reserves `bytes` and leaves them idle.
+    pub(crate) fn prefill(&self, bytes: usize) -> Result<(), Refusal> {
+        let piece = match self.granule {
+            Some(_) => bytes,
+            None => self.source.info.max_allocation / self.unit * self.unit,
+        };
+        let mut held = Vec::new();
+        let outcome = (0..bytes).step_by(piece.max(self.unit)).try_for_each(|done| {
+            let request = Request { is_block: false, ..self.block(piece.min(bytes - done), 1) };
+            let placed = match self.granule {
+                Some(_) => self.grow(request, true)?.node,
+                None => self.add_segment(request, request.size)?,
+            };
+            held.push(placed);
+            Ok(())
+        });
+        held.into_iter().for_each(|node| self.free_slab(node));
+        self.arena.lock().streak.restart();
+        outcome
+    }
+
+    fn squeeze(&self, request: Request) -> Result<NodeKey, Refusal> {
+        let mut arena = self.arena.lock();
+        if let Some(fit) = arena.find_backed(request) {
+            return Ok(arena.hold(fit, request.size));
+        }
+        drop(arena);
+        match self.expand(request) {
+            Err(refusal) if refusal.is_exhaustion() => {
+                // Slots round a block up at both ends, so a plain allocation may still fit.
+                self.shed_while_growing(|arena| arena.take_idle(Eligible::All, None))?;
+                if request.size > self.source.info.max_allocation {
+                    return Err(refusal);
+                }
+                self.add_segment(request, request.size)
+            }
+            outcome => outcome,
+        }
+    }
+
+    fn expand(&self, request: Request) -> Result<NodeKey, Refusal> {
+        if let Some(node) = self.hold_best_fit(request)? {
+            return self.fill_slots(node);
+        }
+        let fits_device = self.source.info.total_memory.is_none_or(|total| request.size <= total);
+        if let Some(granule) = self.granule.filter(|_| fits_device)
+            && self.add_range(request, granule)?
+            && let Some(node) = self.hold_best_fit(request)?
+        {
+            return self.fill_slots(node);
+        }
+        // An empty segment did not fit this request, so its memory is better spent on the new one.
+        self.shed_while_growing(|arena| {
+            arena.take_idle(Eligible::UnusedIn(arena.streak.number()), None)
+        })?;
+        self.add_segment(request, self.segment_len(request.size))
+    }
+
+    fn hold_best_fit(&self, request: Request) -> Result<Option<NodeKey>, Refusal> {
+        let mut arena = self.arena.lock();
+        let Some(fit) = arena.placement.find(request.zone, request.size, request.align) else {
+            return Ok(None);
+        };
+        if let Backing::Granules(granules) = &arena.region_of(fit.hole).backing {
+            // Spares the driver calls that a limit would make useless.
+            let missing =
+                granules.unmapped_bytes(granules.under(&(fit.start..fit.start + request.size)));
+            if missing > self.source.headroom().saturating_add(arena.idle) {
+                return Err(Refusal::Limit);
+            }
+        }
+        Ok(Some(arena.hold(fit, request.size)))
+    }
+
+    /// Puts memory behind all of a held node, or frees the node.
+    fn fill_slots(&self, node: NodeKey) -> Result<NodeKey, Refusal> {
+        let mut supply = Supply { pool: self, credit: 0, is_pressed: false };
+        let (region, missing) = self.missing_slots(node);
+        let outcome = missing.into_iter().try_for_each(|(slot, addresses)| {
+            let mut granule = supply.granule(addresses.len())?;
+            if let Err(error) = self.source.map(&mut granule, addresses.start) {
+                self.source.give_back(Holding::Granule(granule));
+                return Err(error.into());
+            }
+            if let Some(granules) = self.arena.lock().regions[region].granules_mut() {
+                granules.install(slot, granule);
+            }
+            Ok(())
+        });
+        outcome.map(|()| node).inspect_err(|_| self.arena.lock().release(node))
+    }
+
+    fn missing_slots(&self, node: NodeKey) -> (usize, Vec<(usize, Range<usize>)>) {
+        let arena = self.arena.lock();
+        let node = &arena.placement.nodes[node];
+        let missing = match &arena.regions[node.region as usize].backing {
+            Backing::Segment(_) => Vec::new(),
+            Backing::Granules(granules) => granules
+                .under(&node.range())
+                .filter(|&slot| !granules.all_mapped(slot..slot + 1))
+                .map(|slot| (slot, granules.addresses(slot)))
+                .collect(),
+        };
+        (node.region as usize, missing)
+    }
+
+    /// Reserves an address range with room for `request`. Returns `false` if none is to be had.
+    fn add_range(&self, request: Request, granule: usize) -> Result<bool, Refusal> {
+        let reserved = if request.zone == Zone::Blocks { self.source.reserved() } else { 0 };
+        let widest = floor_pow2(self.source.info.max_allocation);
+        let narrowest = floor_pow2(reserved >> SLOT_BITS).clamp(granule, widest);
+        let padding = if request.align > granule { request.align } else { 0 };
+        // A power of two ends where a slot does.
+        let needed = (request.size + padding).max(narrowest).next_power_of_two();
+        let wanted = needed.saturating_mul(2).max(reserved.saturating_mul(4)).max(FIRST_RANGE);
+        let mut len = floor_pow2(wanted);
+        let base = loop {
+            match self.source.reserve(len) {
+                Ok(base) => break base,
+                Err(error) => match error.kind() {
+                    ErrorKind::OutOfMemory | ErrorKind::InvalidArgument if len > needed => {
+                        len = (len / 4).max(needed);
+                    }
+                    ErrorKind::OutOfMemory
+                    | ErrorKind::InvalidArgument
+                    | ErrorKind::Unsupported => {
+                        return Ok(false);
+                    }
+                    _ => return Err(error.into()),
+                },
+            }
+        };
+        let span = map::register(self.owner, Role::Region, base, len, 1)
+            .inspect_err(|_| self.source.give_back(Holding::Range(base, len)))?;
+        let slots = Ladder::new(narrowest, SLOT_BITS).no_wider_than(widest);
+        let backing = Backing::Granules(Granules::new(base, slots));
+        self.arena.lock().add_region(span, backing, request.zone, self.min_block);
+        Ok(true)
+    }
+
+    /// How long a new segment for `size` bytes should be. A whole number of such blocks fit in it,
+    /// since more of the same size tend to follow.
+    fn segment_len(&self, size: usize) -> usize {
+        let (info, reserved) = (&self.source.info, self.source.reserved());
+        let step = reserved.min(SEGMENT_DOUBLING_ENDS).max(reserved / SEGMENT_FRACTION);
+        let len = (size * (step / size).max(1)).max(self.min_segment);
+        let len = align_up(len, info.recommended_page_size.max(GRANULE));
+        let most = info.max_allocation.min(self.source.headroom());
+        // One block can pin all of a segment, so its spare room also stays within the idle limit.
+        let most = most.min(size.saturating_add(self.idle_limit.bytes().unwrap_or(usize::MAX)));
+        len.min(most & !(self.unit.max(info.min_page_size) - 1)).max(size)
+    }
+
+    /// Adds a segment of `len` bytes, and holds its start for `request`.
+    fn add_segment(&self, request: Request, len: usize) -> Result<NodeKey, Refusal> {
+        let extent = self.source.alloc(len, request.align.max(self.alignment))?;
+        let (start, len) = (extent.address, extent.len() / self.unit * self.unit);
+        let span = match map::register(self.owner, Role::Region, start, len, 1) {
+            Ok(span) => span,
+            Err(error) => {
+                self.source.give_back(Holding::Extent(extent));
+                return Err(error.into());
+            }
+        };
+        let backing = Backing::Segment(Segment::new(extent));
+        let mut arena = self.arena.lock();
+        let hole = arena.add_region(span, backing, request.zone, self.min_block);
+        Ok(arena.hold(Fit { hole, start }, request.size))
+    }
+}
+
+/// Finds the granules for one block.
+struct Supply<'a> {
+    pool: &'a LargePool,
+    /// Bytes given back for this block, and not yet asked for again.
+    credit: usize,
+    /// Whether the provider or a limit has refused a granule.
+    is_pressed: bool,
+}
+
+impl Supply<'_> {
+    /// Moves an idle granule of `width` if it can. Otherwise it creates one, in exchange for idle
+    /// memory of other sizes.
+    fn granule(&mut self, width: usize) -> Result<Granule, Refusal> {
+        loop {
+            if self.credit < width
+                && let Some(idle) = self.take_idle(width)
+            {
+                let len = match &idle {
+                    Idle::Granule(granule, _) => granule.len,
+                    Idle::Region(region) => region.range.len(),
+                };
+                match self.pool.detach(idle)? {
+                    Some(granule) if len == width => return Ok(granule),
+                    Some(granule) => self.pool.source.give_back(Holding::Granule(granule)),
+                    None => {}
+                }
+                self.credit += len;
+                continue;
+            }
+            match self.pool.source.create(width) {
+                Err(refusal)
+                    if refusal.is_exhaustion() && (!self.is_pressed || self.credit >= width) =>
+                {
+                    (self.is_pressed, self.credit) = (true, 0);
+                }
+                outcome => {
+                    self.credit = self.credit.saturating_sub(width);
+                    return outcome;
+                }
+            }
+        }
+    }
+
+    fn take_idle(&self, width: usize) -> Option<Idle> {
+        self.pool.take(|arena| {
+            let unused = Eligible::UnusedIn(arena.streak.number());
+            arena.take_idle(if self.is_pressed { Eligible::All } else { unused }, Some(width))
+        })
+    }
+}

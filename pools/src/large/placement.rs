@@ -1,0 +1,227 @@
+//! Where large blocks go: best fit with immediate coalescing, in integers alone.
+//!
+//! Nodes tile each region in address order. Holes are also listed in bins by length. The choice of
+//! a hole depends on the set of holes and not on their history, unless a bin is longer than
+//! [`SCAN`]. A step that repeats is therefore placed the same way each time.
+
+#![forbid(unsafe_code)]
+
+use std::ops::Range;
+
+use slab::Slab;
+
+use crate::util::{Ladder, Linked, Links, Lists, align_up};
+
+/// Lengths in a bin differ by at most a 32nd.
+const BINS: Ladder = Ladder::new(512, 5);
+/// How many holes of a bin are compared.
+const SCAN: usize = 16;
+const NONE: u32 = u32::MAX;
+
+/// Names a node for as long as it is not merged into the one below.
+pub(crate) type NodeKey = usize;
+
+/// Holes of one zone serve only its requests, until memory runs out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Zone {
+    Blocks,
+    Slabs,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Hole,
+    /// A slab, or a block that is still being backed.
+    Held,
+    Live,
+}
+
+#[derive(Debug)]
+pub(super) struct Node {
+    pub(super) start: usize,
+    pub(super) len: usize,
+    pub(super) region: u32,
+    below: u32,
+    above: u32,
+    links: Links,
+    zone: Zone,
+    pub(super) state: State,
+}
+
+impl Node {
+    #[inline]
+    pub(super) fn range(&self) -> Range<usize> {
+        self.start..self.start + self.len
+    }
+}
+
+impl Linked for Node {
+    #[inline]
+    fn links(&self) -> Links {
+        self.links
+    }
+
+    #[inline]
+    fn links_mut(&mut self) -> &mut Links {
+        &mut self.links
+    }
+}
+
+/// A place for a block inside a hole.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Fit {
+    pub(super) hole: NodeKey,
+    pub(super) start: usize,
+}
+
+#[derive(Default)]
+pub(super) struct Placement {
+    pub(super) nodes: Slab<Node>,
+    bins: [Lists; 2],
+}
+
+/// The first aligned address in `range` with room for `size` bytes.
+#[inline]
+pub(super) fn start_within(range: Range<usize>, size: usize, align: usize) -> Option<usize> {
+    let start = align_up(range.start, align);
+    (start.wrapping_sub(range.start) <= (range.end - range.start).checked_sub(size)?)
+        .then_some(start)
+}
+
+impl Placement {
+    /// Adds a region as one hole. Its key stays that of the region's lowest node.
+    pub(super) fn add_region(&mut self, region: usize, zone: Zone, range: Range<usize>) -> NodeKey {
+        let key = self.nodes.insert(Node {
+            start: range.start,
+            len: range.len(),
+            region: region as u32,
+            below: NONE,
+            above: NONE,
+            links: Links::UNLINKED,
+            zone,
+            state: State::Hole,
+        });
+        self.list(key);
+        key
+    }
+
+    /// Removes a region that is one hole.
+    pub(super) fn remove_region(&mut self, hole: NodeKey) {
+        self.unlist(hole);
+        self.nodes.remove(hole);
+    }
+
+    /// The shortest hole that fits, and of equal ones the lowest.
+    #[inline]
+    pub(super) fn find(&self, zone: Zone, size: usize, align: usize) -> Option<Fit> {
+        let bins = &self.bins[zone as usize];
+        let mut bin = BINS.rung(size);
+        loop {
+            bin = bins.next_occupied(bin)?;
+            let mut best = None;
+            let mut best_rank = (usize::MAX, usize::MAX);
+            for hole in bins.keys(&self.nodes, bin).take(SCAN) {
+                let node = &self.nodes[hole];
+                if (node.len, node.start) < best_rank
+                    && let Some(start) = start_within(node.range(), size, align)
+                {
+                    best = Some(Fit { hole, start });
+                    best_rank = (node.len, node.start);
+                }
+            }
+            if best.is_some() {
+                return best;
+            }
+            bin += 1;
+        }
+    }
+
+    /// Cuts a held node of `size` bytes out of a hole.
+    #[inline]
+    pub(super) fn carve(&mut self, fit: Fit, size: usize) -> NodeKey {
+        let mut key = fit.hole;
+        self.unlist(key);
+        if fit.start > self.nodes[key].start {
+            key = self.split(fit.hole, fit.start);
+            self.list(fit.hole);
+        }
+        if self.nodes[key].len > size {
+            let rest = self.split(key, fit.start + size);
+            self.list(rest);
+        }
+        self.nodes[key].state = State::Held;
+        key
+    }
+
+    /// Turns a node into a hole, and returns the hole that it becomes part of.
+    #[inline]
+    pub(super) fn release(&mut self, mut key: NodeKey) -> NodeKey {
+        let Node { below, above, .. } = self.nodes[key];
+        self.nodes[key].state = State::Hole;
+        if let Some(above) = self.hole(above) {
+            self.unlist(above);
+            self.absorb(key, above);
+        }
+        if let Some(below) = self.hole(below) {
+            self.unlist(below);
+            self.absorb(below, key);
+            key = below;
+        }
+        self.list(key);
+        key
+    }
+
+    pub(super) fn holes(&self) -> impl Iterator<Item = (NodeKey, &Node)> {
+        self.nodes.iter().filter(|(_, node)| node.state == State::Hole)
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        self.nodes.capacity() * size_of::<Node>()
+            + self.bins.iter().map(Lists::heap_bytes).sum::<usize>()
+    }
+
+    #[inline]
+    fn hole(&self, key: u32) -> Option<NodeKey> {
+        let key = key as usize;
+        self.nodes.get(key).is_some_and(|node| node.state == State::Hole).then_some(key)
+    }
+
+    /// Cuts an unlisted node at `address`, and returns the upper part.
+    #[inline]
+    fn split(&mut self, key: NodeKey, address: usize) -> NodeKey {
+        let node = &self.nodes[key];
+        let len = node.start + node.len - address;
+        let upper = Node { start: address, len, below: key as u32, ..*node };
+        let (above, upper) = (upper.above, self.nodes.insert(upper));
+        let node = &mut self.nodes[key];
+        node.len -= len;
+        node.above = upper as u32;
+        if let Some(above) = self.nodes.get_mut(above as usize) {
+            above.below = upper as u32;
+        }
+        upper
+    }
+
+    /// Merges `upper` into its neighbour `key`. Neither is listed.
+    #[inline]
+    fn absorb(&mut self, key: NodeKey, upper: NodeKey) {
+        let Node { len, above, .. } = self.nodes.remove(upper);
+        let node = &mut self.nodes[key];
+        node.len += len;
+        node.above = above;
+        if let Some(above) = self.nodes.get_mut(above as usize) {
+            above.below = key as u32;
+        }
+    }
+
+    #[inline]
+    fn list(&mut self, key: NodeKey) {
+        let Node { zone, len, .. } = self.nodes[key];
+        self.bins[zone as usize].push(&mut self.nodes, BINS.rung(len), key);
+    }
+
+    #[inline]
+    fn unlist(&mut self, key: NodeKey) {
+        self.bins[self.nodes[key].zone as usize].unlink(&mut self.nodes, key);
+    }
+}

@@ -1,0 +1,62 @@
+//! Notices when a workload repeats itself.
+//!
+//! A request is *familiar* if one of its size has been made before with the same bytes in use. A
+//! *streak* is a run of familiar requests. The second run of a fixed step lies within one streak, so
+//! a pool that leaves in place whatever the current streak has used is ready for the third.
+
+#![forbid(unsafe_code)]
+
+/// The size of each of two Bloom filters. When the newer has eight bits a request, it replaces the
+/// older. A step of up to 65,536 distinct large requests is thus remembered whole.
+const WORDS: usize = 8192;
+const REQUESTS_PER_FILTER: usize = WORDS * 8;
+
+#[derive(Default)]
+pub(super) struct Streak {
+    number: u64,
+    /// A word of the newer filter and one of the older. Empty until the first request.
+    filters: Vec<[u64; 2]>,
+    remembered: usize,
+}
+
+impl Streak {
+    #[inline]
+    pub(super) fn number(&self) -> u64 {
+        self.number
+    }
+
+    pub(super) fn restart(&mut self) {
+        self.number += 1;
+    }
+
+    #[inline]
+    pub(super) fn observe(&mut self, size: usize, used: usize) {
+        let mixed = u128::from(size as u64 ^ 0x243f_6a88_85a3_08d3)
+            * u128::from(used as u64 ^ 0x9e37_79b9_7f4a_7c15);
+        let hash = (mixed as u64 ^ (mixed >> 64) as u64).wrapping_mul(0xd6e8_feb8_6659_fd93);
+        let word = (hash >> 51) as usize % WORDS;
+        let bits = 1 << (hash >> 45 & 63) | 1 << (hash >> 39 & 63) | 1 << (hash >> 33 & 63);
+        if self.filters.get(word).is_none_or(|[newer, _]| newer & bits != bits) {
+            self.remember(word, bits);
+        }
+    }
+
+    fn remember(&mut self, word: usize, bits: u64) {
+        if self.filters.is_empty() {
+            self.filters = vec![[0; 2]; WORDS];
+        }
+        if self.filters[word][1] & bits != bits {
+            self.restart();
+        }
+        if self.remembered == REQUESTS_PER_FILTER {
+            self.filters.iter_mut().for_each(|pair| *pair = [0, pair[0]]);
+            self.remembered = 0;
+        }
+        self.filters[word][0] |= bits;
+        self.remembered += 1;
+    }
+
+    pub(super) fn heap_bytes(&self) -> usize {
+        size_of_val(&*self.filters)
+    }
+}

@@ -1,0 +1,131 @@
+//! Caps that pools can share: on reserved bytes, and on idle bytes.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use crate::PoolGroup;
+
+/// A count of bytes that never passes its maximum, even for a moment.
+#[derive(Debug)]
+struct Budget {
+    max: usize,
+    charged: AtomicUsize,
+}
+
+impl Budget {
+    fn new(max: usize) -> Self {
+        Self { max, charged: AtomicUsize::new(0) }
+    }
+
+    fn try_charge(&self, bytes: usize) -> bool {
+        let add = |charged: usize| charged.checked_add(bytes).filter(|&sum| sum <= self.max);
+        self.charged.fetch_update(Relaxed, Relaxed, add).is_ok()
+    }
+
+    fn refund(&self, bytes: usize) {
+        self.charged.fetch_sub(bytes, Relaxed);
+    }
+}
+
+/// A hard cap on the bytes that pools hold from their providers. Clones share the cap.
+///
+/// A pool that reaches it makes the others give back their idle memory before it fails.
+#[derive(Clone, Debug)]
+pub struct Limit {
+    budget: Arc<Budget>,
+    pub(crate) pools: PoolGroup,
+}
+
+impl Limit {
+    /// A cap of `bytes`.
+    pub fn new(bytes: usize) -> Self {
+        Self { budget: Arc::new(Budget::new(bytes)), pools: PoolGroup::new() }
+    }
+
+    /// The cap.
+    pub fn bytes(&self) -> usize {
+        self.budget.max
+    }
+
+    /// What the pools hold now.
+    pub fn reserved(&self) -> usize {
+        self.budget.charged.load(Relaxed)
+    }
+
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.budget, &other.budget)
+    }
+
+    pub(crate) fn try_charge(&self, bytes: usize) -> bool {
+        self.budget.try_charge(bytes)
+    }
+
+    pub(crate) fn refund(&self, bytes: usize) {
+        self.budget.refund(bytes);
+    }
+}
+
+/// A cap on the idle bytes that pools keep: MaxPoolSize. It never limits live memory. Clones share
+/// the cap, and the default has none.
+///
+/// A block in a thread's cache can be all that keeps its slab, so each place in a cache counts as a
+/// whole slab. Caches get at most half of the cap.
+#[derive(Clone, Debug, Default)]
+pub struct IdleLimit(Option<Arc<IdleBudgets>>);
+
+#[derive(Debug)]
+struct IdleBudgets {
+    all: Budget,
+    caches: Budget,
+}
+
+impl IdleLimit {
+    /// A cap of `bytes`. `usize::MAX` stands for none.
+    pub fn new(bytes: usize) -> Self {
+        let budgets = IdleBudgets { all: Budget::new(bytes), caches: Budget::new(bytes / 2) };
+        Self((bytes != usize::MAX).then(|| Arc::new(budgets)))
+    }
+
+    /// The cap.
+    pub fn bytes(&self) -> Option<usize> {
+        self.0.as_ref().map(|budgets| budgets.all.max)
+    }
+
+    /// What counts against the cap now. Without a cap, nothing does.
+    pub fn charged(&self) -> usize {
+        self.0.as_ref().map_or(0, |budgets| budgets.all.charged.load(Relaxed))
+    }
+
+    #[inline]
+    pub(crate) fn try_charge(&self, bytes: usize) -> bool {
+        self.0.as_ref().is_none_or(|budgets| budgets.all.try_charge(bytes))
+    }
+
+    #[inline]
+    pub(crate) fn refund(&self, bytes: usize) {
+        if let Some(budgets) = &self.0 {
+            budgets.all.refund(bytes);
+        }
+    }
+
+    /// Changes a cache's charge from `held` places of `slab_len` bytes towards `wanted`, and
+    /// returns how many it has now.
+    pub(crate) fn resize_cache(&self, held: usize, wanted: usize, slab_len: usize) -> usize {
+        /// No cache takes more than this fraction of the caches' share, so that several get some.
+        const FAIR_SHARE: usize = 8;
+        let Some(IdleBudgets { all, caches }) = self.0.as_deref() else { return wanted };
+        let wanted = wanted.min((caches.max / FAIR_SHARE / slab_len).max(1));
+        let bytes = held.abs_diff(wanted) * slab_len;
+        if wanted <= held {
+            all.refund(bytes);
+            caches.refund(bytes);
+        } else if !caches.try_charge(bytes) {
+            return held;
+        } else if !all.try_charge(bytes) {
+            caches.refund(bytes);
+            return held;
+        }
+        wanted
+    }
+}

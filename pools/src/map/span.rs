@@ -1,0 +1,282 @@
+//! Descriptors of the ranges that pools hold, with the state of each block in them.
+//!
+//! A descriptor is never freed, only recycled, so a lookup that races with its retirement reads
+//! stale or mixed fields but valid memory. Each use has a new generation, which is part of every
+//! state word. A reader loads the generation first and acts through a compare-and-swap that
+//! expects it, so it cannot succeed on the strength of another generation's fields.
+
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence};
+
+use parking_lot::Mutex;
+
+/// A state word is `FREE`, or a generation plus one of the other two.
+const FREE: u16 = 0;
+const LIVE: u16 = 1;
+const PENDING: u16 = 2;
+const NEXT_GENERATION: u16 = 4;
+
+const STATES_PER_LINE: usize = 32;
+
+/// State words get whole cache lines, so that threads on different slabs share none.
+#[derive(Default)]
+#[repr(align(64))]
+pub(super) struct StateLine([AtomicU16; STATES_PER_LINE]);
+
+/// Retired descriptors, by the logarithm of their number of state lines.
+static SPARE: Mutex<[Vec<&'static Span>; 32]> = Mutex::new([const { Vec::new() }; 32]);
+
+/// What a span is, and where its pool keeps the rest of its record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Role {
+    /// Equal chunks of the size class with this number.
+    Slab(u32),
+    /// One block straight from the provider.
+    Direct,
+    /// A segment or an address range of the large-block pool, which tracks the blocks in it.
+    Region,
+}
+
+const DIRECT: u32 = u32::MAX;
+const REGION: u32 = u32::MAX - 1;
+
+/// Who holds a span.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Owner {
+    /// The pool's address.
+    pub(crate) pool: usize,
+    pub(crate) scope: u64,
+}
+
+/// A range of addresses that one pool holds. What a free reads lies in the first cache line.
+#[repr(C, align(64))]
+pub(crate) struct Span {
+    states: &'static [StateLine],
+    pool: AtomicUsize,
+    base: AtomicUsize,
+    chunk_size: AtomicUsize,
+    /// 2^64 ÷ `chunk_size`, rounded up.
+    reciprocal: AtomicUsize,
+    scope: AtomicU64,
+    role: AtomicU32,
+    /// The state word of a live chunk in this generation.
+    live: AtomicU16,
+    len: AtomicUsize,
+    record: AtomicUsize,
+    pub(super) tier: AtomicUsize,
+}
+
+/// One block of a slab, or the only block of a direct span.
+#[derive(Clone, Copy)]
+pub(crate) struct Chunk {
+    pub(crate) span: &'static Span,
+    pub(crate) index: usize,
+}
+
+/// What a free turns a live chunk into.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fate {
+    Free,
+    /// Freed on a stream, and not yet safe for others to use.
+    #[expect(dead_code)]
+    Pending,
+}
+
+impl Span {
+    /// A span that holds no address.
+    pub(super) const fn empty(states: &'static [StateLine]) -> Self {
+        Self {
+            states,
+            pool: AtomicUsize::new(0),
+            base: AtomicUsize::new(0),
+            chunk_size: AtomicUsize::new(0),
+            reciprocal: AtomicUsize::new(0),
+            role: AtomicU32::new(REGION),
+            scope: AtomicU64::new(0),
+            live: AtomicU16::new(LIVE),
+            len: AtomicUsize::new(0),
+            record: AtomicUsize::new(0),
+            tier: AtomicUsize::new(0),
+        }
+    }
+
+    /// Describes `chunks` free chunks from `base` on. A region is one chunk that is never live.
+    /// Returns `None` if the host has no memory for the state words.
+    pub(super) fn describe(
+        owner: Owner,
+        role: Role,
+        base: usize,
+        chunk_size: usize,
+        chunks: u32,
+    ) -> Option<&'static Self> {
+        let span = Self::spare((chunks as usize).div_ceil(STATES_PER_LINE).next_power_of_two())?;
+        // Whoever sees one of the new fields also sees that the old generation has ended.
+        fence(Release);
+        let reciprocal = if chunks > 1 { usize::MAX / chunk_size + 1 } else { 0 };
+        let role = match role {
+            Role::Slab(class) => class,
+            Role::Direct => DIRECT,
+            Role::Region => REGION,
+        };
+        span.pool.store(owner.pool, Relaxed);
+        span.scope.store(owner.scope, Relaxed);
+        span.role.store(role, Relaxed);
+        span.base.store(base, Relaxed);
+        span.chunk_size.store(chunk_size, Relaxed);
+        span.reciprocal.store(reciprocal, Relaxed);
+        span.next_generation();
+        span.len.store(chunk_size * chunks as usize, Release);
+        Some(span)
+    }
+
+    fn next_generation(&self) {
+        self.live.store(self.live.load(Relaxed).wrapping_add(NEXT_GENERATION), Release);
+    }
+
+    fn spare(lines: usize) -> Option<&'static Self> {
+        if let Some(span) = SPARE.lock()[lines.ilog2() as usize].pop() {
+            return Some(span);
+        }
+        let mut states = Vec::new();
+        states.try_reserve_exact(lines).ok()?;
+        states.resize_with(lines, StateLine::default);
+        Some(Box::leak(Box::new(Self::empty(states.leak()))))
+    }
+
+    /// Makes the descriptor available again. None of its chunks is live or pending.
+    pub(super) fn recycle(&'static self) {
+        self.len.store(0, Relaxed);
+        self.next_generation();
+        SPARE.lock()[self.states.len().ilog2() as usize].push(self);
+    }
+
+    /// Marks every chunk free, for a pool that is destroyed with blocks still live.
+    pub(crate) fn abandon_chunks(&self) {
+        self.states.iter().flat_map(|line| &line.0).for_each(|state| state.store(FREE, Relaxed));
+    }
+
+    /// Takes the live chunk that starts at `address` out of use, if `accept` agrees to the owner.
+    /// Of two racing calls, one succeeds.
+    #[inline]
+    pub(crate) fn claim(
+        &'static self,
+        address: usize,
+        fate: Fate,
+        accept: impl FnOnce(Owner) -> bool,
+    ) -> Option<Chunk> {
+        let live = self.live.load(Acquire);
+        let offset = address.wrapping_sub(self.base());
+        let product = offset as u128 * self.reciprocal.load(Relaxed) as u128;
+        let index = (product >> usize::BITS) as usize;
+        // A state word past the last chunk is always `FREE`, so the swap rejects those too.
+        if !accept(self.owner()) || index.wrapping_mul(self.chunk_size()) != offset {
+            return None;
+        }
+        let next = if fate == Fate::Free { FREE } else { live - LIVE + PENDING };
+        self.state(index)?.compare_exchange(live, next, AcqRel, Relaxed).ok()?;
+        Some(Chunk { span: self, index })
+    }
+
+    /// The start and the size of the live chunk that holds `address`.
+    pub(crate) fn live_chunk_at(&self, address: usize, pool: usize) -> Option<(usize, usize)> {
+        let live = self.live.load(Acquire);
+        let (base, size, is_ours) = (self.base(), self.chunk_size(), self.owner().pool == pool);
+        let index = address.checked_sub(base)?.checked_div(size)?;
+        // Keeps the loads above from moving past the one that vouches for them.
+        fence(Acquire);
+        (is_ours && self.state(index)?.load(Acquire) == live).then(|| (base + index * size, size))
+    }
+
+    #[inline]
+    fn state(&self, index: usize) -> Option<&AtomicU16> {
+        Some(&self.states.get(index / STATES_PER_LINE)?.0[index % STATES_PER_LINE])
+    }
+
+    /// The span's owner, if it holds `address`. Never an answer mixed from two generations.
+    #[inline]
+    pub(super) fn owner_of(&self, address: usize) -> Option<Owner> {
+        let generation = self.live.load(Acquire);
+        let len = self.len.load(Acquire);
+        let (offset, owner) = (address.wrapping_sub(self.base()), self.owner());
+        fence(Acquire);
+        (offset < len && self.live.load(Relaxed) == generation).then_some(owner)
+    }
+
+    #[inline]
+    pub(crate) fn owner(&self) -> Owner {
+        Owner { pool: self.pool.load(Relaxed), scope: self.scope.load(Relaxed) }
+    }
+
+    pub(crate) fn role(&self) -> Role {
+        match self.role.load(Relaxed) {
+            DIRECT => Role::Direct,
+            REGION => Role::Region,
+            class => Role::Slab(class),
+        }
+    }
+
+    /// A slab's class number. For the other roles, a number that no class has.
+    #[inline]
+    pub(crate) fn class(&self) -> usize {
+        self.role.load(Relaxed) as usize
+    }
+
+    #[inline]
+    pub(crate) fn base(&self) -> usize {
+        self.base.load(Relaxed)
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.len.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn chunk_size(&self) -> usize {
+        self.chunk_size.load(Relaxed)
+    }
+
+    /// The key of the pool's own record of this span.
+    #[inline]
+    pub(crate) fn record(&self) -> usize {
+        self.record.load(Relaxed)
+    }
+
+    pub(crate) fn set_record(&self, key: usize) {
+        self.record.store(key, Relaxed);
+    }
+
+    pub(crate) fn heap_bytes(&self) -> usize {
+        size_of::<Self>() + size_of_val(self.states)
+    }
+}
+
+impl Chunk {
+    /// Fills unused places in a cache.
+    pub(crate) const PLACEHOLDER: Self = Self { span: &super::VACANT, index: 0 };
+
+    /// Marks a free or pending chunk live, and returns its address.
+    #[inline]
+    pub(crate) fn activate(self) -> usize {
+        let address = self.span.base() + self.index * self.size();
+        self.set(self.span.live.load(Relaxed));
+        address
+    }
+
+    /// Marks a pending chunk free.
+    #[expect(dead_code)]
+    pub(crate) fn settle(self) {
+        self.set(FREE);
+    }
+
+    #[inline]
+    pub(crate) fn size(self) -> usize {
+        self.span.chunk_size()
+    }
+
+    #[inline]
+    fn set(self, word: u16) {
+        if let Some(state) = self.span.state(self.index) {
+            state.store(word, Release);
+        }
+    }
+}

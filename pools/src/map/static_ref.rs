@@ -1,0 +1,43 @@
+//! An atomic `&'static T`.
+
+use std::ptr;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+/// A reference that threads can swap. A load sees everything written before the store.
+pub(super) struct StaticRef<T: Sync + 'static>(AtomicPtr<T>);
+
+impl<T: Sync> StaticRef<T> {
+    pub(super) const fn new(value: &'static T) -> Self {
+        Self(AtomicPtr::new(ptr::from_ref(value).cast_mut()))
+    }
+
+    #[inline]
+    pub(super) fn load(&self) -> &'static T {
+        // SAFETY: only `&'static T` is ever stored.
+        unsafe { &*self.0.load(Acquire) }
+    }
+
+    pub(super) fn store(&self, value: &'static T) {
+        self.0.store(ptr::from_ref(value).cast_mut(), Release);
+    }
+}
+
+/// A [`StaticRef`] that starts out empty, so that a table of them takes no room in the binary.
+pub(super) struct OptionalStaticRef<T: Sync + 'static>(AtomicPtr<T>);
+
+impl<T: Sync> OptionalStaticRef<T> {
+    pub(super) const fn new() -> Self {
+        Self(AtomicPtr::new(ptr::null_mut()))
+    }
+
+    #[inline]
+    pub(super) fn load(&self) -> Option<&'static T> {
+        // SAFETY: the pointer is null, or was stored as a `&'static T`.
+        unsafe { self.0.load(Acquire).as_ref() }
+    }
+
+    pub(super) fn store(&self, value: &'static T) {
+        self.0.store(ptr::from_ref(value).cast_mut(), Release);
+    }
+}

@@ -1,0 +1,269 @@
+//! The slow path of small blocks: between thread caches, classes and the memory of slabs.
+
+#![forbid(unsafe_code)]
+
+use super::Core;
+use crate::cache::{Magazine, ThreadCache};
+use crate::class::{Class, SlabMemory, SlabRecord, Slabs};
+use crate::error::Refusal;
+use crate::large::LargePool;
+use crate::map::{self, Chunk, Role};
+use crate::source::Holding;
+
+/// A magazine starts this small, and doubles each time it runs empty or full.
+const FIRST_LIMIT: usize = 4;
+
+impl Core {
+    /// Allocates from `fresh` if that is given, else from the slabs that the class has. With `any`,
+    /// another thread's slab will do.
+    pub(super) fn take_chunk(
+        &self,
+        class: &Class,
+        mut fresh: Option<SlabRecord>,
+        any: bool,
+    ) -> Option<usize> {
+        let mut choose = |slabs: &mut Slabs, thread| match fresh.take() {
+            Some(record) => Some(slabs.add(record, thread)),
+            None => slabs.choose(class, thread, any, &self.idle_limit),
+        };
+        let cached = self.with_magazine(class, |magazine, thread| {
+            let mut slabs = class.slabs.lock();
+            if let Some(key) = choose(&mut slabs, thread) {
+                self.refill(class, &mut slabs, key, magazine)
+            } else {
+                None
+            }
+        });
+        let chunk = cached.unwrap_or_else(|| {
+            let (mut slabs, mut taken) = (class.slabs.lock(), None);
+            let key = choose(&mut slabs, 0)?;
+            slabs.take(class, key, 1, |chunk| taken = Some(chunk));
+            slabs.allocations += 1;
+            taken
+        })?;
+        self.note_allocated(class.size);
+        Some(chunk.activate())
+    }
+
+    /// Takes one chunk for the caller from the slab `key` on, and half fills the magazine.
+    fn refill(
+        &self,
+        class: &Class,
+        slabs: &mut Slabs,
+        key: usize,
+        magazine: &mut Magazine,
+    ) -> Option<Chunk> {
+        let live = slabs.out + 1 - magazine.len();
+        let limit = self.next_limit(class, slabs, magazine, live, magazine.len());
+        magazine.set_limit(limit);
+        let mut first = None;
+        slabs.take(class, key, 1 + (limit / 2).saturating_sub(magazine.len()), |chunk| {
+            if first.is_none() {
+                first = Some(chunk);
+            } else {
+                magazine.push(chunk);
+            }
+        });
+        magazine.allocations += 1;
+        first
+    }
+
+    /// Allocates from the thread's magazine, for a request that the fast path passed over.
+    pub(super) fn take_cached_chunk(&self, class: &Class) -> Option<usize> {
+        let pop =
+            |magazine: &mut Magazine, _| magazine.pop().inspect(|_| magazine.allocations += 1);
+        let chunk = self.with_magazine(class, pop)??;
+        self.note_allocated(class.size);
+        Some(chunk.activate())
+    }
+
+    pub(super) fn grow_class(&self, class: &Class, is_pressed: bool) -> Result<usize, Refusal> {
+        let mut address = is_pressed.then(|| self.take_chunk(class, None, true)).flatten();
+        loop {
+            match address {
+                Some(address) => return Ok(address),
+                None => {
+                    address = self.take_chunk(class, Some(self.new_slab(class, is_pressed)?), true)
+                }
+            }
+        }
+    }
+
+    /// Takes back a chunk that has just been freed.
+    pub(super) fn put_chunk(&self, class: &Class, chunk: Chunk) {
+        self.note_freed(class.size);
+        let mut surplus = Vec::new();
+        let is_cached = self.with_magazine(class, |magazine, _| {
+            magazine.push(chunk) || {
+                let mut slabs = class.slabs.lock();
+                let live = slabs.out - 1 - magazine.len();
+                let limit = self.next_limit(class, &slabs, magazine, live, 0);
+                if limit <= magazine.len() {
+                    magazine.spill(limit / 2, |it| {
+                        slabs.put(class, it, &self.idle_limit, &mut surplus)
+                    });
+                }
+                magazine.set_limit(limit);
+                magazine.push(chunk)
+            }
+        });
+        if is_cached != Some(true) {
+            class.slabs.lock().put(class, &[chunk], &self.idle_limit, &mut surplus);
+        }
+        self.release_slabs(surplus);
+    }
+
+    /// How many chunks a magazine may hold from now on, at least `floor`, with the idle limit
+    /// charged for them. At most `live` chunks of the class are in use.
+    fn next_limit(
+        &self,
+        class: &Class,
+        slabs: &Slabs,
+        magazine: &Magazine,
+        live: usize,
+        floor: usize,
+    ) -> usize {
+        let mut wanted = (magazine.limit() * 2).max(FIRST_LIMIT).min(class.max_cached);
+        // Cached chunks pin slabs. A magazine too small for all live chunks makes the last frees
+        // reach the class, so that it ends with no more slabs than it may keep.
+        if self.slab_source().is_none() && slabs.count() > class.keep {
+            wanted = wanted.min(live / 2);
+        }
+        self.idle_limit.resize_cache(magazine.limit(), wanted.max(floor), class.slab_len)
+    }
+
+    /// Runs `work` on this thread's magazine for `class` and the thread's index, if it has one.
+    fn with_magazine<R>(
+        &self,
+        class: &Class,
+        work: impl FnOnce(&mut Magazine, usize) -> R,
+    ) -> Option<R> {
+        if class.max_cached == 0 {
+            return None;
+        }
+        let create = |thread| ThreadCache::new(thread, self.classes.cached);
+        self.caches
+            .with(create, |cache| work(&mut cache.magazines[class.number as usize], cache.thread))
+    }
+
+    /// Returns every thread's cached chunks to their classes.
+    pub(super) fn drain_caches(&self) {
+        let mut surplus = Vec::new();
+        self.caches.with_all(|caches| {
+            for cache in caches {
+                for (magazine, class) in cache.magazines.iter_mut().zip(self.classes.iter()) {
+                    self.idle_limit.resize_cache(magazine.limit(), 0, class.slab_len);
+                    if magazine.len() > 0 {
+                        let mut slabs = class.slabs.lock();
+                        magazine
+                            .spill(0, |it| slabs.put(class, it, &self.idle_limit, &mut surplus));
+                    }
+                    magazine.set_limit(0);
+                }
+            }
+        });
+        self.release_slabs(surplus);
+    }
+
+    /// Before the large-block pool grows, hands it the slabs that only caches may be keeping.
+    pub(super) fn release_sparse_slabs(&self) {
+        /// Less than this cannot free a granule that is worth a barrier on all threads.
+        const WORTHWHILE: usize = 4 << 20;
+        let (mut held, mut out) = (0, 0);
+        for class in self.classes.iter() {
+            let slabs = class.slabs.lock();
+            held += slabs.count() * class.slab_len;
+            out += slabs.out * class.size;
+        }
+        if held - out >= out.max(WORTHWHILE) {
+            self.drain_caches();
+            self.evict_slabs(|_| true);
+        }
+    }
+
+    /// Releases empty slabs, those of the largest class first, while `should_evict` agrees.
+    pub(super) fn evict_slabs(&self, mut should_evict: impl FnMut(&Slabs) -> bool) {
+        for class in self.classes.iter().rev() {
+            loop {
+                let mut slabs = class.slabs.lock();
+                let is_due = slabs.empty > 0 && should_evict(&slabs);
+                let Some(record) = is_due.then(|| slabs.evict(class, &self.idle_limit)).flatten()
+                else {
+                    break;
+                };
+                drop(slabs);
+                self.release_slabs([record]);
+            }
+        }
+    }
+
+    /// Releases the empty slabs of classes that `is_due` picks, until at most `keep` bytes are idle.
+    pub(super) fn evict_slabs_above(&self, keep: usize, is_due: impl Fn(&Slabs) -> bool) {
+        let mut idle = self.idle_slab_bytes() + self.large.as_ref().map_or(0, LargePool::idle);
+        self.evict_slabs(|slabs| {
+            let should_evict = idle > keep && is_due(slabs);
+            idle = idle.saturating_sub(usize::from(should_evict) * slabs.empty_bytes / slabs.empty);
+            should_evict
+        });
+    }
+
+    /// The pool that slabs are carved from. Under an idle limit they come from the provider, since
+    /// one cached chunk could otherwise pin a whole segment.
+    pub(super) fn slab_source(&self) -> Option<&LargePool> {
+        self.large.as_ref().filter(|_| self.idle_limit.bytes().is_none())
+    }
+
+    fn new_slab(&self, class: &Class, is_pressed: bool) -> Result<SlabRecord, Refusal> {
+        let (address, memory) = match self.slab_source() {
+            Some(large) => {
+                let request = large.slab(class.slab_len, class.slab_align);
+                let placed =
+                    large.try_alloc(request).map_or_else(|| large.grow(request, is_pressed), Ok)?;
+                (placed.address, SlabMemory::LargeBlock(placed.node))
+            }
+            None => {
+                let extent = self.source.alloc(class.slab_len, class.slab_align)?;
+                (extent.address, SlabMemory::Provider(extent))
+            }
+        };
+        let role = Role::Slab(class.number);
+        match map::register(self.owner, role, address, class.size, class.chunks_per_slab) {
+            Ok(span) => Ok(SlabRecord::new(class, span, memory)),
+            Err(error) => {
+                self.release_memory(memory);
+                Err(error.into())
+            }
+        }
+    }
+
+    pub(super) fn release_slabs(&self, records: impl IntoIterator<Item = SlabRecord>) {
+        for record in records {
+            map::unregister(record.span);
+            self.release_memory(record.memory);
+        }
+    }
+
+    fn release_memory(&self, memory: SlabMemory) {
+        match (memory, &self.large) {
+            (SlabMemory::Provider(extent), _) => self.source.give_back(Holding::Extent(extent)),
+            (SlabMemory::LargeBlock(node), Some(large)) => large.free_slab(node),
+            (SlabMemory::LargeBlock(_), None) => {}
+        }
+    }
+
+    /// Gives up every slab, for a pool that is being dropped.
+    pub(super) fn abandon_slabs(&mut self) {
+        for cache in self.caches.iter_mut() {
+            for (magazine, class) in cache.magazines.iter().zip(self.classes.iter()) {
+                self.idle_limit.resize_cache(magazine.limit(), 0, class.slab_len);
+            }
+        }
+        for record in self.classes.iter().flat_map(|it| it.slabs.lock().abandon(&self.idle_limit)) {
+            record.span.abandon_chunks();
+            map::unregister(record.span);
+            if let SlabMemory::Provider(extent) = record.memory {
+                self.source.owe(Holding::Extent(extent));
+            }
+        }
+    }
+}

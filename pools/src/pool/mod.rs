@@ -1,0 +1,338 @@
+//! The pool: its public face, and the parts that it is made of.
+//!
+//! Locks are taken in this order: thread caches, one class, the large-block pool's books, the
+//! pointer map. None of them is held across a provider call.
+
+mod chunks;
+mod decay;
+mod direct;
+mod fixed;
+mod options;
+mod recovery;
+mod report;
+mod scope;
+
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use slab::Slab;
+use usmpool_providers::{MemoryProvider, ProviderError, ProviderInfo};
+
+pub use options::{OutOfMemoryHandler, PoolOptions};
+pub use scope::{PoolId, Scope};
+
+use crate::cache::{PerThread, ThreadCache};
+use crate::class::{Classes, MAX_SIZE};
+use crate::error::Refusal;
+use crate::large::LargePool;
+use crate::map::{self, Fate, Owner, Role, Span};
+use crate::source::{Extent, Source};
+use crate::{IdleLimit, PoolError, PoolGroup, PoolParams, PoolStats};
+use decay::Decay;
+use report::Usage;
+
+/// A live block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    /// Its first byte.
+    pub base: usize,
+    /// Its usable size: at least what was asked for.
+    pub size: usize,
+}
+
+/// A pool of one provider's memory, for any number of threads. It never touches that memory.
+///
+/// By its [`PoolParams`], it is a disjoint size-class pool, the same in front of a coalescing
+/// large-block pool, or a pass-through. Dropping it returns everything to the provider, live blocks
+/// included.
+///
+/// ```
+/// use usmpool_pools::{Pool, PoolError, PoolParams};
+/// use usmpool_providers::{AllocFlags, Backend, MemoryKind, sim::Sim};
+///
+/// let provider = Sim::new().provider(MemoryKind::Device, 0, AllocFlags::NONE)?;
+/// let pool = Pool::new(provider, PoolParams::TUNED)?;
+/// let address = pool.alloc(1000, 0)?;
+/// // SAFETY: nothing else uses the block.
+/// unsafe {
+///     pool.free(address)?;
+///     assert_eq!(pool.free(address), Err(PoolError::DoubleFree(address)));
+/// }
+/// # Ok::<(), PoolError>(())
+/// ```
+pub struct Pool(Arc<Core>);
+
+/// Spans name their pool by the address of this.
+pub(crate) struct Core {
+    caches: PerThread<ThreadCache>,
+    classes: Classes,
+    large: Option<LargePool>,
+    /// Blocks straight from the provider.
+    direct: Mutex<Slab<(&'static Span, Extent)>>,
+    source: Arc<Source>,
+    owner: Owner,
+    tag: usize,
+    params: PoolParams,
+    idle_limit: IdleLimit,
+    groups: Vec<PoolGroup>,
+    on_out_of_memory: Option<OutOfMemoryHandler>,
+    decay: Option<Decay>,
+    usage: Usage,
+}
+
+impl Pool {
+    /// Creates a pool from [`PoolParams`], or from [`PoolOptions`] to share limits with others.
+    pub fn new(
+        provider: Arc<dyn MemoryProvider>,
+        options: impl Into<PoolOptions>,
+    ) -> Result<Self, PoolError> {
+        let options = options.into();
+        options.validate(provider.info())?;
+        let PoolOptions { params, idle_limit, limits, group, scope, tag, on_out_of_memory } =
+            options;
+        let groups = limits.iter().map(|limit| limit.pools.clone()).chain(group).collect();
+        let source = Arc::new(Source::new(provider, limits));
+        let core = Arc::new_cyclic(|core: &Weak<Core>| {
+            let owner = Owner { pool: core.as_ptr().expose_provenance(), scope: scope.path };
+            let large = || LargePool::new(source.clone(), idle_limit.clone(), owner, &params);
+            Core {
+                caches: PerThread::new(),
+                classes: Classes::new(&params, &source.info),
+                large: (params.large_blocks && params.max_poolable_size > 0).then(large),
+                direct: Mutex::default(),
+                source,
+                owner,
+                tag,
+                params,
+                idle_limit,
+                groups,
+                on_out_of_memory,
+                decay: Decay::new(&params),
+                usage: Usage::default(),
+            }
+        });
+        core.groups.iter().for_each(|group| group.join(&core));
+        if let Some(large) = core.large.as_ref().filter(|_| params.initial > 0) {
+            core.recover(params.initial, |_| large.prefill(params.initial))?;
+        }
+        Ok(Self(core))
+    }
+
+    /// Creates a pool that sends every request to the provider, and still tracks and checks blocks.
+    pub fn pass_through(provider: Arc<dyn MemoryProvider>) -> Result<Self, PoolError> {
+        Self::new(provider, PoolParams::PASS_THROUGH)
+    }
+
+    /// Allocates `size` bytes with unspecified contents, and returns their address.
+    ///
+    /// `align` is any power of two, or 0 for the default: the smaller of the provider's alignment
+    /// and the smallest class, and at least a cache line.
+    #[inline]
+    pub fn alloc(&self, size: usize, align: usize) -> Result<usize, PoolError> {
+        let core = &*self.0;
+        if align <= core.classes.alignment
+            && align & align.wrapping_sub(1) == 0
+            && let Some(class) = core.classes.quick_number(size)
+            && let Some(chunk) = core.caches.pop(class)
+        {
+            return Ok(chunk.activate());
+        }
+        core.alloc_slow(size, align)
+    }
+
+    /// Frees a block, from any thread. An address that does not start a live block of this pool is
+    /// an error, and changes nothing.
+    ///
+    /// # Safety
+    ///
+    /// If the address starts a live block, the block is the caller's, and nothing uses it any more.
+    /// A second free cannot be detected once the address has been handed out again.
+    #[inline]
+    pub unsafe fn free(&self, address: usize) -> Result<(), PoolError> {
+        let core = &*self.0;
+        let is_ours = |owner: Owner| owner.pool == Arc::as_ptr(&self.0).addr();
+        match map::probe(address).and_then(|span| span.claim(address, Fate::Free, is_ours)) {
+            Some(chunk) if core.caches.push(chunk) => Ok(()),
+            Some(chunk) => core.free_claimed(chunk),
+            None => core.free_slow(address),
+        }
+    }
+
+    /// The live block of this pool that holds `address`.
+    pub fn block_at(&self, address: usize) -> Option<Block> {
+        let span = self.0.span_at(address).ok()?;
+        match span.role() {
+            Role::Region => self.0.large.as_ref()?.block_at(span, address),
+            Role::Slab(_) | Role::Direct => {
+                let (base, size) = span.live_chunk_at(address, self.0.owner.pool)?;
+                Some(Block { base, size })
+            }
+        }
+    }
+
+    /// Empties every thread's cache, those of idle and exited threads too, and gives idle memory
+    /// back to the provider until at most `keep_bytes` are left.
+    ///
+    /// # Errors
+    ///
+    /// The provider's first error. What it refused stays reserved, for a later trim.
+    pub fn trim(&self, keep_bytes: usize) -> Result<(), ProviderError> {
+        self.0.trim(keep_bytes)
+    }
+
+    /// Gives back the memory whose decay is due. Allocations and frees do this now and then, so
+    /// only a program that goes quiet needs to call it.
+    pub fn decay(&self) {
+        self.0.tick();
+    }
+
+    /// The pool's statistics. Other threads pause for some microseconds while they are gathered.
+    pub fn stats(&self) -> PoolStats {
+        self.0.stats()
+    }
+
+    /// The provider that the memory comes from.
+    pub fn provider(&self) -> &Arc<dyn MemoryProvider> {
+        &self.0.source.provider
+    }
+
+    /// The provider's properties.
+    #[inline]
+    pub fn info(&self) -> &ProviderInfo {
+        &self.0.source.info
+    }
+
+    /// What [`Scope::pool_at`] answers for this pool's addresses.
+    pub fn id(&self) -> PoolId {
+        PoolId(self.0.owner.pool)
+    }
+}
+
+impl fmt::Debug for Pool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut pool = f.debug_struct("Pool");
+        pool.field("provider", &self.info().name).field("params", &self.0.params).finish()
+    }
+}
+
+/// Checks a request, and returns its alignment: 1 for the default.
+#[inline]
+fn check_request(size: usize, align: usize) -> Result<usize, PoolError> {
+    match align.max(1) {
+        align if !align.is_power_of_two() => Err(PoolError::InvalidAlignment(align)),
+        _ if size == 0 => Err(PoolError::ZeroSize),
+        align if size.saturating_add(align) > MAX_SIZE => Err(PoolError::SizeOverflow),
+        align => Ok(align),
+    }
+}
+
+impl Core {
+    #[inline(never)]
+    fn alloc_slow(&self, size: usize, align: usize) -> Result<usize, PoolError> {
+        let align = check_request(size, align)?;
+        self.tick();
+        if let Some(address) = self.alloc_held(size, align) {
+            return Ok(address);
+        }
+        self.recover(size, |is_pressed| self.alloc_growing(size, align, is_pressed))
+    }
+
+    /// Serves a valid request from what the pool holds.
+    #[inline]
+    fn alloc_held(&self, size: usize, align: usize) -> Option<usize> {
+        match self.classes.for_request(size, align) {
+            Some(class) => {
+                self.take_cached_chunk(class).or_else(|| self.take_chunk(class, None, false))
+            }
+            None => {
+                let large = self.large_for(size)?;
+                Some(self.note_placed(large.try_alloc(large.block(size, align))?))
+            }
+        }
+    }
+
+    fn alloc_growing(&self, size: usize, align: usize, is_pressed: bool) -> Result<usize, Refusal> {
+        // Its errors belong to earlier calls, and a trim reports them.
+        let _ = self.source.settle();
+        match (self.classes.for_request(size, align), self.large_for(size)) {
+            (Some(class), _) => self.grow_class(class, is_pressed),
+            (None, Some(large)) => {
+                self.release_sparse_slabs();
+                large.grow(large.block(size, align), is_pressed).map(|it| self.note_placed(it))
+            }
+            (None, None) => self.alloc_direct(size, align),
+        }
+    }
+
+    #[inline]
+    fn large_for(&self, size: usize) -> Option<&LargePool> {
+        self.large.as_ref().filter(|_| size <= self.params.max_poolable_size)
+    }
+
+    /// Frees what the probe missed: a large block, a chunk in a crowded cell, or nothing.
+    #[inline(never)]
+    fn free_slow(&self, address: usize) -> Result<(), PoolError> {
+        self.free_in(self.span_at(address)?, address)
+    }
+
+    #[inline]
+    fn free_in(&self, span: &'static Span, address: usize) -> Result<(), PoolError> {
+        if let (Role::Region, Some(large)) = (span.role(), &self.large) {
+            self.tick();
+            return large.free(span, address).map(|len| self.note_freed(len));
+        }
+        self.free_claimed(self.claim(span, address, Fate::Free)?)
+    }
+
+    #[inline]
+    fn span_at(&self, address: usize) -> Result<&'static Span, PoolError> {
+        let found = map::find(address, |owner| owner.pool == self.owner.pool);
+        found.map(|(span, _)| span).ok_or_else(|| not_ours(address))
+    }
+
+    fn claim(
+        &self,
+        span: &'static Span,
+        address: usize,
+        fate: Fate,
+    ) -> Result<map::Chunk, PoolError> {
+        let pool = self.owner.pool;
+        span.claim(address, fate, |owner| owner.pool == pool).ok_or_else(|| {
+            match span.live_chunk_at(address, pool) {
+                Some((base, _)) if base != address => PoolError::InteriorPointer { address, base },
+                _ => PoolError::DoubleFree(address),
+            }
+        })
+    }
+
+    /// Finishes a free that has won its chunk, and found no room in the thread's cache.
+    #[inline(never)]
+    fn free_claimed(&self, chunk: map::Chunk) -> Result<(), PoolError> {
+        self.tick();
+        match self.classes.by_number(chunk.span.class()) {
+            Some(class) => self.put_chunk(class, chunk),
+            None => self.free_direct(chunk)?,
+        }
+        Ok(())
+    }
+}
+
+#[cold]
+fn not_ours(address: usize) -> PoolError {
+    match map::find(address, |_| true) {
+        Some(_) => PoolError::WrongPool(address),
+        None => PoolError::ForeignPointer(address),
+    }
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        self.abandon_slabs();
+        self.abandon_direct();
+        if let Some(large) = &mut self.large {
+            large.abandon();
+        }
+        self.source.close();
+    }
+}

@@ -1,0 +1,117 @@
+//! What a pool is created with.
+
+use std::fmt;
+use std::sync::Arc;
+
+use usmpool_providers::ProviderInfo;
+
+use super::Scope;
+use crate::class::MAX_SIZE;
+use crate::{IdleLimit, Limit, OutOfMemory, PoolError, PoolGroup, PoolParams};
+
+/// The last step before an allocation fails. It runs on the allocating thread with no lock held,
+/// may free memory, and returns whether the pool should try again.
+pub type OutOfMemoryHandler = Arc<dyn Fn(&OutOfMemory) -> bool + Send + Sync>;
+
+/// A pool's settings, and what it shares with other pools.
+#[derive(Clone)]
+pub struct PoolOptions {
+    pub(super) params: PoolParams,
+    pub(super) idle_limit: IdleLimit,
+    pub(super) limits: Vec<Limit>,
+    pub(super) group: Option<PoolGroup>,
+    pub(super) scope: Scope,
+    pub(super) tag: usize,
+    pub(super) on_out_of_memory: Option<OutOfMemoryHandler>,
+}
+
+impl PoolOptions {
+    /// The options of a pool that shares nothing.
+    pub fn new(params: PoolParams) -> Self {
+        Self {
+            params,
+            idle_limit: IdleLimit::default(),
+            limits: Vec::new(),
+            group: None,
+            scope: Scope::default(),
+            tag: 0,
+            on_out_of_memory: None,
+        }
+    }
+
+    /// Caps the pool's idle bytes.
+    #[must_use]
+    pub fn idle_limit(self, idle_limit: IdleLimit) -> Self {
+        Self { idle_limit, ..self }
+    }
+
+    /// Adds a cap on the pool's reserved bytes. All that are added hold.
+    #[must_use]
+    pub fn limit(mut self, limit: Limit) -> Self {
+        if !self.limits.iter().any(|known| known.is(&limit)) {
+            self.limits.push(limit);
+        }
+        self
+    }
+
+    /// Puts the pool in a group with the others on its device.
+    #[must_use]
+    pub fn group(self, group: PoolGroup) -> Self {
+        Self { group: Some(group), ..self }
+    }
+
+    /// Lets the pool's blocks be found and freed through `scope`.
+    #[must_use]
+    pub fn scope(self, scope: Scope) -> Self {
+        Self { scope, ..self }
+    }
+
+    /// Sets the word that [`Scope::tag_at`] answers for the pool's addresses.
+    #[must_use]
+    pub fn tag(self, tag: usize) -> Self {
+        Self { tag, ..self }
+    }
+
+    /// Sets the last step before an allocation fails.
+    #[must_use]
+    pub fn on_out_of_memory(self, handler: OutOfMemoryHandler) -> Self {
+        Self { on_out_of_memory: Some(handler), ..self }
+    }
+
+    pub(super) fn validate(&self, info: &ProviderInfo) -> Result<(), PoolError> {
+        /// Far above any real page or class, and far enough below overflow.
+        const MAX_UNIT: usize = 1 << 40;
+        let is_unit = |size: usize| size.is_power_of_two() && size <= MAX_UNIT;
+        let units =
+            [info.alignment, info.cache_line, info.min_page_size, info.recommended_page_size];
+        let params = &self.params;
+        let problem = if !units.into_iter().all(is_unit) {
+            "the provider's alignment, cache line and page sizes must be powers of two up to 1 TiB"
+        } else if !is_unit(params.min_bucket_size) {
+            "the smallest class must be a power of two up to 1 TiB"
+        } else if params.initial > 0 && !(params.large_blocks && params.max_poolable_size > 0) {
+            "an initial reservation needs the large-block pool"
+        } else if params.initial > self.idle_limit.bytes().unwrap_or(MAX_SIZE).min(MAX_SIZE) {
+            "the initial reservation is more than may stay idle"
+        } else {
+            return Ok(());
+        };
+        Err(PoolError::InvalidSettings(problem))
+    }
+}
+
+impl From<PoolParams> for PoolOptions {
+    fn from(params: PoolParams) -> Self {
+        Self::new(params)
+    }
+}
+
+impl fmt::Debug for PoolOptions {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PoolOptions")
+            .field("params", &self.params)
+            .field("idle_limit", &self.idle_limit)
+            .field("limits", &self.limits)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,98 @@
+//! Giving memory back: on request, and before an allocation fails.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use usmpool_providers::{ErrorKind, ProviderError};
+
+use super::Core;
+use crate::error::Refusal;
+use crate::{Limit, OutOfMemory, PoolError, PoolGroup};
+
+impl Core {
+    /// Runs `attempt`, and on exhaustion runs it again after each step that may make room. Its
+    /// argument says whether the pool is under that pressure.
+    #[cold]
+    pub(super) fn recover<T>(
+        &self,
+        requested: usize,
+        attempt: impl Fn(bool) -> Result<T, Refusal>,
+    ) -> Result<T, PoolError> {
+        let steps: [fn(&Self); 3] = [Self::release_all_slabs, Self::trim_self, Self::trim_siblings];
+        let (mut outcome, mut retries) = (attempt(false), 0);
+        loop {
+            for step in steps {
+                if outcome.as_ref().is_err_and(Refusal::is_exhaustion) {
+                    step(self);
+                    outcome = attempt(true);
+                }
+            }
+            let failure = match outcome {
+                Ok(value) => return Ok(value),
+                Err(Refusal::Limit) => self.out_of_memory(requested, None, retries),
+                Err(Refusal::Provider(error)) if error.kind() != ErrorKind::OutOfMemory => {
+                    return Err(error.into());
+                }
+                Err(Refusal::Provider(cause)) => {
+                    self.out_of_memory(requested, Some(cause), retries)
+                }
+            };
+            if !self.on_out_of_memory.as_ref().is_some_and(|handler| handler(&failure)) {
+                return Err(PoolError::OutOfMemory(Box::new(failure)));
+            }
+            retries += 1;
+            outcome = attempt(true);
+        }
+    }
+
+    fn release_all_slabs(&self) {
+        self.drain_caches();
+        self.evict_slabs(|_| true);
+    }
+
+    fn trim_self(&self) {
+        // If the provider takes nothing back, the next attempt says what that leaves.
+        let _ = self.trim(0);
+    }
+
+    fn trim_siblings(&self) {
+        let mut pools: Vec<_> = self.groups.iter().flat_map(PoolGroup::members).collect();
+        pools.sort_unstable_by_key(Arc::as_ptr);
+        pools.dedup_by_key(|pool| Arc::as_ptr(pool));
+        pools.iter().filter(|pool| !std::ptr::eq(&***pool, self)).for_each(|pool| pool.trim_self());
+    }
+
+    pub(super) fn trim(&self, keep: usize) -> Result<(), ProviderError> {
+        self.drain_caches();
+        let mut outcome = Ok(());
+        if self.slab_source().is_some() {
+            // One empty slab can keep a whole granule, and a new one costs no provider call.
+            self.evict_slabs(|_| true);
+        }
+        if let Some(large) = &self.large {
+            outcome = large.trim(keep.saturating_sub(self.idle_slab_bytes()));
+        }
+        self.evict_slabs_above(keep, |_| true);
+        outcome.and(self.source.settle())
+    }
+
+    fn out_of_memory(
+        &self,
+        requested: usize,
+        cause: Option<ProviderError>,
+        retries: usize,
+    ) -> OutOfMemory {
+        let with_room = self.classes.iter().filter(|it| it.slabs.lock().free_chunks(it) > 0);
+        let large = self.large.as_ref().map(|large| large.largest_free_block());
+        OutOfMemory {
+            requested,
+            used: self.stats().used,
+            reserved: self.source.reserved(),
+            largest_free_block: with_room.map(|class| class.size).chain(large).max().unwrap_or(0),
+            limit: self.source.limits.iter().map(Limit::bytes).min(),
+            cause,
+            retries,
+        }
+    }
+}

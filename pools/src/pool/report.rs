@@ -1,0 +1,110 @@
+//! Counting used bytes, and gathering statistics.
+
+#![forbid(unsafe_code)]
+
+use std::sync::atomic::AtomicIsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Core;
+use crate::cache::{Tally, ThreadCache};
+use crate::class::Class;
+use crate::large::{LargePool, Placed};
+use crate::map::Span;
+use crate::source::Extent;
+use crate::{ClassStats, PoolStats};
+
+/// The used bytes, less what threads have tallied since their last slow path. Aligned to keep its
+/// writes away from what the fast path reads.
+#[derive(Default)]
+#[repr(align(128))]
+pub(super) struct Usage {
+    used: AtomicIsize,
+    peak: AtomicIsize,
+}
+
+impl Usage {
+    #[inline]
+    fn add(&self, tally: Tally) {
+        let high = self.used.fetch_add(tally.net, Relaxed).wrapping_add(tally.high);
+        if high > self.peak.load(Relaxed) {
+            self.peak.fetch_max(high, Relaxed);
+        }
+    }
+}
+
+impl Core {
+    #[inline]
+    pub(super) fn note_allocated(&self, bytes: usize) {
+        let mut tally = self.caches.take_tally().unwrap_or_default();
+        tally.add(bytes);
+        self.usage.add(tally);
+    }
+
+    #[inline]
+    pub(super) fn note_freed(&self, bytes: usize) {
+        let mut tally = self.caches.take_tally().unwrap_or_default();
+        tally.subtract(bytes);
+        self.usage.add(tally);
+    }
+
+    #[inline]
+    pub(super) fn note_placed(&self, block: Placed) -> usize {
+        self.note_allocated(block.len);
+        block.address
+    }
+
+    pub(super) fn idle_slab_bytes(&self) -> usize {
+        self.classes.iter().map(|class| class.slabs.lock().empty_bytes).sum()
+    }
+
+    pub(super) fn stats(&self) -> PoolStats {
+        let mut stats = PoolStats { metadata: size_of::<Self>(), ..PoolStats::default() };
+        self.caches.with_all(|caches| {
+            // Those that only freed go first, so that the sum never overshoots on its way.
+            caches.sort_unstable_by_key(|cache| cache.tally.net);
+            for cache in caches.iter_mut() {
+                self.usage.add(std::mem::take(&mut cache.tally));
+                stats.metadata += cache.heap_bytes();
+            }
+            self.classes.iter().for_each(|class| add_class(&mut stats, class, caches));
+        });
+        stats.classes.sort_unstable_by_key(|class| (class.size, class.slab_alignment));
+
+        let large = self.large.as_ref().map(LargePool::totals).unwrap_or_default();
+        let direct = self.direct.lock();
+        stats.live_blocks += large.live_blocks + direct.len();
+        stats.idle += large.idle;
+        stats.metadata += large.heap_bytes
+            + direct.capacity() * size_of::<(&Span, Extent)>()
+            + direct.iter().map(|(_, (span, _))| span.heap_bytes()).sum::<usize>();
+        stats.reserved = self.source.reserved();
+        stats.peak_reserved = self.source.peak_reserved().max(stats.reserved);
+        let bytes = |count: &AtomicIsize| usize::try_from(count.load(Relaxed)).unwrap_or(0);
+        stats.used = bytes(&self.usage.used).min(stats.reserved);
+        stats.peak_used = bytes(&self.usage.peak).clamp(stats.used, stats.peak_reserved);
+        stats.calls = self.source.calls();
+        stats
+    }
+}
+
+fn add_class(stats: &mut PoolStats, class: &Class, caches: &[&mut ThreadCache]) {
+    let magazines = || caches.iter().filter_map(|cache| cache.magazines.get(class.number as usize));
+    let slabs = class.slabs.lock();
+    let cached: usize = magazines().map(|magazine| magazine.len()).sum();
+    let counts = ClassStats {
+        size: class.size,
+        slab_alignment: class.slab_align,
+        allocations: slabs.allocations + magazines().map(|it| it.allocations).sum::<u64>(),
+        live: slabs.out.saturating_sub(cached),
+        cached,
+        slabs: slabs.count(),
+        empty_slabs: slabs.empty,
+    };
+    stats.live_blocks += counts.live;
+    stats.cached += cached * class.size;
+    stats.idle += slabs.empty_bytes;
+    stats.metadata += size_of::<Class>() + slabs.heap_bytes();
+    if counts.allocations > 0 {
+        stats.classes.push(counts);
+    }
+}

@@ -1,0 +1,98 @@
+//! Finding and freeing a block by its address alone.
+
+use std::ptr;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::{Core, not_ours};
+use crate::PoolError;
+use crate::map::{self, Fate, Owner, Span};
+
+/// Tells a live pool from the other live pools.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct PoolId(pub(super) usize);
+
+/// A set of pools, such as those of one context, whose blocks can be freed without naming the pool.
+///
+/// Scopes nest three deep. The default one holds every pool, and a pool in a [child](Self::child)
+/// is also in its parent. Where one pool takes its memory from another, an address belongs to the
+/// one on top.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Scope {
+    /// A number for each level below the default scope.
+    pub(super) path: u64,
+    /// The bits of `path` that are in use.
+    mask: u64,
+}
+
+impl Scope {
+    /// A new scope inside this one. A child of the deepest level is its sibling.
+    #[must_use]
+    pub fn child(self) -> Self {
+        const FIRST_LEVEL: u64 = u64::MAX << 32;
+        static ISSUED: AtomicU32 = AtomicU32::new(0);
+        let number = u64::from(ISSUED.fetch_add(1, Relaxed) % u32::MAX + 1);
+        match self.mask {
+            0 => Self { path: number << 32, mask: FIRST_LEVEL },
+            _ => Self { path: self.path & FIRST_LEVEL | number, mask: u64::MAX },
+        }
+    }
+
+    /// The pool that holds `address`, in a live block or not.
+    #[inline]
+    pub fn pool_at(self, address: usize) -> Option<PoolId> {
+        map::find(address, |owner| self.has(owner)).map(|(_, owner)| PoolId(owner.pool))
+    }
+
+    /// The [tag](crate::PoolOptions::tag) of the pool that holds `address`, in a live block or not.
+    ///
+    /// # Safety
+    ///
+    /// That pool is not being dropped.
+    #[inline]
+    pub unsafe fn tag_at(self, address: usize) -> Option<usize> {
+        let (_, owner) = map::find(address, |owner| self.has(owner))?;
+        // SAFETY: a pool removes its spans when it is dropped, which is not happening now.
+        Some(unsafe { core_of(owner) }.tag)
+    }
+
+    /// Frees a block of any pool in the scope, with the checks of [`Pool::free`](crate::Pool::free).
+    ///
+    /// # Safety
+    ///
+    /// As for [`Pool::free`](crate::Pool::free). Also, if the address is not a live block, no pool
+    /// of the scope is being dropped.
+    #[inline]
+    pub unsafe fn free(self, address: usize) -> Result<(), PoolError> {
+        let claim = |span: &'static Span| span.claim(address, Fate::Free, |owner| self.has(owner));
+        let Some(chunk) = map::probe(address).and_then(claim) else {
+            // SAFETY: the caller's promise is the same.
+            return unsafe { self.free_slow(address) };
+        };
+        // SAFETY: the block was live and the caller's, so its pool is alive.
+        let core = unsafe { core_of(chunk.span.owner()) };
+        if core.caches.push(chunk) { Ok(()) } else { core.free_claimed(chunk) }
+    }
+
+    #[inline(never)]
+    unsafe fn free_slow(self, address: usize) -> Result<(), PoolError> {
+        let found = map::find(address, |owner| self.has(owner));
+        let (span, owner) = found.ok_or_else(|| not_ours(address))?;
+        // SAFETY: a pool removes its spans when it is dropped, which is not happening now.
+        unsafe { core_of(owner) }.free_in(span, address)
+    }
+
+    #[inline]
+    fn has(self, owner: Owner) -> bool {
+        owner.scope & self.mask == self.path
+    }
+}
+
+/// # Safety
+///
+/// The pool stays alive while the result is used.
+#[inline]
+unsafe fn core_of<'a>(owner: Owner) -> &'a Core {
+    // SAFETY: `Pool::new` exposed the pointer, and the caller vouches for its life.
+    unsafe { &*ptr::with_exposed_provenance(owner.pool) }
+}

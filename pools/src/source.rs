@@ -1,0 +1,300 @@
+//! A pool's only way to its provider: every call is counted here, and every byte charged.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use usmpool_providers::{
+    Allocation, ErrorKind, Granule, MemoryProvider, NoDriverCalls, ProviderError, ProviderInfo,
+    VirtualMemory,
+};
+
+use crate::error::Refusal;
+use crate::util::align_up;
+use crate::{Limit, ProviderCalls};
+
+/// A provider's allocation, and the aligned part of it that is used.
+#[derive(Debug)]
+pub(crate) struct Extent {
+    allocation: Allocation,
+    pub(crate) address: usize,
+}
+
+impl Extent {
+    pub(crate) fn len(&self) -> usize {
+        self.allocation.len - (self.address - self.allocation.address)
+    }
+
+    /// With the padding.
+    pub(crate) fn reserved(&self) -> usize {
+        self.allocation.len
+    }
+}
+
+/// Something that has to go back to the provider, and that nothing uses any more.
+#[derive(Debug)]
+pub(crate) enum Holding {
+    Extent(Extent),
+    Granule(Granule),
+    MappedGranule(Granule, usize),
+    /// An address range with nothing mapped in it: its start and its length.
+    Range(usize, usize),
+}
+
+pub(crate) struct Source {
+    pub(crate) provider: Arc<dyn MemoryProvider>,
+    pub(crate) info: ProviderInfo,
+    pub(crate) limits: Vec<Limit>,
+    reserved: AtomicUsize,
+    peak_reserved: AtomicUsize,
+    calls: Mutex<ProviderCalls>,
+    /// What the provider refused to take, or could not be given at the time. Oldest first.
+    owed: Mutex<Vec<Holding>>,
+    /// The graph captures under way, during which nothing goes back.
+    pub(crate) captures: Arc<AtomicUsize>,
+}
+
+impl Source {
+    pub(crate) fn new(provider: Arc<dyn MemoryProvider>, limits: Vec<Limit>) -> Self {
+        Self {
+            info: provider.info().clone(),
+            provider,
+            limits,
+            reserved: AtomicUsize::new(0),
+            peak_reserved: AtomicUsize::new(0),
+            calls: Mutex::default(),
+            owed: Mutex::default(),
+            captures: Arc::default(),
+        }
+    }
+
+    pub(crate) fn reserved(&self) -> usize {
+        self.reserved.load(Relaxed)
+    }
+
+    pub(crate) fn peak_reserved(&self) -> usize {
+        self.peak_reserved.load(Relaxed)
+    }
+
+    pub(crate) fn calls(&self) -> ProviderCalls {
+        *self.calls.lock()
+    }
+
+    /// How much more the limits allow.
+    pub(crate) fn headroom(&self) -> usize {
+        let room = |limit: &Limit| limit.bytes() - limit.reserved();
+        self.limits.iter().map(room).min().unwrap_or(usize::MAX)
+    }
+
+    /// Whether memory may be unmapped or given back on this thread, now.
+    pub(crate) fn may_give_back(&self) -> bool {
+        !NoDriverCalls::is_active() && self.captures.load(Relaxed) == 0
+    }
+
+    /// Allocates `size` bytes at any power-of-two alignment. Their sum does not overflow.
+    pub(crate) fn alloc(&self, size: usize, align: usize) -> Result<Extent, Refusal> {
+        if align <= self.info.max_alignment {
+            let extent = self.alloc_exact(size, align)?;
+            if extent.address.is_multiple_of(align) {
+                return Ok(extent);
+            }
+            // Some drivers accept an alignment and ignore it.
+            self.give_back(Holding::Extent(extent));
+        }
+        let padding = align - self.info.alignment.min(align);
+        let mut extent = self.alloc_exact(size + padding, 0)?;
+        let skipped = align_up(extent.address, align).wrapping_sub(extent.address);
+        if skipped > extent.len() - size {
+            self.give_back(Holding::Extent(extent));
+            return Err(self.broken_promise("memory less aligned than it declares"));
+        }
+        extent.address += skipped;
+        Ok(extent)
+    }
+
+    fn alloc_exact(&self, size: usize, align: usize) -> Result<Extent, Refusal> {
+        let size = align_up(size, self.info.min_page_size);
+        let allocation = self.charged(size, || {
+            self.calls.lock().alloc += 1;
+            self.provider.alloc(size, align)
+        })?;
+        let extent = Extent { allocation, address: allocation.address };
+        let refusal = if allocation.len < size {
+            self.broken_promise("fewer bytes than asked for")
+        } else if allocation.address.checked_add(allocation.len).is_none() {
+            self.broken_promise("a range that reaches the end of the address space")
+        } else if self.charged(allocation.len - size, || Ok(())).is_ok() {
+            return Ok(extent);
+        } else {
+            Refusal::Limit
+        };
+        // It is charged for the size asked, and not for its length.
+        self.calls.lock().free += 1;
+        // SAFETY: it was allocated just now, and nobody has seen it.
+        let freed = unsafe { self.provider.free(allocation) };
+        self.refund(size);
+        Err(freed.map_or_else(Refusal::Provider, |()| refusal))
+    }
+
+    /// Frees now, and reports the provider's error. After one, the extent is still held.
+    pub(crate) fn free(&self, extent: &Extent) -> Result<(), ProviderError> {
+        self.calls.lock().free += 1;
+        // SAFETY: an `Extent` is made once per allocation, and dropped when this succeeds.
+        unsafe { self.provider.free(extent.allocation) }?;
+        self.refund(extent.reserved());
+        Ok(())
+    }
+
+    pub(crate) fn reserve(&self, len: usize) -> Result<usize, ProviderError> {
+        self.check_calls_allowed()?;
+        self.calls.lock().reserve += 1;
+        self.virtual_memory()?.reserve(len)
+    }
+
+    pub(crate) fn create(&self, len: usize) -> Result<Granule, Refusal> {
+        self.charged(len, || {
+            self.calls.lock().create += 1;
+            self.virtual_memory()?.create(len)
+        })
+    }
+
+    /// `address` starts an unmapped slot of the granule's length in one of the pool's ranges.
+    pub(crate) fn map(&self, granule: &mut Granule, address: usize) -> Result<(), ProviderError> {
+        self.calls.lock().map += 1;
+        // SAFETY: the large-block pool maps a slot only under its growth lock, when it is unmapped.
+        unsafe { self.virtual_memory()?.map(granule, address) }
+    }
+
+    /// The granule is mapped at `address`, and no block overlaps it.
+    pub(crate) fn unmap(&self, granule: &mut Granule, address: usize) -> Result<(), ProviderError> {
+        self.calls.lock().unmap += 1;
+        // SAFETY: the large-block pool takes only idle granules out of their slots.
+        unsafe { self.virtual_memory()?.unmap(granule, address) }
+    }
+
+    /// Gives something back, now if possible. Otherwise [`settle`](Self::settle) does it later.
+    pub(crate) fn give_back(&self, holding: Holding) {
+        if !self.may_give_back() {
+            self.owe(holding);
+        } else if let Err((holding, _)) = self.try_give_back(holding) {
+            self.owe(holding);
+        }
+    }
+
+    /// Leaves something for [`settle`](Self::settle) to give back.
+    pub(crate) fn owe(&self, holding: Holding) {
+        self.owed.lock().push(holding);
+    }
+
+    /// Gives back what is owed. Returns the first error; what failed stays owed.
+    pub(crate) fn settle(&self) -> Result<(), ProviderError> {
+        if !self.may_give_back() {
+            return Ok(());
+        }
+        let owed = std::mem::take(&mut *self.owed.lock());
+        let (mut outcome, mut is_mapped) = (Ok(()), false);
+        for holding in owed {
+            if is_mapped && matches!(holding, Holding::Range(..)) {
+                self.owe(holding);
+            } else if let Err((holding, error)) = self.try_give_back(holding) {
+                is_mapped |= matches!(holding, Holding::MappedGranule(..));
+                outcome = outcome.and(Err(error));
+                self.owe(holding);
+            }
+        }
+        outcome
+    }
+
+    /// Gives back what is owed for the last time, for a pool that is being dropped.
+    pub(crate) fn close(self: &Arc<Self>) {
+        let source = self.clone();
+        // A passing failure gets a second try. After that there is nobody left to tell.
+        let settle = move || drop(source.settle().or_else(|_| source.settle()));
+        self.captures.store(0, Relaxed);
+        if NoDriverCalls::is_active() {
+            // With no later call to wait for, another thread has to make these.
+            drop(std::thread::Builder::new().name("usmpool-close".into()).spawn(settle));
+        } else {
+            settle();
+        }
+    }
+
+    fn try_give_back(&self, mut holding: Holding) -> Result<(), (Holding, ProviderError)> {
+        let outcome = match &mut holding {
+            Holding::Extent(extent) => self.free(extent),
+            Holding::Granule(granule) => self.release(granule),
+            Holding::MappedGranule(granule, address) => match self.unmap(granule, *address) {
+                Ok(()) => {
+                    let unmapped = Granule { len: granule.len, handle: granule.handle };
+                    return self.try_give_back(Holding::Granule(unmapped));
+                }
+                Err(error) => Err(error),
+            },
+            Holding::Range(address, len) => self.virtual_memory().and_then(|memory| {
+                self.calls.lock().unreserve += 1;
+                // SAFETY: a `Holding::Range` is a whole reservation with nothing left in it.
+                unsafe { memory.unreserve(*address, *len) }
+            }),
+        };
+        outcome.map_err(|error| (holding, error))
+    }
+
+    fn release(&self, granule: &Granule) -> Result<(), ProviderError> {
+        self.calls.lock().release += 1;
+        // SAFETY: a `Holding::Granule` is unmapped, and dropped when this succeeds.
+        unsafe { self.virtual_memory()?.release(granule) }?;
+        self.refund(granule.len);
+        Ok(())
+    }
+
+    /// Runs `acquire` with `bytes` charged to the limits, and keeps the charge if it succeeds.
+    fn charged<T>(
+        &self,
+        bytes: usize,
+        acquire: impl FnOnce() -> Result<T, ProviderError>,
+    ) -> Result<T, Refusal> {
+        self.check_calls_allowed()?;
+        let agreed = self.limits.iter().take_while(|limit| limit.try_charge(bytes)).count();
+        let outcome = if agreed == self.limits.len() {
+            acquire().map_err(Into::into)
+        } else {
+            Err(Refusal::Limit)
+        };
+        if outcome.is_ok() {
+            self.peak_reserved.fetch_max(self.reserved.fetch_add(bytes, Relaxed) + bytes, Relaxed);
+        } else {
+            self.limits[..agreed].iter().for_each(|limit| limit.refund(bytes));
+        }
+        outcome
+    }
+
+    fn refund(&self, bytes: usize) {
+        self.reserved.fetch_sub(bytes, Relaxed);
+        self.limits.iter().for_each(|limit| limit.refund(bytes));
+    }
+
+    pub(crate) fn check_calls_allowed(&self) -> Result<(), ProviderError> {
+        if NoDriverCalls::is_active() {
+            let why = "the pool cannot grow inside a stream callback";
+            return Err(ProviderError::new(ErrorKind::Unsupported, why));
+        }
+        Ok(())
+    }
+
+    fn virtual_memory(&self) -> Result<&dyn VirtualMemory, ProviderError> {
+        let missing = || ProviderError::new(ErrorKind::Unsupported, "no virtual memory");
+        self.provider.virtual_memory().ok_or_else(missing)
+    }
+
+    fn broken_promise(&self, what: &str) -> Refusal {
+        ProviderError::new(ErrorKind::Driver, format!("{} returned {what}", self.info.name)).into()
+    }
+}
+
+impl Drop for Source {
+    /// What the provider never took back no longer counts against limits that outlive the pool.
+    fn drop(&mut self) {
+        self.refund(self.reserved());
+    }
+}

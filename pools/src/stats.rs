@@ -1,0 +1,95 @@
+//! What a pool reports about itself, as plain data.
+
+use std::time::Duration;
+
+/// A pool's statistics. Sizes are in bytes.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolStats {
+    /// What the live blocks take, after rounding.
+    pub used: usize,
+    /// The most that `used` has been. Exact for one thread; with several, it can be off by what
+    /// their caches hold.
+    pub peak_used: usize,
+    /// Everything held from the provider.
+    pub reserved: usize,
+    /// The most that `reserved` has been.
+    pub peak_reserved: usize,
+    /// Wholly free slabs, granules and segments.
+    pub idle: usize,
+    /// Free blocks in thread caches.
+    pub cached: usize,
+    /// Blocks freed on a stream whose work is not known to have finished.
+    pub pending: usize,
+    /// The number of live blocks.
+    pub live_blocks: usize,
+    /// Host memory spent on bookkeeping, without the shared [pointer map](crate::pointer_map_bytes).
+    pub metadata: usize,
+    /// The calls made to the provider, failed ones included.
+    pub calls: ProviderCalls,
+    /// The size classes that have been used, smallest first.
+    pub classes: Vec<ClassStats>,
+}
+
+/// The counts of one size class.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ClassStats {
+    /// The size of its blocks.
+    pub size: usize,
+    /// The alignment of its slabs. Requests for more than the provider's have classes of their own.
+    pub slab_alignment: usize,
+    /// Blocks handed out so far.
+    pub allocations: u64,
+    /// Live blocks.
+    pub live: usize,
+    /// Free blocks in thread caches.
+    pub cached: usize,
+    /// Slabs held, empty ones included.
+    pub slabs: usize,
+    /// Slabs with no live or cached block.
+    pub empty_slabs: usize,
+}
+
+/// Calls to a provider, by type.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ProviderCalls {
+    /// Plain allocations.
+    pub alloc: u64,
+    /// Plain frees.
+    pub free: u64,
+    /// Address ranges reserved.
+    pub reserve: u64,
+    /// Address ranges given back.
+    pub unreserve: u64,
+    /// Granules created.
+    pub create: u64,
+    /// Granules mapped.
+    pub map: u64,
+    /// Granules unmapped.
+    pub unmap: u64,
+    /// Granules released.
+    pub release: u64,
+}
+
+impl ProviderCalls {
+    /// All calls.
+    pub fn total(&self) -> u64 {
+        let ranges = self.reserve + self.unreserve;
+        self.alloc + self.free + ranges + self.create + self.map + self.unmap + self.release
+    }
+
+    /// The calls that ask for memory: plain allocations and granules.
+    pub fn allocations(&self) -> u64 {
+        self.alloc + self.create
+    }
+
+    /// What the calls would cost on a GPU driver, by a model and not by measurement: 300 µs to
+    /// allocate, 100 to free, and per granule 30 to create, 40 to map, 35 to unmap, 25 to release.
+    pub fn modelled_time(&self) -> Duration {
+        let plain = 300 * self.alloc + 100 * self.free;
+        let granules = 30 * self.create + 40 * self.map + 35 * self.unmap + 25 * self.release;
+        Duration::from_micros(plain + granules)
+    }
+}

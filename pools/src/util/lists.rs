@@ -1,0 +1,101 @@
+//! Doubly linked lists threaded through the items of a `Slab`.
+
+use std::iter::successors;
+
+use slab::Slab;
+
+use super::BitSet;
+
+const NONE: u32 = u32::MAX;
+
+/// An item's place in a list.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Links {
+    list: u32,
+    previous: u32,
+    next: u32,
+}
+
+impl Links {
+    pub(crate) const UNLINKED: Self = Self { list: NONE, previous: NONE, next: NONE };
+
+    /// The list that the item is on.
+    pub(crate) fn list(self) -> Option<usize> {
+        index(self.list)
+    }
+}
+
+/// An item that can be on one list at a time.
+pub(crate) trait Linked {
+    fn links(&self) -> Links;
+    fn links_mut(&mut self) -> &mut Links;
+}
+
+/// Numbered last-in, first-out lists.
+#[derive(Debug, Default)]
+pub(crate) struct Lists {
+    heads: Vec<u32>,
+    occupied: BitSet,
+}
+
+impl Lists {
+    /// Puts an unlinked item at the head of `list`.
+    #[inline]
+    pub(crate) fn push<T: Linked>(&mut self, items: &mut Slab<T>, list: usize, key: usize) {
+        if list >= self.heads.len() {
+            self.heads.resize(list + 1, NONE);
+        }
+        let next = std::mem::replace(&mut self.heads[list], key as u32);
+        *items[key].links_mut() = Links { list: list as u32, previous: NONE, next };
+        match index(next) {
+            Some(next) => items[next].links_mut().previous = key as u32,
+            None => self.occupied.insert(list),
+        }
+    }
+
+    /// Takes an item off its list, if it is on one.
+    #[inline]
+    pub(crate) fn unlink<T: Linked>(&mut self, items: &mut Slab<T>, key: usize) {
+        let links = std::mem::replace(items[key].links_mut(), Links::UNLINKED);
+        let Some(list) = links.list() else { return };
+        match index(links.previous) {
+            Some(previous) => items[previous].links_mut().next = links.next,
+            None => self.heads[list] = links.next,
+        }
+        match index(links.next) {
+            Some(next) => items[next].links_mut().previous = links.previous,
+            None if links.previous == NONE => self.occupied.remove(list),
+            None => {}
+        }
+    }
+
+    #[inline]
+    pub(crate) fn head(&self, list: usize) -> Option<usize> {
+        index(*self.heads.get(list)?)
+    }
+
+    /// The first list from `list` on that has an item.
+    #[inline]
+    pub(crate) fn next_occupied(&self, list: usize) -> Option<usize> {
+        self.occupied.next(list)
+    }
+
+    /// The keys on `list`, newest first.
+    #[inline]
+    pub(crate) fn keys<T: Linked>(
+        &self,
+        items: &Slab<T>,
+        list: usize,
+    ) -> impl Iterator<Item = usize> {
+        successors(self.head(list), |&key| index(items[key].links().next))
+    }
+
+    pub(crate) fn heap_bytes(&self) -> usize {
+        self.heads.capacity() * size_of::<u32>() + self.occupied.heap_bytes()
+    }
+}
+
+#[inline]
+fn index(raw: u32) -> Option<usize> {
+    (raw != NONE).then_some(raw as usize)
+}

@@ -1,0 +1,19 @@
+//! Small data structures and arithmetic that know nothing of memory.
+
+mod bit_set;
+mod ladder;
+mod lists;
+
+pub(crate) use bit_set::BitSet;
+pub(crate) use ladder::Ladder;
+pub(crate) use lists::{Linked, Links, Lists};
+
+/// The largest power of two that is at most `value`, or 1 for 0.
+pub(crate) fn floor_pow2(value: usize) -> usize {
+    1 << value.max(1).ilog2()
+}
+
+/// Rounds up to a power of two's multiple. Wraps at the top of the address space.
+pub(crate) fn align_up(value: usize, align: usize) -> usize {
+    value.wrapping_add(align - 1) & !(align - 1)
+}
