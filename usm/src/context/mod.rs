@@ -1,0 +1,162 @@
+//! A back end with some of its devices.
+
+mod operations;
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::{Arc, Weak};
+
+use parking_lot::RwLock;
+use usmpool_pools::{PoolGroup, PoolId, Scope};
+use usmpool_providers::{Backend, DeviceInfo, MemoryUsage, open_backend};
+
+pub(crate) use operations::Place;
+
+use crate::pool::PoolState;
+use crate::{Error, Memory, PointerInfo, PoolDescriptor, Result, UsmPool, UsmPtr};
+
+/// One back end, one or more of its devices, and a default pool. Clones are the same context, which
+/// lives as long as any of them or of its pools.
+///
+/// Devices are numbered from 0 in the order given.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Context {
+    /// Holds the rest, so that a pool can name its context without a cycle.
+    pub(crate) default_pool: UsmPool,
+}
+
+pub(crate) struct Device {
+    /// Its number in the back end.
+    pub(crate) index: usize,
+    /// The number of the context's first entry for the same native device.
+    pub(crate) canonical: usize,
+    pub(crate) pools: PoolGroup,
+}
+
+/// What a context's pools share.
+pub(crate) struct ContextState {
+    pub(crate) backend: Arc<dyn Backend>,
+    pub(crate) devices: Box<[Device]>,
+    pub(crate) host_pools: PoolGroup,
+    pub(crate) scope: Scope,
+    pub(crate) owners: RwLock<BTreeMap<PoolId, (Weak<PoolState>, Memory)>>,
+}
+
+impl ContextState {
+    #[inline]
+    pub(crate) fn device(&self, device: usize) -> Result<&Device> {
+        let count = self.devices.len();
+        self.devices.get(device).ok_or(Error::NoSuchDevice { device, count })
+    }
+
+    /// The live block that holds `ptr`.
+    pub(crate) fn pointer_info(&self, ptr: UsmPtr) -> Result<PointerInfo> {
+        let find = || {
+            let id = self.scope.pool_at(ptr.address())?;
+            let (state, memory) = self.owners.read().get(&id)?.clone();
+            let pool = UsmPool(state.upgrade()?);
+            let block = pool.existing(memory)?.block_at(ptr.address())?;
+            let base = UsmPtr::from_address(block.base);
+            Some(PointerInfo { memory, base, size: block.size, pool })
+        };
+        find().ok_or(Error::UnknownPointer(ptr.address()))
+    }
+}
+
+impl Context {
+    /// Opens a back end by its [name](usmpool_providers::BACKEND_NAMES), with all of its devices.
+    pub fn open(backend: &str) -> Result<Self> {
+        Self::new(open_backend(backend)?)
+    }
+
+    /// A context with all of a back end's devices. The default pool's config comes from
+    /// [the environment](crate::Config::from_env).
+    pub fn new(backend: Arc<dyn Backend>) -> Result<Self> {
+        let devices: Vec<_> = (0..backend.devices().len()).collect();
+        Self::with_devices(backend, &devices, PoolDescriptor::new())
+    }
+
+    /// A context with the back end's devices of these numbers, and a default pool as described.
+    /// Entries for the same native device share their pools.
+    pub fn with_devices(
+        backend: Arc<dyn Backend>,
+        devices: &[usize],
+        default_pool: impl Into<PoolDescriptor>,
+    ) -> Result<Self> {
+        let all = backend.devices();
+        let native_id = |&device: &usize| match all.get(device) {
+            Some(info) => Ok(info.native_id),
+            None => Err(Error::NoSuchDevice { device, count: all.len() }),
+        };
+        let ids: Vec<_> = devices.iter().map(native_id).collect::<Result<_>>()?;
+        if ids.is_empty() {
+            return Err(Error::InvalidArgument("a context needs at least one device"));
+        }
+        let device = |(number, &index): (usize, &usize)| Device {
+            index,
+            canonical: ids.iter().position(|&id| id == ids[number]).unwrap_or(number),
+            pools: PoolGroup::new(),
+        };
+        let state = ContextState {
+            devices: devices.iter().enumerate().map(device).collect(),
+            backend,
+            host_pools: PoolGroup::new(),
+            scope: Scope::default().child(),
+            owners: RwLock::default(),
+        };
+        Ok(Self { default_pool: UsmPool::create(Arc::new(state), None, default_pool.into())? })
+    }
+
+    /// The back end.
+    pub fn backend(&self) -> &Arc<dyn Backend> {
+        &self.state().backend
+    }
+
+    /// The context's devices, by number.
+    pub fn devices(&self) -> impl ExactSizeIterator<Item = &DeviceInfo> {
+        self.state().devices.iter().map(|device| &self.backend().devices()[device.index])
+    }
+
+    /// How much memory a device has, as its driver reports it.
+    pub fn memory_usage(&self, device: usize) -> Result<MemoryUsage> {
+        Ok(self.backend().memory_usage(self.state().device(device)?.index)?)
+    }
+
+    /// The pool for callers that create none of their own.
+    #[inline]
+    pub fn default_pool(&self) -> &UsmPool {
+        &self.default_pool
+    }
+
+    /// Frees a block of any of the context's pools, with the checks of [`UsmPool::free`].
+    ///
+    /// # Safety
+    ///
+    /// As for [`UsmPool::free`]. Also, the last reference to the pool that `ptr` came from is not
+    /// being dropped during the call.
+    #[inline]
+    pub unsafe fn free(&self, ptr: UsmPtr) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        Ok(unsafe { self.state().scope.free(ptr.address()) }?)
+    }
+
+    /// The live block of this context that holds `ptr`, which may point anywhere inside it.
+    pub fn pointer_info(&self, ptr: UsmPtr) -> Result<PointerInfo> {
+        self.state().pointer_info(ptr)
+    }
+
+    #[inline]
+    pub(crate) fn state(&self) -> &Arc<ContextState> {
+        &self.default_pool.0.context
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let devices: Vec<_> = self.devices().map(|device| &device.name).collect();
+        f.debug_struct("Context")
+            .field("backend", &self.backend().name())
+            .field("devices", &devices)
+            .finish()
+    }
+}

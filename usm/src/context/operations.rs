@@ -1,0 +1,263 @@
+//! Blocking copies, fills and hints on any part of a pooled block.
+
+use std::ptr;
+
+use usmpool_pools::Pool;
+use usmpool_providers::{
+    AddressSpace, Advice, ErrorKind, Hints, MemoryKind, Placement, ProviderError, Transfer,
+};
+
+use super::{Context, ContextState};
+use crate::error::check_range;
+use crate::{Error, Memory, Result, UsmPool, UsmPtr};
+
+/// A copy between back ends passes through host memory in pieces of this size.
+const STAGING_BYTES: usize = 4 << 20;
+
+/// An address inside a live block, with the way to its provider.
+#[derive(Clone, Copy)]
+pub(crate) struct Place<'a> {
+    context: &'a ContextState,
+    pool: &'a Pool,
+    address: usize,
+}
+
+fn unsupported(what: &str) -> Error {
+    ProviderError::new(ErrorKind::Unsupported, what).into()
+}
+
+pub(crate) fn check_pattern(len: usize, pattern: &[u8]) -> Result<()> {
+    if pattern.is_empty() || !len.is_multiple_of(pattern.len()) {
+        return Err(Error::InvalidArgument("the pattern's length must divide the length to fill"));
+    }
+    Ok(())
+}
+
+pub(crate) fn check_disjoint(dst: usize, src: usize, len: usize) -> Result<()> {
+    if dst.abs_diff(src) < len {
+        return Err(Error::InvalidArgument("the source and the destination overlap"));
+    }
+    Ok(())
+}
+
+/// The unsafe methods need their range to lie inside the block, with nothing else writing it or,
+/// where they write, using it.
+impl<'a> Place<'a> {
+    /// `ptr` points into a live block of `memory` from `pool`.
+    pub(crate) fn new(pool: &'a UsmPool, memory: Memory, ptr: UsmPtr) -> Result<Self> {
+        Ok(Self { context: &pool.0.context, pool: pool.pool_for(memory)?, address: ptr.address() })
+    }
+
+    fn offset(self, bytes: usize) -> Self {
+        Self { address: self.address + bytes, ..self }
+    }
+
+    /// The address as a pointer, if the CPU is the best one to reach it. Shared memory is left to
+    /// the driver where there is one, so that it need not migrate.
+    fn on_host(self) -> Option<*mut u8> {
+        let info = self.pool.info();
+        let prefers_driver =
+            info.kind == MemoryKind::Shared && self.pool.provider().transfer().is_some();
+        (info.address_space == AddressSpace::Host && !prefers_driver)
+            .then(|| ptr::with_exposed_provenance_mut(self.address))
+    }
+
+    fn transfer(self) -> Result<&'a dyn Transfer> {
+        self.pool
+            .provider()
+            .transfer()
+            .ok_or_else(|| unsupported("the provider cannot copy or fill"))
+    }
+
+    fn hints(self) -> Result<&'a dyn Hints> {
+        if self.pool.info().kind != MemoryKind::Shared {
+            return Err(Error::InvalidArgument("prefetch and advice are for shared memory"));
+        }
+        self.pool.provider().hints().ok_or_else(|| unsupported("the provider takes no hints"))
+    }
+
+    pub(crate) unsafe fn write(self, src: &[u8]) -> Result<()> {
+        match self.on_host() {
+            _ if src.is_empty() => {}
+            // SAFETY: the CPU can reach the range, and the caller vouches for it.
+            Some(dst) => unsafe { ptr::copy(src.as_ptr(), dst, src.len()) },
+            // SAFETY: the caller vouches for the range.
+            None => unsafe { self.transfer()?.write(self.address, src) }?,
+        }
+        Ok(())
+    }
+
+    pub(crate) unsafe fn read(self, dst: &mut [u8]) -> Result<()> {
+        match self.on_host() {
+            _ if dst.is_empty() => {}
+            // SAFETY: the CPU can reach the range, and the caller vouches for it.
+            Some(src) => unsafe { ptr::copy(src, dst.as_mut_ptr(), dst.len()) },
+            // SAFETY: the caller vouches for the range.
+            None => unsafe { self.transfer()?.read(dst, self.address) }?,
+        }
+        Ok(())
+    }
+
+    pub(crate) unsafe fn fill(self, len: usize, pattern: &[u8]) -> Result<()> {
+        check_pattern(len, pattern)?;
+        match self.on_host() {
+            _ if len == 0 => {}
+            // SAFETY: the CPU can reach the range, and the caller vouches for it. The pattern is
+            // written once, and then what is filled is doubled.
+            Some(dst) => unsafe {
+                if let [byte] = pattern {
+                    ptr::write_bytes(dst, *byte, len);
+                    return Ok(());
+                }
+                ptr::copy(pattern.as_ptr(), dst, pattern.len());
+                let mut done = pattern.len();
+                while done < len {
+                    let more = done.min(len - done);
+                    ptr::copy_nonoverlapping(dst, dst.add(done), more);
+                    done += more;
+                }
+            },
+            // SAFETY: the caller vouches for the range.
+            None => unsafe { self.transfer()?.fill(self.address, len, pattern) }?,
+        }
+        Ok(())
+    }
+
+    /// Copies from any place of any back end.
+    pub(crate) unsafe fn copy_from(self, src: Place<'_>, len: usize) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        let same_backend = std::sync::Arc::ptr_eq(&self.context.backend, &src.context.backend);
+        let both_on_host =
+            [self.pool, src.pool].iter().all(|it| it.info().address_space == AddressSpace::Host);
+        if same_backend || both_on_host {
+            check_disjoint(self.address, src.address, len)?;
+        }
+        if let (Some(dst), Some(src)) = (self.on_host(), src.on_host()) {
+            // SAFETY: the CPU can reach both ranges, and the caller vouches for them.
+            unsafe { ptr::copy_nonoverlapping(src, dst, len) };
+            return Ok(());
+        }
+        let on_device = if self.on_host().is_none() { self } else { src };
+        if same_backend && let Ok(transfer) = on_device.transfer() {
+            // SAFETY: both ranges are the back end's and disjoint, and the caller vouches for them.
+            match unsafe { transfer.copy(self.address, src.address, len) } {
+                Err(error) if error.kind() == ErrorKind::Unsupported => {}
+                outcome => return Ok(outcome?),
+            }
+        }
+        let mut staging = vec![0; len.min(STAGING_BYTES)];
+        (0..len).step_by(STAGING_BYTES).try_for_each(|done| {
+            let piece = &mut staging[..STAGING_BYTES.min(len - done)];
+            // SAFETY: the pieces lie inside the caller's ranges.
+            unsafe { src.offset(done).read(piece).and_then(|()| self.offset(done).write(piece)) }
+        })
+    }
+
+    pub(crate) unsafe fn prefetch(self, len: usize, to: Placement) -> Result<()> {
+        let hints = self.hints()?;
+        // SAFETY: the caller vouches that the range is live.
+        Ok(if len == 0 { Ok(()) } else { unsafe { hints.prefetch(self.address, len, to) } }?)
+    }
+
+    pub(crate) unsafe fn advise(self, len: usize, advice: Advice) -> Result<()> {
+        let hints = self.hints()?;
+        // SAFETY: the caller vouches that the range is live.
+        Ok(if len == 0 { Ok(()) } else { unsafe { hints.advise(self.address, len, advice) } }?)
+    }
+}
+
+/// Operations by bare pointer. Each has finished when it returns. A range that does not lie inside
+/// one live block is an error.
+impl Context {
+    /// Copies host bytes to `dst`.
+    ///
+    /// # Safety
+    ///
+    /// During the call, the block is not freed and nothing else uses the range.
+    pub unsafe fn write(&self, dst: UsmPtr, src: &[u8]) -> Result<()> {
+        // SAFETY: the range is checked, and the caller vouches for its use.
+        self.with_place(dst, src.len(), |place| unsafe { place.write(src) })
+    }
+
+    /// Copies from `src` to host bytes.
+    ///
+    /// # Safety
+    ///
+    /// The range has been written. During the call, the block is not freed and nothing writes it.
+    pub unsafe fn read(&self, dst: &mut [u8], src: UsmPtr) -> Result<()> {
+        // SAFETY: the range is checked, and the caller vouches for its use.
+        self.with_place(src, dst.len(), |place| unsafe { place.read(dst) })
+    }
+
+    /// Copies between two ranges that do not overlap, of any kinds and on any of the devices.
+    ///
+    /// # Safety
+    ///
+    /// During the call, neither block is freed, nothing writes `src` and nothing else uses `dst`.
+    pub unsafe fn copy(&self, dst: UsmPtr, src: UsmPtr, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.copy_from(dst, self, src, len) }
+    }
+
+    /// Copies from a block of `source`, through host memory if that has another back end.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy).
+    pub unsafe fn copy_from(
+        &self,
+        dst: UsmPtr,
+        source: &Self,
+        src: UsmPtr,
+        len: usize,
+    ) -> Result<()> {
+        self.with_place(dst, len, |dst| {
+            // SAFETY: both ranges are checked, and the caller vouches for their use.
+            source.with_place(src, len, |src| unsafe { dst.copy_from(src, len) })
+        })
+    }
+
+    /// Repeats `pattern`, one byte or more, over `len` bytes: a multiple of its length.
+    ///
+    /// # Safety
+    ///
+    /// As for [`write`](Self::write).
+    pub unsafe fn fill(&self, dst: UsmPtr, len: usize, pattern: &[u8]) -> Result<()> {
+        // SAFETY: the range is checked, and the caller vouches for its use.
+        self.with_place(dst, len, |place| unsafe { place.fill(len, pattern) })
+    }
+
+    /// Migrates shared memory to the host, or to the device that it was allocated for.
+    ///
+    /// # Safety
+    ///
+    /// The block is not freed during the call.
+    pub unsafe fn prefetch(&self, ptr: UsmPtr, len: usize, to: Placement) -> Result<()> {
+        // SAFETY: the range is checked, and the caller keeps it live.
+        self.with_place(ptr, len, |place| unsafe { place.prefetch(len, to) })
+    }
+
+    /// Tells the driver how shared memory will be used. Advice holds for whole pages, and outlasts
+    /// the block if its memory is pooled.
+    ///
+    /// # Safety
+    ///
+    /// The block is not freed during the call.
+    pub unsafe fn advise(&self, ptr: UsmPtr, len: usize, advice: Advice) -> Result<()> {
+        // SAFETY: the range is checked, and the caller keeps it live.
+        self.with_place(ptr, len, |place| unsafe { place.advise(len, advice) })
+    }
+
+    pub(crate) fn with_place<R>(
+        &self,
+        ptr: UsmPtr,
+        len: usize,
+        work: impl FnOnce(Place<'_>) -> Result<R>,
+    ) -> Result<R> {
+        let block = self.pointer_info(ptr)?;
+        check_range(ptr.address() - block.base.address(), len, block.size)?;
+        work(Place::new(&block.pool, block.memory, ptr)?)
+    }
+}

@@ -1,0 +1,102 @@
+//! What a `UsmPool` is created with.
+
+use std::fmt;
+use std::sync::Arc;
+
+use usmpool_pools::{IdleLimit, Limit, OutOfMemory, OutOfMemoryHandler};
+
+use crate::{Config, Leak};
+
+type LeakHandler = Arc<dyn Fn(&[Leak]) + Send + Sync>;
+
+/// A config, Unified Runtime's descriptor options, and what a pool shares with others.
+#[derive(Clone, Default)]
+pub struct PoolDescriptor {
+    pub(super) config: Option<Config>,
+    pub(super) max_poolable_size: Option<usize>,
+    pub(super) min_driver_allocation: Option<usize>,
+    pub(super) zero_initialise: bool,
+    pub(super) limit: Option<Limit>,
+    pub(super) idle_limit: Option<IdleLimit>,
+    pub(super) on_out_of_memory: Option<OutOfMemoryHandler>,
+    pub(super) on_leak: Option<LeakHandler>,
+}
+
+impl PoolDescriptor {
+    /// A pool whose config comes from [the environment](Config::from_env).
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Uses `config`, whatever the environment says.
+    #[must_use]
+    pub fn config(self, config: Config) -> Self {
+        Self { config: Some(config), ..self }
+    }
+
+    /// Overrides MaxPoolableSize for every kind, shared memory included.
+    #[must_use]
+    pub fn max_poolable_size(self, bytes: usize) -> Self {
+        Self { max_poolable_size: Some(bytes), ..self }
+    }
+
+    /// Overrides SlabMinSize for every kind: pooled memory is asked for in pieces of at least this.
+    #[must_use]
+    pub fn min_driver_allocation(self, bytes: usize) -> Self {
+        Self { min_driver_allocation: Some(bytes), ..self }
+    }
+
+    /// Fills every block with zeros before it is handed out.
+    #[must_use]
+    pub fn zero_initialise(self, zero_initialise: bool) -> Self {
+        Self { zero_initialise, ..self }
+    }
+
+    /// Counts all of the pool's memory against `limit`, which other pools may share. The config's
+    /// limits hold too.
+    #[must_use]
+    pub fn limit(self, limit: Limit) -> Self {
+        Self { limit: Some(limit), ..self }
+    }
+
+    /// Replaces MaxPoolSize by a cap that other pools may share.
+    #[must_use]
+    pub fn idle_limit(self, idle_limit: IdleLimit) -> Self {
+        Self { idle_limit: Some(idle_limit), ..self }
+    }
+
+    /// Sets the last step before an allocation fails. It runs on the allocating thread with no lock
+    /// held, may free memory, and returns whether to try again.
+    #[must_use]
+    pub fn on_out_of_memory(
+        self,
+        handler: impl Fn(&OutOfMemory) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        Self { on_out_of_memory: Some(Arc::new(handler)), ..self }
+    }
+
+    /// Sets what is called if blocks are still live when the last reference to the pool goes.
+    #[must_use]
+    pub fn on_leak(self, handler: impl Fn(&[Leak]) + Send + Sync + 'static) -> Self {
+        Self { on_leak: Some(Arc::new(handler)), ..self }
+    }
+}
+
+impl From<Config> for PoolDescriptor {
+    fn from(config: Config) -> Self {
+        Self::new().config(config)
+    }
+}
+
+impl fmt::Debug for PoolDescriptor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("PoolDescriptor")
+            .field("config", &self.config)
+            .field("max_poolable_size", &self.max_poolable_size)
+            .field("min_driver_allocation", &self.min_driver_allocation)
+            .field("zero_initialise", &self.zero_initialise)
+            .field("limit", &self.limit)
+            .field("idle_limit", &self.idle_limit)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,158 @@
+//! The pools inside a `UsmPool`: one for each kind, device and set of flags, made on first use.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use usmpool_pools::{Limit, Pool, PoolError, PoolOptions, PoolParams};
+use usmpool_providers::{AllocFlags, MemoryKind, Placement, ProviderInfo};
+
+use super::{PoolState, UsmPool};
+use crate::config::PoolKind;
+use crate::{Memory, Result};
+
+/// Plain and write-combined.
+const HOST_PLACES: usize = 2;
+/// Device memory, then shared memory with each initial placement, writable and read-only.
+const DEVICE_PLACES: usize = 7;
+
+pub(super) struct Members {
+    /// The place of an aliased device stays empty.
+    places: Box<[OnceLock<(Pool, Memory)>]>,
+    /// The config's limit for each device and for the host, once a provider has told its size.
+    limits: Mutex<BTreeMap<Option<usize>, Limit>>,
+}
+
+impl Members {
+    pub(super) fn new(devices: usize) -> Self {
+        let places = (0..HOST_PLACES + devices * DEVICE_PLACES).map(|_| OnceLock::new()).collect();
+        Self { places, limits: Mutex::default() }
+    }
+
+    #[inline]
+    fn place(&self, memory: Memory) -> Option<&OnceLock<(Pool, Memory)>> {
+        let flags = memory.flags;
+        let first = memory.device.saturating_mul(DEVICE_PLACES);
+        let within = match memory.kind {
+            MemoryKind::Host => usize::from(flags.write_combined),
+            MemoryKind::Device => HOST_PLACES,
+            MemoryKind::Shared => {
+                let placement = match flags.initial_placement {
+                    None => 1,
+                    Some(Placement::Host) => 2,
+                    Some(Placement::Device) => 3,
+                };
+                HOST_PLACES + placement + 3 * usize::from(flags.read_only)
+            }
+        };
+        self.places.get(first.saturating_add(within))
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = &(Pool, Memory)> {
+        self.places.iter().filter_map(OnceLock::get)
+    }
+}
+
+impl UsmPool {
+    /// The pool for `memory`, if it has been made and its device is no alias.
+    #[inline]
+    pub(crate) fn existing(&self, memory: Memory) -> Option<&Pool> {
+        self.0.members.place(memory)?.get().map(|(pool, _)| pool)
+    }
+
+    #[inline]
+    pub(crate) fn pool_for(&self, memory: Memory) -> Result<&Pool> {
+        self.existing(memory).map_or_else(|| self.find_or_make(memory), Ok)
+    }
+
+    #[cold]
+    fn find_or_make(&self, memory: Memory) -> Result<&Pool> {
+        let state = &*self.0;
+        let memory = Memory { device: state.context.device(memory.device)?.canonical, ..memory };
+        let place =
+            state.members.place(memory).ok_or(PoolError::InvalidSettings("no such memory"))?;
+        if let Some((pool, _)) = place.get() {
+            return Ok(pool);
+        }
+        // Made outside any lock, since it calls the driver. The loser of a race is dropped unused.
+        let pool = state.make(memory)?;
+        let (pool, _) = place.get_or_init(|| {
+            state.context.owners.write().insert(pool.id(), (Arc::downgrade(&self.0), memory));
+            (pool, memory)
+        });
+        Ok(pool)
+    }
+
+    /// Makes the pools that have an initial reservation.
+    pub(super) fn reserve_initial(&self) -> Result<()> {
+        let read_only = |it| Memory::shared(it).with_flags(AllocFlags::NONE.read_only());
+        let on_device = |it| [Memory::device(it), Memory::shared(it), read_only(it)];
+        (0..self.0.context.devices.len())
+            .flat_map(on_device)
+            .chain([Memory::host()])
+            .filter(|&memory| self.0.params(memory).initial > 0)
+            .try_for_each(|memory| self.pool_for(memory).map(drop))
+    }
+}
+
+impl PoolState {
+    fn make(&self, memory: Memory) -> Result<Pool> {
+        let (context, descriptor) = (&self.context, &self.descriptor);
+        let device = context.device(memory.device)?;
+        let provider = context.backend.provider(memory.kind, device.index, memory.flags)?;
+        let group =
+            if memory.kind == MemoryKind::Host { &context.host_pools } else { &device.pools };
+        let mut options = PoolOptions::new(self.params(memory))
+            .idle_limit(self.idle_limit.clone())
+            .group(group.clone())
+            .scope(self.scope);
+        let configured = self.configured_limit(memory, provider.info())?;
+        for limit in configured.into_iter().chain(descriptor.limit.clone()) {
+            options = options.limit(limit);
+        }
+        if let Some(handler) = &descriptor.on_out_of_memory {
+            options = options.on_out_of_memory(handler.clone());
+        }
+        Ok(Pool::new(provider, options)?)
+    }
+
+    fn params(&self, memory: Memory) -> PoolParams {
+        let mut params = self.config.params(match memory.kind {
+            MemoryKind::Host => PoolKind::Host,
+            MemoryKind::Device => PoolKind::Device,
+            MemoryKind::Shared if memory.flags.read_only => PoolKind::ReadOnlyShared,
+            MemoryKind::Shared => PoolKind::Shared,
+        });
+        let descriptor = &self.descriptor;
+        params.max_poolable_size = descriptor.max_poolable_size.unwrap_or(params.max_poolable_size);
+        params.slab_min_size = descriptor.min_driver_allocation.unwrap_or(params.slab_min_size);
+        if !self.config.enabled() {
+            params.max_poolable_size = 0;
+        }
+        // A kind's initial reservation is made once, and not again for each set of flags.
+        let is_variant = memory.flags.write_combined || memory.flags.initial_placement.is_some();
+        if is_variant || params.max_poolable_size == 0 {
+            params.initial = 0;
+        }
+        params
+    }
+
+    fn configured_limit(&self, memory: Memory, info: &ProviderInfo) -> Result<Option<Limit>> {
+        let (size, total) = match memory.device_number() {
+            None => (self.config.host_limit(), info.total_memory),
+            Some(_) if self.config.device_limit().is_none() => return Ok(None),
+            Some(device) => {
+                let usage = self.context.backend.memory_usage(self.context.device(device)?.index);
+                (
+                    self.config.device_limit(),
+                    usage.ok().and_then(|it| it.total).or(info.total_memory),
+                )
+            }
+        };
+        let Some(size) = size else { return Ok(None) };
+        let unknown = "the limit is a percentage, but the driver does not tell the memory's size";
+        let bytes = size.bytes(total).ok_or(PoolError::InvalidSettings(unknown))?;
+        let mut limits = self.members.limits.lock();
+        Ok(Some(limits.entry(memory.device_number()).or_insert_with(|| Limit::new(bytes)).clone()))
+    }
+}

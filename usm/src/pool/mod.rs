@@ -1,0 +1,256 @@
+//! The reference-counted pool of a context.
+
+mod descriptor;
+mod members;
+mod report;
+
+use std::fmt;
+use std::sync::Arc;
+
+use usmpool_pools::{IdleLimit, PoolError, Scope};
+use usmpool_providers::AllocFlags;
+
+pub use descriptor::PoolDescriptor;
+pub use report::{Leak, UsmStats};
+
+use crate::context::{ContextState, Place};
+use crate::{Config, Context, Memory, Result, UsmPtr};
+use members::Members;
+
+/// The host pool of a context, and the device and shared pools of each of its devices.
+///
+/// Clones are references to the same pool. When the last one goes, all of its memory returns to the
+/// driver. Blocks that are still live then are reported, by [`release`](Self::release) and to
+/// [`PoolDescriptor::on_leak`].
+#[derive(Clone)]
+pub struct UsmPool(pub(crate) Arc<PoolState>);
+
+pub(crate) struct PoolState {
+    members: Members,
+    scope: Scope,
+    descriptor: PoolDescriptor,
+    config: Config,
+    idle_limit: IdleLimit,
+    pub(crate) context: Arc<ContextState>,
+    /// Keeps the context alive. `None` in its default pool.
+    owner: Option<Context>,
+}
+
+impl UsmPool {
+    /// Creates a pool from a [`Config`] or a [`PoolDescriptor`].
+    pub fn new(context: &Context, descriptor: impl Into<PoolDescriptor>) -> Result<Self> {
+        Self::create(context.state().clone(), Some(context.clone()), descriptor.into())
+    }
+
+    pub(crate) fn create(
+        context: Arc<ContextState>,
+        owner: Option<Context>,
+        descriptor: PoolDescriptor,
+    ) -> Result<Self> {
+        let config = descriptor.config.clone().map_or_else(Config::from_env, Ok)?;
+        let configured = || config.max_pool_size().map(IdleLimit::new).unwrap_or_default();
+        let pool = Self(Arc::new(PoolState {
+            members: Members::new(context.devices.len()),
+            scope: context.scope.child(),
+            idle_limit: descriptor.idle_limit.clone().unwrap_or_else(configured),
+            descriptor,
+            config,
+            context,
+            owner,
+        }));
+        pool.reserve_initial()?;
+        Ok(pool)
+    }
+
+    /// Allocates `size` bytes of `memory`. `align` is any power of two, or 0 for the default, which
+    /// is at least the device's cache line.
+    #[inline]
+    pub fn alloc(&self, memory: Memory, size: usize, align: usize) -> Result<UsmPtr> {
+        match self.existing(memory) {
+            Some(pool) if !self.0.descriptor.zero_initialise => {
+                Ok(UsmPtr::from_address(pool.alloc(size, align)?))
+            }
+            _ => self.alloc_slow(memory, size, align, self.0.descriptor.zero_initialise),
+        }
+    }
+
+    /// Allocates memory on the context's device with this number.
+    #[inline]
+    pub fn alloc_device(&self, device: usize, size: usize, align: usize) -> Result<UsmPtr> {
+        self.alloc(Memory::device(device), size, align)
+    }
+
+    /// Allocates memory that migrates between the host and the device with this number.
+    #[inline]
+    pub fn alloc_shared(
+        &self,
+        device: usize,
+        size: usize,
+        align: usize,
+        flags: AllocFlags,
+    ) -> Result<UsmPtr> {
+        self.alloc(Memory::shared(device).with_flags(flags), size, align)
+    }
+
+    /// Allocates host memory that the devices can reach.
+    #[inline]
+    pub fn alloc_host(&self, size: usize, align: usize, flags: AllocFlags) -> Result<UsmPtr> {
+        self.alloc(Memory::host().with_flags(flags), size, align)
+    }
+
+    /// Allocates as [`alloc`](Self::alloc) does, and fills the block with zeros.
+    pub fn alloc_zeroed(&self, memory: Memory, size: usize, align: usize) -> Result<UsmPtr> {
+        self.alloc_slow(memory, size, align, true)
+    }
+
+    #[inline(never)]
+    fn alloc_slow(&self, memory: Memory, size: usize, align: usize, zero: bool) -> Result<UsmPtr> {
+        let pool = self.pool_for(memory)?;
+        let ptr = UsmPtr::from_address(pool.alloc(size, align)?);
+        if zero {
+            let size = pool.block_at(ptr.address()).map_or(size, |block| block.size);
+            // SAFETY: the block is new, and `size` bytes long.
+            unsafe { self.free_on_error(ptr, Place::new(self, memory, ptr)?.fill(size, &[0])) }?;
+        }
+        Ok(ptr)
+    }
+
+    /// Moves a block's contents to one of `size` bytes, of the same memory, and frees the old one.
+    /// The block stays where it is if it is aligned, long enough and at most twice too long. After
+    /// an error, the old block is live and unchanged.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free).
+    pub unsafe fn realloc(&self, ptr: UsmPtr, size: usize, align: usize) -> Result<UsmPtr> {
+        let (address, old) = (ptr.address(), self.0.context.pointer_info(ptr)?);
+        if old.pool != *self {
+            return Err(PoolError::WrongPool(address).into());
+        }
+        if old.base != ptr {
+            return Err(PoolError::InteriorPointer { address, base: old.base.address() }.into());
+        }
+        let is_aligned = align == 0 || (align.is_power_of_two() && address.is_multiple_of(align));
+        if is_aligned && (old.size.div_ceil(2)..=old.size).contains(&size) {
+            return Ok(ptr);
+        }
+        let new = self.alloc(old.memory, size, align)?;
+        let (dst, src) = (Place::new(self, old.memory, new)?, Place::new(self, old.memory, ptr)?);
+        // SAFETY: both blocks are the caller's, and hold the bytes that are copied.
+        unsafe {
+            let moved = dst.copy_from(src, size.min(old.size)).and_then(|()| self.free(ptr));
+            self.free_on_error(new, moved)?;
+        }
+        Ok(new)
+    }
+
+    /// Frees a block of this pool, from any thread. A pointer that does not start a live block of
+    /// this pool is an error, and changes nothing.
+    ///
+    /// # Safety
+    ///
+    /// If `ptr` starts a live block, the block is the caller's and not an owning handle's, and
+    /// nothing uses it any more, queued device work included. A second free cannot be detected once
+    /// the address has been handed out again.
+    #[inline]
+    pub unsafe fn free(&self, ptr: UsmPtr) -> Result<()> {
+        // SAFETY: the caller's promise is the same, and `self` keeps the scope's pools alive.
+        Ok(unsafe { self.0.scope.free(ptr.address()) }?)
+    }
+
+    /// # Safety
+    ///
+    /// `ptr` is a new block that nobody else has seen.
+    unsafe fn free_on_error(&self, ptr: UsmPtr, outcome: Result<()>) -> Result<()> {
+        // SAFETY: by the caller's promise. The first error is the one to report.
+        outcome.inspect_err(|_| drop(unsafe { self.free(ptr) }))
+    }
+
+    /// Empties every thread's cache, and gives idle memory back to the driver until at most
+    /// `keep_bytes` are left in all.
+    ///
+    /// # Errors
+    ///
+    /// The driver's first error. What it refused stays reserved, for a later trim.
+    pub fn trim(&self, mut keep_bytes: usize) -> Result<()> {
+        let mut outcome = Ok(());
+        for (pool, _) in self.0.members.iter() {
+            outcome = outcome.and(pool.trim(keep_bytes));
+            if keep_bytes > 0 {
+                keep_bytes = keep_bytes.saturating_sub(pool.stats().idle);
+            }
+        }
+        Ok(outcome?)
+    }
+
+    /// Gives back the memory whose decay is due. Allocations and frees do this now and then, so
+    /// only a program that goes quiet needs to call it.
+    pub fn decay(&self) {
+        self.0.members.iter().for_each(|(pool, _)| pool.decay());
+    }
+
+    /// The statistics. Other threads pause for some microseconds while they are gathered.
+    pub fn stats(&self) -> UsmStats {
+        self.0.stats()
+    }
+
+    /// The config that the pool was created with, before its descriptor's overrides.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// The context that the pool belongs to.
+    pub fn context(&self) -> Context {
+        self.0.owner.clone().unwrap_or_else(|| Context { default_pool: self.clone() })
+    }
+
+    /// How many references there are, owning handles included. Each clone of a context, and each
+    /// of its other pools, is a reference to its default pool.
+    pub fn ref_count(&self) -> usize {
+        Arc::strong_count(&self.0)
+    }
+
+    /// Drops this reference. If it was the last, returns the blocks that were still live.
+    pub fn release(self) -> Option<Vec<Leak>> {
+        Arc::into_inner(self.0).map(|state| state.stats().leaks())
+    }
+}
+
+impl PoolState {
+    fn stats(&self) -> UsmStats {
+        UsmStats {
+            pools: self.members.iter().map(|(pool, memory)| (*memory, pool.stats())).collect(),
+        }
+    }
+}
+
+impl Drop for PoolState {
+    fn drop(&mut self) {
+        let mut owners = self.context.owners.write();
+        self.members.iter().for_each(|(pool, _)| drop(owners.remove(&pool.id())));
+        drop(owners);
+        if let Some(handler) = &self.descriptor.on_leak {
+            let leaks = self.stats().leaks();
+            if !leaks.is_empty() {
+                handler(&leaks);
+            }
+        }
+    }
+}
+
+impl PartialEq for UsmPool {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for UsmPool {}
+
+impl fmt::Debug for UsmPool {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("UsmPool")
+            .field("backend", &self.0.context.backend.name())
+            .field("config", &format_args!("{}", self.0.config))
+            .finish_non_exhaustive()
+    }
+}

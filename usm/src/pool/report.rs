@@ -1,0 +1,52 @@
+//! What a `UsmPool` reports, as plain data.
+
+use usmpool_pools::PoolStats;
+
+use crate::Memory;
+
+/// The statistics of each pool inside a [`UsmPool`](crate::UsmPool).
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct UsmStats {
+    /// One entry for each kind, device and set of flags that has been used.
+    pub pools: Vec<(Memory, PoolStats)>,
+}
+
+impl UsmStats {
+    /// The statistics for `memory`: all zero if it has not been used.
+    pub fn of(&self, memory: Memory) -> PoolStats {
+        let entry = self.pools.iter().find(|(which, _)| *which == memory);
+        entry.map(|(_, stats)| stats.clone()).unwrap_or_default()
+    }
+
+    /// The bytes that all live blocks take.
+    pub fn used(&self) -> usize {
+        self.pools.iter().map(|(_, stats)| stats.used).sum()
+    }
+
+    /// The bytes held from the driver.
+    pub fn reserved(&self) -> usize {
+        self.pools.iter().map(|(_, stats)| stats.reserved).sum()
+    }
+
+    pub(super) fn leaks(&self) -> Vec<Leak> {
+        let leak = |(memory, stats): &(Memory, PoolStats)| Leak {
+            memory: *memory,
+            blocks: stats.live_blocks,
+            bytes: stats.used,
+        };
+        self.pools.iter().map(leak).filter(|leak| leak.blocks > 0).collect()
+    }
+}
+
+/// Blocks that were still live when the last reference to their pool went.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Leak {
+    /// Their kind, device and flags.
+    pub memory: Memory,
+    /// How many there were.
+    pub blocks: usize,
+    /// The bytes that they took.
+    pub bytes: usize,
+}
