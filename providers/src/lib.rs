@@ -16,9 +16,15 @@ mod backend;
 mod callback;
 mod capability;
 pub mod conformance;
+#[cfg(feature = "cuda")]
+pub mod cuda;
 #[cfg(feature = "driver")]
 mod driver;
 mod error;
+#[cfg(any(feature = "cuda", feature = "hip"))]
+mod gpu;
+#[cfg(feature = "hip")]
+pub mod hip;
 #[cfg(feature = "level-zero")]
 pub mod level_zero;
 #[cfg(feature = "neuron")]

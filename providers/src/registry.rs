@@ -18,6 +18,10 @@ pub fn open_backend(name: &str) -> Result<Arc<dyn Backend>> {
     match name {
         "system" => Ok(Arc::new(crate::system::System::new())),
         "sim" => Ok(Arc::new(crate::sim::Sim::new())),
+        #[cfg(feature = "cuda")]
+        "cuda" => Ok(Arc::new(crate::cuda::Cuda::open()?)),
+        #[cfg(feature = "hip")]
+        "hip" => Ok(Arc::new(crate::hip::Hip::open()?)),
         #[cfg(feature = "level-zero")]
         "level-zero" => Ok(Arc::new(crate::level_zero::LevelZero::open()?)),
         #[cfg(feature = "opencl")]

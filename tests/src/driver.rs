@@ -62,6 +62,27 @@ impl Vendor {
         Driver { vendor: self, soname: self.sonames()[0].into(), setup: vec![], hidden: vec![] }
     }
 
+    /// Its driver in every version that it can pose as.
+    pub fn versions(self) -> Vec<Driver> {
+        match self {
+            Self::Cuda => [12, 13].map(|major| self.version(major)).into(),
+            Self::Hip => [5, 6, 7].map(|major| self.version(major)).into(),
+            Self::LevelZero | Self::Neuron => vec![self.driver()],
+        }
+    }
+
+    /// Its driver posing as CUDA 12.0 or 13.0, or as ROCm 5.2, 6.0 or 7.0.
+    pub fn version(self, major: usize) -> Driver {
+        let driver = self.driver().set("version", major);
+        match (self, major) {
+            (Self::Cuda, 12) => driver.without(&["cuMemAdvise_v2", "cuMemPrefetchAsync_v2"]),
+            (Self::Cuda, 13) | (Self::Hip, 7) => driver,
+            (Self::Hip, 5) => driver.soname("libamdhip64.so.5").without(&["hipLaunchHostFunc"]),
+            (Self::Hip, 6) => driver.soname("libamdhip64.so.6").set("granularity", 4096),
+            _ => panic!("{self:?} cannot pose as version {major}"),
+        }
+    }
+
     /// Steers its driver. Call this inside [`Sandbox::run`].
     pub fn control(self) -> Control {
         let path = env::var_os(format!("{}_LIBRARY", self.variable()));

@@ -19,8 +19,10 @@
 
 mod control;
 mod driver;
+mod native;
 mod sandbox;
 
 pub use control::{Block, Control};
 pub use driver::{Driver, Vendor};
+pub use native::Native;
 pub use sandbox::Sandbox;

@@ -1,0 +1,22 @@
+//! The logic of the CUDA and HIP back ends, whose drivers have nearly the same interface.
+//!
+//! [`api`] loads the functions that differ only in name, and a [`Vendor`] does the rest. Every call
+//! that needs a context is made inside [`Device::run`](device::Device::run).
+
+// Either back end may be switched off.
+#![cfg_attr(not(all(feature = "cuda", feature = "hip")), allow(dead_code, unused_imports))]
+
+pub(crate) mod api;
+mod backend;
+mod device;
+mod event;
+mod memory;
+mod stream;
+mod transfer;
+mod vendor;
+mod virtual_memory;
+
+pub(crate) use backend::{Gpu, forward_backend};
+pub(crate) use device::Adopted;
+pub(crate) use stream::{alloc_async, free_async};
+pub(crate) use vendor::{Dialect, Driver, Feature, Loader, Vendor};

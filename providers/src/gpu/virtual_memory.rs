@@ -1,0 +1,119 @@
+//! Reserving device addresses and mapping physical memory at them.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use super::Feature;
+use super::api::{self, Address, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation, has, output};
+use super::device::{Device, if_present, lock, unless_gone};
+use super::memory::DEVICE_PAGE;
+use crate::{ErrorKind, Granule, ProviderError, Result, VirtualMemory};
+
+pub(crate) struct Mapper {
+    device: Arc<Device>,
+    granularity: usize,
+    /// How far a reservation may start from a multiple of our granularity. HIP's own is 4 KiB,
+    /// which would cost the device its large pages.
+    padding: usize,
+    /// Where the driver's reservations start, by the address handed out.
+    bases: Mutex<BTreeMap<usize, Address>>,
+}
+
+fn location(device: &Device) -> CUmemLocation {
+    CUmemLocation { r#type: api::ON_DEVICE, id: device.ordinal }
+}
+
+fn properties(device: &Device) -> CUmemAllocationProp {
+    CUmemAllocationProp { r#type: api::PINNED, location: location(device), ..Default::default() }
+}
+
+impl Mapper {
+    /// `None` if the driver or the device has no virtual memory.
+    pub(crate) fn new(device: &Arc<Device>) -> Result<Option<Self>> {
+        let driver = device.driver;
+        if !has!(driver, reserve, unreserve, create, release, map, unmap, set_access)
+            || device.supports(Feature::VirtualMemory)? != Some(true)
+        {
+            return Ok(None);
+        }
+        // SAFETY: it reads the properties and writes the value.
+        let minimum =
+            output(|out| unsafe { driver.granularity(out, &properties(device), api::MINIMUM) });
+        Ok(if_present(minimum)?.filter(|it| it.is_power_of_two()).map(|minimum| {
+            let granularity = minimum.max(DEVICE_PAGE);
+            let padding = granularity - minimum;
+            Self { device: Arc::clone(device), granularity, padding, bases: Mutex::default() }
+        }))
+    }
+
+    fn check_len(&self, len: usize) -> Result<()> {
+        if (1..=isize::MAX as usize).contains(&len) && len.is_multiple_of(self.granularity) {
+            return Ok(());
+        }
+        let message = format!("{len} bytes are not whole granules of {}", self.granularity);
+        Err(ProviderError::new(ErrorKind::InvalidArgument, message))
+    }
+}
+
+impl VirtualMemory for Mapper {
+    fn granularity(&self) -> usize {
+        self.granularity
+    }
+
+    fn reserve(&self, len: usize) -> Result<usize> {
+        self.check_len(len)?;
+        let (padded, align) = (len + self.padding, self.granularity - self.padding);
+        let base = self.device.take(|driver| {
+            // SAFETY: it only writes the address.
+            output(|out| unsafe { driver.reserve(out, padded, align, Address(0), 0) })
+        })?;
+        let address = base.0.next_multiple_of(self.granularity);
+        lock(&self.bases).insert(address, base);
+        Ok(address)
+    }
+
+    unsafe fn unreserve(&self, address: usize, len: usize) -> Result<()> {
+        self.device.give_back(|driver| {
+            // Held throughout, since the address may be reserved again at once.
+            let mut bases = lock(&self.bases);
+            let base = bases.get(&address).copied().unwrap_or(Address(address));
+            // SAFETY: this is the whole reservation, and the caller promises that it is empty.
+            unsafe { driver.unreserve(base, len + self.padding) }?;
+            bases.remove(&address);
+            Ok(())
+        })
+    }
+
+    fn create(&self, len: usize) -> Result<Granule> {
+        self.check_len(len)?;
+        let properties = properties(&self.device);
+        // SAFETY: it reads the properties and writes the handle.
+        let handle =
+            self.device.take(|it| output(|out| unsafe { it.create(out, len, &properties, 0) }));
+        Ok(Granule { len, handle: handle?.0 })
+    }
+
+    unsafe fn map(&self, granule: &mut Granule, address: usize) -> Result<()> {
+        let (address, len) = (Address(address), granule.len);
+        let access = CUmemAccessDesc { location: location(&self.device), flags: api::READ_WRITE };
+        // SAFETY: the caller promises a reserved, unmapped range and an unmapped granule.
+        self.device.run(|driver| unsafe {
+            driver.map(address, len, 0, Address(granule.handle), 0)?;
+            driver
+                .set_access(address, len, &access, 1)
+                .inspect_err(|_| _ = driver.unmap(address, len))
+        })
+    }
+
+    unsafe fn unmap(&self, granule: &mut Granule, address: usize) -> Result<()> {
+        // SAFETY: this is one whole mapping, which the caller promises is idle.
+        unless_gone(
+            self.device.run(|driver| unsafe { driver.unmap(Address(address), granule.len) }),
+        )
+    }
+
+    unsafe fn release(&self, granule: &Granule) -> Result<()> {
+        // SAFETY: the caller promises that the handle is live and is not used again.
+        self.device.give_back(|driver| unsafe { driver.release(Address(granule.handle)) })
+    }
+}

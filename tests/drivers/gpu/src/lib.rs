@@ -1,0 +1,58 @@
+//! The rules that the simulated CUDA and HIP drivers share.
+//!
+//! Each exported function is one method of [`Call`]. Beyond the core's, these are violations:
+//!
+//! - a call without the right context (on HIP, device) current;
+//! - a stream or an event that does not exist;
+//! - a call that a graph capture forbids, which also invalidates the capture.
+//!
+//! | Setting | Meaning |
+//! |---|---|
+//! | `version` | The major version of CUDA or ROCm; the newest by default. |
+//! | `managed`, `concurrent-managed`, `pools`, `virtual-memory` | 0 takes the feature away. |
+//!
+//! | Tally | Counts |
+//! |---|---|
+//! | `contexts`, `streams`, `events` | What is alive. |
+//! | `frees-during-capture` | Frees and unmappings while any stream was being captured. |
+//! | `write-combined` | Allocations of such memory. |
+//! | `prefetch:PLACE`, `advice:NUMBER:PLACE` | Hints. A place is a device, or -1 for the host. |
+
+mod call;
+mod capture;
+mod context;
+mod memory;
+mod stream;
+mod transfer;
+mod virtual_memory;
+
+pub use call::{Call, Flavor, Out, Outcome, Status, Vendor};
+pub use context::Attribute;
+pub use stream::{HostFunction, StreamCallback};
+pub use transfer::{Kernel, Operation};
+pub use virtual_memory::{Access, In, Location, Properties};
+
+/// Exports C functions. `name(a: A) => method;` passes the arguments to that method of [`Call`],
+/// and `name(a: A) = |call| body;` runs a closure.
+#[macro_export]
+macro_rules! export {
+    ($vendor:path: $(
+        $name:ident($($argument:ident: $type:ty),*) $(=> $method:ident)? $(= $body:expr)?;
+    )*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name($($argument: $type),*) -> i32 {
+            let body = $crate::export!(@body ($($argument),*) $($method)? $(= $body)?);
+            $vendor.call(stringify!($name), body)
+        }
+    )*};
+    (@body ($($argument:ident),*) $method:ident) => {
+        |call: &mut $crate::Call| call.$method($($argument),*)
+    };
+    (@body ($($argument:ident),*) = $body:expr) => { $crate::closure($body) };
+}
+
+/// Gives a closure of [`export!`] its type.
+#[doc(hidden)]
+pub fn closure<F: FnOnce(&mut Call) -> Outcome>(body: F) -> F {
+    body
+}

@@ -1,0 +1,133 @@
+//! Allocating, freeing and hints.
+
+use std::sync::Arc;
+
+use simdrv_core::Kind;
+
+use crate::{Attribute, Call, Kernel, Operation, Out, Outcome, Status};
+
+const ALIGNMENT: usize = 256;
+
+pub(crate) struct Owner {
+    pub(crate) context: usize,
+    kind: Kind,
+}
+
+#[allow(missing_docs)]
+impl Call {
+    fn allocate(&mut self, address: Out<usize>, kind: Kind, len: usize) -> Outcome {
+        let (context, device) = self.current()?;
+        if len == 0 && self.is_hip() && kind != Kind::Shared {
+            return address.set(0);
+        }
+        let start = self.machine.allocate(kind, device, len, ALIGNMENT)?;
+        self.state.owners.insert(start, Owner { context, kind });
+        address.set(start)
+    }
+
+    pub fn alloc_device(&mut self, address: Out<usize>, len: usize) -> Outcome {
+        self.check_unsafe_call()?;
+        self.allocate(address, Kind::Device, len)
+    }
+
+    pub fn alloc_managed(&mut self, address: Out<usize>, len: usize, flags: u32) -> Outcome {
+        self.require(matches!(flags, 1 | 2), "with bad flags")?;
+        self.check_unsafe_call()?;
+        match self.has(Attribute::Managed) {
+            true => self.allocate(address, Kind::Shared, len),
+            // It silently becomes pinned host memory.
+            false if self.is_hip() => self.allocate(address, Kind::Host, len),
+            false => Err(Status::NOT_SUPPORTED),
+        }
+    }
+
+    pub fn alloc_host(&mut self, address: Out<usize>, len: usize, flags: u32) -> Outcome {
+        self.require(flags < 8, "with bad flags")?;
+        self.check_unsafe_call()?;
+        self.machine.tally("write-combined", i64::from(flags & 4 != 0));
+        self.allocate(address, Kind::Host, len)
+    }
+
+    /// Checks that `address` starts an allocation of the current context, and returns its device.
+    fn check_free(&mut self, address: usize, host: bool) -> Outcome<usize> {
+        let owner = self.state.owners.get(&address).filter(|it| (it.kind == Kind::Host) == host);
+        match owner.map(|owner| owner.context) {
+            Some(context) => self.require_current(context),
+            None => Err(self.violation(Status::INVALID_VALUE, "of no allocation of its kind")),
+        }
+    }
+
+    /// HIP waits for the device first. CUDA promises nothing, so it does not.
+    fn free_now(&mut self, address: usize, host: bool) -> Outcome {
+        if address == 0 {
+            return Ok(());
+        }
+        let device = self.check_free(address, host)?;
+        self.check_unsafe_free()?;
+        if self.is_hip() {
+            self.wait(device, &self.machine.jobs_on(device))?;
+        }
+        self.state.owners.remove(&address);
+        Ok(self.machine.free(address).map(drop)?)
+    }
+
+    pub fn free(&mut self, address: usize) -> Outcome {
+        self.free_now(address, false)
+    }
+
+    pub fn free_host(&mut self, address: usize) -> Outcome {
+        self.free_now(address, true)
+    }
+
+    pub fn alloc_async(&mut self, address: Out<usize>, len: usize, stream: usize) -> Outcome {
+        self.stream(stream)?;
+        self.has(Attribute::Pools).then_some(()).ok_or(Status::NOT_SUPPORTED)?;
+        self.allocate(address, Kind::Device, len)
+    }
+
+    /// The simulation has no pool behind this: it waits for the stream if the block is in use.
+    pub fn free_async(&mut self, address: usize, stream: usize) -> Outcome {
+        let device = self.check_free(address, false)?;
+        let stream = self.stream_outside_capture(stream)?;
+        let len = self.machine.memory().block_at(address).map_or(0, |block| block.len);
+        if !self.machine.users_of(address, len).is_empty() {
+            let marker = self.submit(stream, Default::default())?;
+            self.wait(device, &[marker])?;
+        }
+        self.state.owners.remove(&address);
+        Ok(self.machine.free(address).map(drop)?)
+    }
+
+    pub fn memory_info(&mut self, free: Out<usize>, total: Out<usize>) -> Outcome {
+        let (_, device) = self.current()?;
+        free.set(self.machine.free_bytes(device))?;
+        total.set(self.machine.capacity())
+    }
+
+    fn check_hint(&mut self, address: usize, len: usize, place: i32) -> Outcome {
+        self.current()?;
+        let block = self.machine.memory().block_at(address).filter(|it| it.kind == Kind::Shared);
+        let inside = block.is_some_and(|it| len != 0 && address + len <= it.address + it.len);
+        self.require(inside, "outside managed memory")?;
+        if place == -1 {
+            return Ok(());
+        }
+        self.device(place)?;
+        let concurrent = self.is_hip() || self.has(Attribute::ConcurrentManaged);
+        concurrent.then_some(()).ok_or(Status::INVALID_DEVICE)
+    }
+
+    pub fn prefetch(&mut self, address: usize, len: usize, place: i32, stream: usize) -> Outcome {
+        self.check_hint(address, len, place)?;
+        self.machine.tally(&format!("prefetch:{place}"), 1);
+        let migration = Kernel { uses: vec![(address, len)], run: Arc::new(|_| Ok(())) };
+        self.enqueue(stream, Operation::Kernel(migration))
+    }
+
+    pub fn advise(&mut self, address: usize, len: usize, advice: i32, place: i32) -> Outcome {
+        self.require((1..=6).contains(&advice), "with unknown advice")?;
+        self.check_hint(address, len, place)?;
+        self.machine.tally(&format!("advice:{advice}:{place}"), 1);
+        Ok(())
+    }
+}

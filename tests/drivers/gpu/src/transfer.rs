@@ -1,0 +1,119 @@
+//! Copies, fills and kernels.
+
+use std::sync::Arc;
+
+use simdrv_core::{Fault, Kind, Memory, Work};
+
+use crate::{Call, Outcome, Status};
+
+type Body = dyn Fn(&Memory) -> Result<(), Fault> + Send + Sync;
+
+/// A kernel with its arguments.
+#[derive(Clone)]
+pub struct Kernel {
+    /// The address and length of each range that it reads or writes.
+    pub uses: Vec<(usize, usize)>,
+    /// What it does.
+    pub run: Arc<Body>,
+}
+
+/// Work that a graph can hold.
+#[derive(Clone)]
+#[allow(missing_docs)]
+pub enum Operation {
+    Copy { dst: usize, src: usize, len: usize },
+    Fill { dst: usize, len: usize, pattern: Vec<u8> },
+    Kernel(Kernel),
+}
+
+impl From<Operation> for Work {
+    fn from(operation: Operation) -> Self {
+        match operation {
+            Operation::Copy { dst, src, len } => Self::Copy { dst, src, len },
+            Operation::Fill { dst, len, pattern } => Self::Fill { dst, len, pattern },
+            Operation::Kernel(Kernel { uses, run }) => {
+                Self::Kernel { uses, run: Box::new(move |memory| run(memory)) }
+            }
+        }
+    }
+}
+
+#[allow(missing_docs)]
+impl Call {
+    /// Queues work, or adds it to the stream's capture.
+    pub fn enqueue(&mut self, stream: usize, operation: Operation) -> Outcome {
+        let key = self.stream(stream)?;
+        match self.capture_of(key)? {
+            Some(id) => {
+                _ = self.state.captures.entry(id).and_modify(|it| it.operations.push(operation))
+            }
+            None => _ = self.submit(key, Work::from(operation).into())?,
+        }
+        Ok(())
+    }
+
+    /// `None` for pageable memory.
+    fn kind_at(&self, address: usize) -> Option<Kind> {
+        self.machine.memory().block_at(address).map(|block| block.kind)
+    }
+
+    /// Whether this is a mapping that only another device has access to.
+    fn is_foreign_mapping(&self, address: usize, device: usize) -> bool {
+        let block = self.machine.memory().block_at(address);
+        block.is_some_and(|it| it.device != device && !self.state.owners.contains_key(&it.address))
+    }
+
+    /// CUDA stages a pageable source and returns. Other copies of pageable memory block.
+    pub fn copy_async(&mut self, dst: usize, src: usize, len: usize, stream: usize) -> Outcome {
+        let (key, (_, device)) = (self.stream(stream)?, self.current()?);
+        if self.is_foreign_mapping(dst, device) || self.is_foreign_mapping(src, device) {
+            return Err(Status::INVALID_VALUE);
+        }
+        let (to, from) = (self.kind_at(dst), self.kind_at(src));
+        if self.capture_of(key)?.is_some() || to.is_some() && from.is_some() {
+            return self.enqueue(stream, Operation::Copy { dst, src, len });
+        }
+        if to.is_some() && !self.is_hip() && self.machine.memory().is_valid(src, len) {
+            let pattern = self.machine.memory().read(src, len)?;
+            return self.enqueue(stream, Operation::Fill { dst, len, pattern });
+        }
+        let job = self.submit(key, Work::Copy { dst, src, len }.into())?;
+        self.wait(device, &[job])
+    }
+
+    /// It returns early if the destination is device memory.
+    pub fn copy(&mut self, dst: usize, src: usize, len: usize) -> Outcome {
+        self.copy_async(dst, src, len, 0)?;
+        self.finish_unless_on_device(dst)
+    }
+
+    fn finish_unless_on_device(&mut self, dst: usize) -> Outcome {
+        self.check_unsafe_call()?;
+        if self.kind_at(dst) == Some(Kind::Device) { Ok(()) } else { self.synchronize_stream(0) }
+    }
+
+    fn fill(&mut self, dst: usize, pattern: &[u8], count: usize, stream: usize) -> Outcome {
+        self.require(dst.is_multiple_of(pattern.len()), "at a misaligned address")?;
+        self.require(self.kind_at(dst).is_some(), "outside the driver's memory")?;
+        let len = count.saturating_mul(pattern.len());
+        self.enqueue(stream, Operation::Fill { dst, len, pattern: pattern.to_vec() })
+    }
+
+    pub fn fill8_async(&mut self, dst: usize, value: u8, count: usize, stream: usize) -> Outcome {
+        self.fill(dst, &[value], count, stream)
+    }
+
+    pub fn fill16_async(&mut self, dst: usize, value: u16, count: usize, stream: usize) -> Outcome {
+        self.fill(dst, &value.to_ne_bytes(), count, stream)
+    }
+
+    pub fn fill32_async(&mut self, dst: usize, value: u32, count: usize, stream: usize) -> Outcome {
+        self.fill(dst, &value.to_ne_bytes(), count, stream)
+    }
+
+    /// It returns early on device memory.
+    pub fn fill8(&mut self, dst: usize, value: u8, count: usize) -> Outcome {
+        self.fill8_async(dst, value, count, 0)?;
+        self.finish_unless_on_device(dst)
+    }
+}

@@ -1,0 +1,138 @@
+//! Virtual memory.
+
+use crate::{Attribute, Call, Out, Outcome, Status};
+
+/// A pointer through which a C caller passes a struct. Only an exported function can make one.
+#[repr(transparent)]
+pub struct In<T>(*const T);
+
+impl<T: Copy> In<T> {
+    /// Reads the element at `index`, which the caller's other arguments say exists.
+    pub fn get(&self, index: usize) -> Outcome<T> {
+        // SAFETY: the C caller passes null or that many values.
+        let value = (!self.0.is_null()).then(|| unsafe { self.0.add(index).read_unaligned() });
+        value.ok_or(Status::INVALID_VALUE)
+    }
+}
+
+/// `CUmemLocation` and `hipMemLocation`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Location {
+    kind: i32,
+    id: i32,
+}
+
+impl Location {
+    /// Its device, or -1 for the host.
+    pub fn place(self) -> Outcome<i32> {
+        match self.kind {
+            1 if self.id >= 0 => Ok(self.id),
+            2 => Ok(-1),
+            _ => Err(Status::INVALID_VALUE),
+        }
+    }
+}
+
+/// `CUmemAllocationProp` and ROCm 6's `hipMemAllocationProp`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Properties {
+    kind: i32,
+    handle_types: i32,
+    location: Location,
+    rest: [u64; 2],
+}
+
+/// `CUmemAccessDesc` and `hipMemAccessDesc`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Access {
+    location: Location,
+    flags: i32,
+}
+
+#[allow(missing_docs)]
+impl Call {
+    fn device_for(&mut self, properties: In<Properties>) -> Outcome<usize> {
+        self.require(!self.is_hip() || self.version() > 5, "with a layout that ROCm 5.2 lacks")?;
+        self.has(Attribute::VirtualMemory).then_some(()).ok_or(Status::NOT_SUPPORTED)?;
+        let Properties { kind, handle_types, location, rest } = properties.get(0)?;
+        self.require(kind == 1 && handle_types <= 1 && rest == [0; 2], "with bad properties")?;
+        self.device(location.place()?)
+    }
+
+    pub fn granularity(&mut self, bytes: Out<usize>, of: In<Properties>, option: i32) -> Outcome {
+        self.device_for(of)?;
+        self.require(matches!(option, 0 | 1), "with a bad option")?;
+        bytes.set(self.machine.granularity())
+    }
+
+    pub fn reserve(
+        &mut self,
+        address: Out<usize>,
+        len: usize,
+        align: usize,
+        _hint: usize,
+        flags: u64,
+    ) -> Outcome {
+        self.current()?;
+        self.require(flags == 0 && (align == 0 || align.is_power_of_two()), "with bad arguments")?;
+        address.set(self.machine.reserve(len, align)?)
+    }
+
+    pub fn unreserve(&mut self, address: usize, len: usize) -> Outcome {
+        self.current()?;
+        Ok(self.machine.unreserve(address, len)?)
+    }
+
+    pub fn create(
+        &mut self,
+        id: Out<usize>,
+        len: usize,
+        of: In<Properties>,
+        flags: u64,
+    ) -> Outcome {
+        self.current()?;
+        self.require(flags == 0, "with flags")?;
+        self.check_unsafe_call()?;
+        let device = self.device_for(of)?;
+        id.set(self.machine.create_physical(device, len)?)
+    }
+
+    pub fn release(&mut self, id: usize) -> Outcome {
+        self.current()?;
+        self.check_unsafe_free()?;
+        Ok(self.machine.release_physical(id)?)
+    }
+
+    pub fn map(&mut self, at: usize, len: usize, offset: usize, id: usize, flags: u64) -> Outcome {
+        self.current()?;
+        let whole = offset == 0 && self.machine.physical_len(id) == Some(len);
+        self.require(whole && flags == 0, "of less than one whole handle")?;
+        self.check_unsafe_call()?;
+        Ok(self.machine.map(at, len, id, 0)?)
+    }
+
+    pub fn unmap(&mut self, address: usize, len: usize) -> Outcome {
+        self.current()?;
+        let is_one = self.machine.memory().block_at(address).is_some_and(|it| it.len == len);
+        self.require(is_one || !self.is_hip(), "of other than one whole mapping")?;
+        self.check_unsafe_free()?;
+        Ok(self.machine.unmap(address, len)?)
+    }
+
+    /// Only the access of the memory's own device is simulated.
+    pub fn set_access(&mut self, at: usize, len: usize, to: In<Access>, count: usize) -> Outcome {
+        self.current()?;
+        let owner = self.machine.memory().block_at(at).map(|block| block.device);
+        for index in 0..count {
+            let Access { location, flags } = to.get(index)?;
+            let device = self.device(location.place()?)?;
+            if owner.is_none_or(|owner| owner == device) {
+                self.machine.set_access(at, len, flags == 3)?;
+            }
+        }
+        Ok(())
+    }
+}
