@@ -17,11 +17,13 @@
 //! The test fails if a driver sees one of its rules broken. [`Sandbox::output`] runs any other
 //! program in the same way.
 
+mod checks;
 mod control;
 mod driver;
 mod native;
 mod sandbox;
 
+pub use checks::{assert_conformance, in_forked_child, kind_and_code};
 pub use control::{Block, Control};
 pub use driver::{Driver, Vendor};
 pub use native::Native;

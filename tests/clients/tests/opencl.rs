@@ -4,13 +4,12 @@ use std::sync::{Arc, mpsc};
 
 use usmpool_clients::installed;
 use usmpool_clients::opencl::{Argument, Kernel, UserEvent, context_references};
-use usmpool_providers::conformance::{Outcome, check_backend};
 use usmpool_providers::opencl::{OpenCl, OpenClOptions};
 use usmpool_providers::{
     AllocFlags, Allocation, Backend, DriverEvent, DriverStream, ErrorKind, MemoryKind,
     MemoryProvider, NoDriverCalls, Placement, StreamOrder, Streams, open_backend,
 };
-use usmpool_tests::Sandbox;
+use usmpool_tests::{Sandbox, assert_conformance, in_forked_child, kind_and_code};
 
 const ORDERS: [StreamOrder; 2] = [StreamOrder::InOrder, StreamOrder::OutOfOrder];
 
@@ -64,11 +63,8 @@ fn stalled_stream(backend: &OpenCl, order: StreamOrder) -> (UserEvent, Arc<dyn D
 
 #[test]
 fn it_passes_the_conformance_suite() {
-    for check in check_backend(&*open_backend("opencl").unwrap(), 0) {
-        let is_absent = ["purge", "split_merge", "virtual_memory"].contains(&check.name);
-        let expected = if is_absent { Outcome::Skipped } else { Outcome::Passed };
-        assert_eq!(check.outcome, expected, "{check}");
-    }
+    let skipped = ["purge", "split_merge", "virtual_memory"];
+    assert_conformance(&*open_backend("opencl").unwrap(), 0, &skipped);
 }
 
 #[test]
@@ -228,4 +224,20 @@ fn an_adopted_context_and_queue_stay_their_owners() {
         stream.synchronize().unwrap();
         assert_eq!(block.contents(), [5; 256]);
     }
+}
+
+#[test]
+fn a_forked_child_is_refused() {
+    Sandbox::new([]).run(|| {
+        let backend = open();
+        let block = Block::new(&backend, MemoryKind::Device, 256);
+        let stream = backend.create_stream(0, StreamOrder::InOrder).unwrap();
+        in_forked_child(|| {
+            let forked = (ErrorKind::Forked, None);
+            assert_eq!(kind_and_code(block.0.alloc(1, 0)), forked);
+            assert_eq!(kind_and_code(stream.record()), forked);
+            assert_eq!(kind_and_code(OpenCl::open()), forked);
+        });
+        assert_eq!(block.contents(), [0; 256]);
+    });
 }
