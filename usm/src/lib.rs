@@ -22,7 +22,9 @@
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
+mod allocator;
 mod block;
+pub mod buffer;
 pub mod config;
 mod context;
 mod error;
@@ -31,12 +33,15 @@ mod pool;
 #[cfg(feature = "trace")]
 pub mod trace;
 
+pub use bytemuck::Pod;
 pub use usmpool_pools as pools;
 pub use usmpool_pools::{IdleLimit, Limit, OutOfMemory, PoolError, PoolStats};
 pub use usmpool_providers as providers;
 pub use usmpool_providers::{Advice, AllocFlags, MemoryKind, Placement, ProviderError};
 
+pub use allocator::UsmAllocator;
 pub use block::UsmBlock;
+pub use buffer::{Buffer, BufferPair, DeviceBuffer, HostBuffer, SharedBuffer};
 pub use config::{Config, ConfigError, Defaults};
 pub use context::Context;
 pub use error::{Error, Result};

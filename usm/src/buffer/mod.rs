@@ -1,0 +1,271 @@
+//! Typed buffers that own their memory.
+
+mod contents;
+mod kind;
+mod pair;
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use bytemuck::Pod;
+use usmpool_pools::PoolError;
+use usmpool_providers::MemoryKind;
+
+pub use kind::{Device, Host, HostAccessible, Kind, PerDevice, Shared};
+pub use pair::BufferPair;
+
+use crate::allocator::check_host_accessible;
+use crate::{Error, Memory, Result, UsmBlock, UsmPool, UsmPtr};
+
+/// A [`Buffer`] on a device. Safe code reaches its contents only by copying.
+///
+/// ```
+/// # use usmpool::{Context, DeviceBuffer};
+/// let context = Context::open("sim")?;
+/// let buffer = DeviceBuffer::from_slice(context.default_pool(), 0, &[1_u32, 2, 3])?;
+/// assert_eq!(buffer.to_vec()?, [1, 2, 3]);
+/// # Ok::<(), usmpool::Error>(())
+/// ```
+///
+/// It gives no slice,
+///
+/// ```compile_fail,E0599
+/// fn peek(buffer: &usmpool::DeviceBuffer<u32>) -> &[u32] {
+///     buffer.as_slice()
+/// }
+/// ```
+///
+/// it cannot be indexed,
+///
+/// ```compile_fail,E0608
+/// fn poke(buffer: &mut usmpool::DeviceBuffer<u32>) {
+///     buffer[0] = 1;
+/// }
+/// ```
+///
+/// and following its pointer is `unsafe`.
+///
+/// ```compile_fail,E0133
+/// fn peek(buffer: &usmpool::DeviceBuffer<u32>) -> u32 {
+///     *buffer.ptr().as_ptr::<u32>()
+/// }
+/// ```
+pub type DeviceBuffer<T> = Buffer<T, Device>;
+
+/// A [`Buffer`] that migrates between the host and a device. It dereferences to a slice.
+pub type SharedBuffer<T> = Buffer<T, Shared>;
+
+/// A [`Buffer`] on the host that devices can reach. It dereferences to a slice.
+pub type HostBuffer<T> = Buffer<T, Host>;
+
+/// An array in pooled memory of kind `K`, aligned for `T` and initialised from the start. It is
+/// freed on drop, and keeps its pool alive until then. A buffer of no bytes allocates nothing.
+///
+/// Offsets and ranges count items. Every operation has finished when it returns.
+pub struct Buffer<T, K> {
+    storage: Storage,
+    len: usize,
+    types: PhantomData<(T, K)>,
+}
+
+enum Storage {
+    /// Exactly the items' bytes, all written. The CPU can reach them unless `K` is [`Device`].
+    Block(UsmBlock),
+    /// Where a resize would allocate.
+    Empty(UsmPool, Memory),
+}
+
+/// The size of `len` items, unless it overflows.
+fn bytes_of<T>(len: usize) -> Result<usize> {
+    len.checked_mul(size_of::<T>()).ok_or(Error::Pool(PoolError::SizeOverflow))
+}
+
+impl<T: Pod, K: PerDevice> Buffer<T, K> {
+    /// `len` items of zero bytes, for the context's device with this number.
+    pub fn zeroed(pool: &UsmPool, device: usize, len: usize) -> Result<Self> {
+        Self::zeroed_in(pool, Memory::of_kind(K::KIND, device), len)
+    }
+
+    /// `len` copies of `value`, for the context's device with this number.
+    pub fn filled(pool: &UsmPool, device: usize, len: usize, value: T) -> Result<Self> {
+        Self::filled_in(pool, Memory::of_kind(K::KIND, device), len, value)
+    }
+
+    /// A copy of `items`, for the context's device with this number.
+    pub fn from_slice(pool: &UsmPool, device: usize, items: &[T]) -> Result<Self> {
+        Self::from_slice_in(pool, Memory::of_kind(K::KIND, device), items)
+    }
+}
+
+impl<T: Pod> Buffer<T, Host> {
+    /// `len` items of zero bytes.
+    pub fn zeroed(pool: &UsmPool, len: usize) -> Result<Self> {
+        Self::zeroed_in(pool, Memory::host(), len)
+    }
+
+    /// `len` copies of `value`.
+    pub fn filled(pool: &UsmPool, len: usize, value: T) -> Result<Self> {
+        Self::filled_in(pool, Memory::host(), len, value)
+    }
+
+    /// A copy of `items`.
+    pub fn from_slice(pool: &UsmPool, items: &[T]) -> Result<Self> {
+        Self::from_slice_in(pool, Memory::host(), items)
+    }
+}
+
+impl<T: Pod, K: Kind> Buffer<T, K> {
+    /// `len` items of zero bytes in `memory`, which is of kind `K` and may have flags.
+    pub fn zeroed_in(pool: &UsmPool, memory: Memory, len: usize) -> Result<Self> {
+        // SAFETY: every item is filled.
+        unsafe { Self::create(pool, memory, len, |buffer| buffer.fill_with_bytes(.., &[0])) }
+    }
+
+    /// `len` copies of `value` in `memory`, which is of kind `K` and may have flags.
+    pub fn filled_in(pool: &UsmPool, memory: Memory, len: usize, value: T) -> Result<Self> {
+        // SAFETY: every item is filled.
+        unsafe { Self::create(pool, memory, len, |buffer| buffer.fill(.., value)) }
+    }
+
+    /// A copy of `items` in `memory`, which is of kind `K` and may have flags.
+    pub fn from_slice_in(pool: &UsmPool, memory: Memory, items: &[T]) -> Result<Self> {
+        // SAFETY: every item is written.
+        unsafe { Self::create(pool, memory, items.len(), |buffer| buffer.write(0, items)) }
+    }
+
+    /// # Safety
+    ///
+    /// `initialise` reads no item, and has written all of them if it succeeds.
+    unsafe fn create(
+        pool: &UsmPool,
+        memory: Memory,
+        len: usize,
+        initialise: impl FnOnce(&mut Self) -> Result<()>,
+    ) -> Result<Self> {
+        Self::check_memory(pool, memory)?;
+        let block = match bytes_of::<T>(len)? {
+            0 => None,
+            bytes => Some(UsmBlock::new(pool, memory, bytes, align_of::<T>())?),
+        };
+        // SAFETY: the memory is checked, and the items are written before anyone sees them.
+        let mut buffer = unsafe { Self::from_parts(pool, memory, block, len) };
+        initialise(&mut buffer)?;
+        Ok(buffer)
+    }
+
+    /// Fails unless a buffer of this kind can live in `memory`.
+    pub(crate) fn check_memory(pool: &UsmPool, memory: Memory) -> Result<()> {
+        if memory.kind != K::KIND {
+            return Err(Error::InvalidArgument("the memory is not of the buffer's kind"));
+        }
+        match K::KIND {
+            MemoryKind::Device => pool.0.context.device(memory.device).map(drop),
+            MemoryKind::Host | MemoryKind::Shared => check_host_accessible(pool, memory),
+        }
+    }
+
+    /// Undoes [`into_parts`](Self::into_parts).
+    ///
+    /// # Safety
+    ///
+    /// `pool` and `memory` pass [`check_memory`](Self::check_memory). `block` is of that memory,
+    /// aligned for `T`, and holds exactly `len` written items that no queued work uses. It is
+    /// `None` only if they take no bytes.
+    pub(crate) unsafe fn from_parts(
+        pool: &UsmPool,
+        memory: Memory,
+        block: Option<UsmBlock>,
+        len: usize,
+    ) -> Self {
+        let storage = block.map_or_else(|| Storage::Empty(pool.clone(), memory), Storage::Block);
+        Self { storage, len, types: PhantomData }
+    }
+
+    /// Gives up the type: the block, unless the items take no bytes, and how many there are.
+    pub fn into_parts(self) -> (Option<UsmBlock>, usize) {
+        match self.storage {
+            Storage::Block(block) => (Some(block), self.len),
+            Storage::Empty(..) => (None, self.len),
+        }
+    }
+
+    /// How many items there are.
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether there are no items.
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The first item's address, to pass to a kernel. It is 0 if the buffer holds no bytes.
+    #[inline]
+    pub fn ptr(&self) -> UsmPtr {
+        match &self.storage {
+            Storage::Block(block) => block.ptr(),
+            Storage::Empty(..) => UsmPtr::from_address(0),
+        }
+    }
+
+    /// Its kind, device and flags.
+    pub fn memory(&self) -> Memory {
+        match &self.storage {
+            Storage::Block(block) => block.memory(),
+            Storage::Empty(_, memory) => *memory,
+        }
+    }
+
+    /// The pool that it came from.
+    pub fn pool(&self) -> &UsmPool {
+        match &self.storage {
+            Storage::Block(block) => block.pool(),
+            Storage::Empty(pool, _) => pool,
+        }
+    }
+
+    /// Changes the length. The items that fit are kept, and new ones are zero. The old and the new
+    /// block are live together for a moment. After an error the buffer is unchanged.
+    pub fn resize(&mut self, len: usize) -> Result<()> {
+        if len != self.len {
+            *self = self.resized_copy(len)?;
+        }
+        Ok(())
+    }
+
+    fn resized_copy(&self, len: usize) -> Result<Self> {
+        let kept = len.min(self.len);
+        let initialise = |copy: &mut Self| {
+            copy.copy_from(0, self, ..kept)?;
+            copy.fill_with_bytes(kept.., &[0])
+        };
+        // SAFETY: the first items are copied, and the rest are filled.
+        unsafe { Self::create(self.pool(), self.memory(), len, initialise) }
+    }
+
+    /// Replaces the contents by `len` items of zero bytes. It frees before it allocates, so the old
+    /// and the new block are never live together. If the new one cannot be had, the buffer is empty.
+    pub fn resize_discarding(&mut self, len: usize) -> Result<()> {
+        bytes_of::<T>(len)?;
+        self.clear();
+        *self = Self::zeroed_in(self.pool(), self.memory(), len)?;
+        Ok(())
+    }
+
+    fn clear(&mut self) {
+        self.len = 0;
+        self.storage = Storage::Empty(self.pool().clone(), self.memory());
+    }
+}
+
+impl<T: Pod, K: Kind> fmt::Debug for Buffer<T, K> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Buffer")
+            .field("memory", &self.memory())
+            .field("ptr", &self.ptr())
+            .field("len", &self.len)
+            .finish()
+    }
+}
