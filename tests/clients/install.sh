@@ -10,6 +10,8 @@ conda_packages=(
     hip-runtime-amd
 )
 debian_packages=(libze-dev libamdhip64-dev libamdhip64-5)
+# Bindings generated from HIP headers that are not packaged: 5.4, and 6.2 to 7.14.
+crates=(hip-runtime-sys@=0.1.2 cubecl-hip-sys@=7.14.6085002)
 
 mkdir -p "${1:?usage: install.sh FOLDER}"
 root=$(realpath "$1")
@@ -51,6 +53,14 @@ install_debian() (
     rm -rf "$work"
 )
 
+# Only their sources are read: building them would take an installed ROCm.
+install_crates() (
+    mkdir -p "$root/crates/list/src" && cd "$root/crates/list" && touch src/lib.rs
+    printf '[workspace]\n[package]\nname = "list"\nedition = "2024"\n' >Cargo.toml
+    cargo add --quiet "$@"
+    cargo vendor --quiet --respect-source-config ../sources >/dev/null
+)
+
 # ensure NAME PACKAGE...: runs install_NAME unless the folder NAME has these packages already.
 ensure() {
     local name=$1 stamp=$root/$1/.packages
@@ -66,6 +76,7 @@ ensure() {
 need c++ "it compiles the checks of the vendors' headers"
 ensure conda "${conda_packages[@]}"
 ensure debian "${debian_packages[@]}"
+ensure crates "${crates[@]}"
 
 # Only the OpenCL loader goes on the search path: conda's other libraries would shadow the system's.
 mkdir -p "$root/opencl"

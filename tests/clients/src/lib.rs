@@ -3,11 +3,13 @@
 
 #[cfg(feature = "installed")]
 pub mod abi;
+#[cfg(feature = "installed")]
+pub mod bindings;
 pub mod opencl;
 
 use std::path::PathBuf;
 
-/// A file or folder of the installed packages, under `conda/` or `debian/`.
+/// A file or folder of the installed packages, under `conda/`, `crates/` or `debian/`.
 ///
 /// # Panics
 ///
