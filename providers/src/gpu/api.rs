@@ -93,7 +93,9 @@ c_structs! {
 /// Declares [`Api`], and for each function a method of [`Driver`] that calls it and checks its
 /// status. A missing optional function is [`Unsupported`](crate::ErrorKind::Unsupported).
 macro_rules! shared_functions {
-    ($($need:ident fn $name:ident($($argument:ident: $type:ty),*) => $cuda:ident | $hip:ident;)*) => {
+    ($(
+        $need:ident fn $name:ident($($argument:ident: $type:ty),*) => $cuda:ident | $hip:ident;
+    )*) => {
         /// One vendor's table of the shared functions.
         pub(crate) struct Api {
             $(pub(crate) $name: Option<unsafe extern "C" fn($($type),*) -> Status>,)*
@@ -108,7 +110,7 @@ macro_rules! shared_functions {
                 Ok(Self {$($name: {
                     let name = dialect.pick(stringify!($cuda), stringify!($hip));
                     match symbols.find(name) {
-                        None if stringify!($need) == "required" => return Err(symbols.missing(name)),
+                        None if stringify!($need) == "required" => Err(symbols.missing(name))?,
                         // SAFETY: the vendor's header gives the symbol this signature.
                         found => unsafe { std::mem::transmute(found) },
                     }
@@ -178,7 +180,7 @@ shared_functions! {
     optional fn synchronize_stream(stream: Handle) => cuStreamSynchronize | hipStreamSynchronize;
     optional fn wait_for_event(stream: Handle, event: Handle, flags: u32)
         => cuStreamWaitEvent | hipStreamWaitEvent;
-    optional fn add_callback(stream: Handle, callback: StreamCallback, data: *mut c_void, flags: u32)
+    optional fn add_callback(stream: Handle, call: StreamCallback, data: *mut c_void, flags: u32)
         => cuStreamAddCallback | hipStreamAddCallback;
     optional fn launch_host_function(stream: Handle, function: HostFunction, data: *mut c_void)
         => cuLaunchHostFunc | hipLaunchHostFunc;

@@ -31,7 +31,9 @@ c_functions! {
             fn hipRuntimeGetVersion(version: *mut i32) -> Status;
             fn hipGetErrorString(status: Status) -> *const c_char;
             fn hipGetLastError() -> Status;
-            fn hipMemcpyAsync(dst: Handle, src: Handle, len: usize, kind: i32, on: Handle) -> Status;
+            fn hipMemcpyAsync(
+                dst: Handle, src: Handle, len: usize, kind: i32, on: Handle,
+            ) -> Status;
             fn hipMemAdvise(address: Handle, len: usize, advice: i32, device: i32) -> Status;
             fn hipMemPrefetchAsync(address: Handle, len: usize, device: i32, on: Handle) -> Status;
         }

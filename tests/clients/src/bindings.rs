@@ -7,7 +7,7 @@ use std::process::Command;
 
 use usmpool_providers::abi::Declarations;
 
-/// Each fact on which the bindings in `file` disagree, or the compiler's errors if they lack a name.
+/// Each fact on which the bindings in `file` disagree, or the compiler's errors for a missing name.
 pub fn differences(file: &Path, declarations: &Declarations) -> Vec<String> {
     let bindings = std::fs::read_to_string(file).expect("the bindings are readable");
     let mut checks = String::new();

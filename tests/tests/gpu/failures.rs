@@ -107,7 +107,7 @@ fn use_everything(name: &str) -> Arc<dyn DriverStream> {
 fn after_any_one_failure_the_call_can_be_repeated_and_nothing_leaks() {
     // All but the calls that only undo something, whose failure nobody can act on.
     let calls = "cuInit|cuDeviceGet*|cuDeviceTotal*|cuDevicePrimaryCtxRetain|cuCtxPush*|cuMem*|\
-        cuStreamCreate|cuStreamSync*|cuStreamIs*|cuStreamAdd*|cuEventCreate|cuEventRec*|cuEventSync*/\
+        cuStreamCreate|cuStreamSync*|cuStreamIs*|cuStreamAdd*|cuEventCr*|cuEventRec*|cuEventSy*/\
         hipInit|hipGetDevice*|hipDevice*|hipMalloc*|hipHost*|hipFree|hipMem*|hipStreamCreate*|\
         hipStreamSync*|hipStreamIs*|hipStreamAdd*|hipEventCreate*|hipEventRec*|hipEventSync*";
     for vendor in BOTH {
