@@ -18,13 +18,14 @@ mod virtual_memory;
 use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
 
 use crate::driver::{Handle, device_at, no_such_memory};
 use crate::{
     AllocFlags, Backend, DeviceInfo, DriverEvent, DriverStream, ErrorKind, MemoryKind,
-    MemoryProvider, MemoryUsage, ProviderError, Result, StreamOrder, Streams,
+    MemoryProvider, MemoryUsage, NoDriverCalls, ProviderError, Result, StreamOrder, Streams,
 };
 use context::{Context, NativeContext};
 use driver::{Driver, Loader, enter};
@@ -137,8 +138,9 @@ impl LevelZero {
     /// # Safety
     ///
     /// The handles come from the loader that `options` names: a `ze_driver_handle_t`, one of its
-    /// contexts, and devices or sub-devices of that. The context outlives the back end, all that
-    /// is made from it, and their queued work.
+    /// contexts, and devices or sub-devices of that. Before the context is destroyed, all that is
+    /// made from the back end is dropped and its work has finished, and then the back end itself
+    /// is dropped, outside any callback.
     pub unsafe fn adopt(
         options: LevelZeroOptions,
         driver: usize,
@@ -200,6 +202,22 @@ impl LevelZero {
     fn target(&self, index: usize) -> Result<Target> {
         device_at(&self.devices, index)?;
         Ok(Target { context: self.context()?, index })
+    }
+}
+
+impl Drop for LevelZero {
+    /// Finishes postponed destruction in an adopted context, which its owner may destroy next.
+    fn drop(&mut self) {
+        /// The work has finished, so this is only for the barriers that mark the streams' ends.
+        const PATIENCE: Duration = Duration::from_secs(5);
+        if let Some(context) = self.context.get_mut()
+            && !context.native.is_owned
+            && !NoDriverCalls::is_active()
+            && enter().is_ok()
+            && Arc::strong_count(context) == 1
+        {
+            context.events.drain(PATIENCE);
+        }
     }
 }
 

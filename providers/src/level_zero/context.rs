@@ -17,7 +17,7 @@ use crate::driver::Handle;
 pub(super) struct NativeContext {
     pub(super) driver: Arc<Driver>,
     pub(super) handle: Handle,
-    is_owned: bool,
+    pub(super) is_owned: bool,
 }
 
 impl NativeContext {

@@ -1,9 +1,9 @@
-//! The hand-written Level Zero and OpenCL declarations agree with the real headers.
+//! The hand-written Level Zero, OpenCL and Neuron declarations agree with their headers.
 
 use libloading::Library;
 use usmpool_clients::abi::Header;
 use usmpool_clients::installed;
-use usmpool_providers::{level_zero, opencl};
+use usmpool_providers::{level_zero, neuron, opencl};
 
 fn level_zero_header() -> Header {
     Header::new(installed("debian/usr/include"), "#include <level_zero/ze_api.h>")
@@ -31,6 +31,13 @@ fn the_current_loader_exports_every_level_zero_function() {
 fn opencl_agrees_with_the_header() {
     let prelude = "#define CL_TARGET_OPENCL_VERSION 300\n#include <CL/cl_ext.h>";
     Header::new(installed("conda/include"), prelude).check(&opencl::declarations());
+}
+
+/// Neuron's header is not packaged. This compares with a second transcription, in C.
+#[test]
+fn neuron_agrees_with_its_published_signatures() {
+    let folder = concat!(env!("CARGO_MANIFEST_DIR"), "/tests");
+    Header::new(folder.into(), "#include <nrt_excerpt.h>").check(&neuron::declarations());
 }
 
 #[test]

@@ -1,6 +1,6 @@
 //! Failures at any call, shutdown and fork.
 
-use usmpool_providers::{Allocation, Granule, Result, StreamOrder, Streams};
+use usmpool_providers::{Allocation, Granule, NoDriverCalls, Result, StreamOrder, Streams};
 use usmpool_tests::in_forked_child;
 
 use super::*;
@@ -112,5 +112,22 @@ fn a_forked_child_is_refused_and_calls_no_driver() {
             }
             drop(backend);
         });
+    });
+}
+
+#[test]
+fn nothing_is_left_in_an_adopted_context_once_the_back_end_is_dropped() {
+    current().run(|ze| {
+        let owner = open();
+        let (context, device) = (owner.native_context().unwrap(), owner.native_device(0).unwrap());
+        let options = LevelZeroOptions::default();
+        // SAFETY: the guest is dropped after its stream and before the owner.
+        let guest = unsafe { LevelZero::adopt(options, owner.native_driver(), context, &[device]) };
+        let stream = guest.as_ref().unwrap().create_stream(0, StreamOrder::InOrder).unwrap();
+        let section = NoDriverCalls::enter();
+        drop((stream, section));
+        assert_eq!(ze.tally("lists"), 1);
+        drop(guest);
+        assert_eq!(["lists", "event-pools", "contexts"].map(|name| ze.tally(name)), [0, 0, 1]);
     });
 }
