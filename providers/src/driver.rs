@@ -53,3 +53,12 @@ pub(crate) fn text_in(buffer: &[u8]) -> String {
 pub(crate) fn no_such_memory(device: &crate::DeviceInfo, kind: crate::MemoryKind) -> ProviderError {
     ProviderError::new(ErrorKind::Unsupported, format!("{} has no {kind} memory", device.name))
 }
+
+/// Fails unless `len` is one or more whole granules, and leaves room for padding.
+pub(crate) fn check_granules(len: usize, granularity: usize) -> Result<()> {
+    if (1..=isize::MAX as usize).contains(&len) && len.is_multiple_of(granularity) {
+        return Ok(());
+    }
+    let message = format!("{len} bytes are not whole granules of {granularity}");
+    Err(ProviderError::new(ErrorKind::InvalidArgument, message))
+}

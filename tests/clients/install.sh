@@ -43,6 +43,7 @@ install_debian() (
     rm -rf "$work" && mkdir -p "$work/lists/partial" && cd "$work"
     if ! download_debian; then
         # The system's package lists may be missing or stale, and updating them takes root.
+        echo "Trying again with package lists of our own"
         local private=(-o Dir::State::Lists="$work/lists" -o Dir::Cache="$work")
         apt-get "${private[@]}" -qq -o APT::Sandbox::User="$(id -un)" update || true
         download_debian "${private[@]}"

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use super::api::{self, Api, call};
 use super::driver::enter;
 use super::provider::{Residency, Target};
-use crate::driver::Handle;
+use crate::driver::{Handle, check_granules};
 use crate::{ErrorKind, Granule, ProviderError, Result, VirtualMemory};
 
 const MIN_GRANULARITY: usize = 2 << 20;
@@ -54,14 +54,6 @@ impl Mapper {
     fn released(&self, outcome: Result<()>) -> Result<()> {
         self.target.context.native.driver.released(outcome)
     }
-
-    fn check_len(&self, len: usize) -> Result<()> {
-        if len != 0 && len.is_multiple_of(self.granularity) && len <= isize::MAX as usize {
-            return Ok(());
-        }
-        let message = format!("{len} bytes are not a number of granules of {}", self.granularity);
-        Err(ProviderError::new(ErrorKind::InvalidArgument, message))
-    }
 }
 
 impl VirtualMemory for Mapper {
@@ -70,7 +62,7 @@ impl VirtualMemory for Mapper {
     }
 
     fn reserve(&self, len: usize) -> Result<usize> {
-        self.check_len(len)?;
+        check_granules(len, self.granularity)?;
         let (api, context) = self.enter()?;
         let mut base = Handle::NULL;
         // SAFETY: the context is live, and only a fresh reservation is freed.
@@ -102,7 +94,7 @@ impl VirtualMemory for Mapper {
     }
 
     fn create(&self, len: usize) -> Result<Granule> {
-        self.check_len(len)?;
+        check_granules(len, self.granularity)?;
         let (api, context) = self.enter()?;
         let mut desc = api::ze_physical_mem_desc_t {
             stype: api::ZE_STRUCTURE_TYPE_PHYSICAL_MEM_DESC,

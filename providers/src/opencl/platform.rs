@@ -3,6 +3,8 @@
 use std::ffi::{CString, c_void};
 use std::ptr::{NonNull, null_mut};
 
+use parking_lot::Mutex;
+
 use super::OpenClOptions;
 use super::api::{self, Api, Usm, check};
 use crate::driver::{Deferred, ForkGuard, Handle, Library, Symbols, text_in};
@@ -37,6 +39,9 @@ pub(super) struct Platform {
 impl Platform {
     /// The `index`th platform, or else the first with an accelerator, or else with any device.
     pub(super) fn find(api: Api, index: Option<usize>) -> Result<Self> {
+        // While one thread makes PoCL find its devices, it tells the others that it has none.
+        static ENUMERATING: Mutex<()> = Mutex::new(());
+        let _alone = ENUMERATING.lock();
         // SAFETY: `handles` passes matching capacities and buffers.
         let platforms = handles("clGetPlatformIDs", |capacity, out, count| unsafe {
             (api.clGetPlatformIDs)(capacity, out, count)

@@ -1,6 +1,6 @@
 //! The OpenCL back end on PoCL, a real driver for the CPU.
 
-use std::sync::{Arc, mpsc};
+use std::sync::{Arc, Barrier, mpsc};
 
 use usmpool_clients::installed;
 use usmpool_clients::opencl::{Argument, Kernel, UserEvent, context_references};
@@ -100,6 +100,15 @@ fn the_loader_without_a_driver_gives_a_clean_error() {
         unsafe { std::env::set_var("OCL_ICD_VENDORS", no_vendors.path()) };
         let error = OpenCl::open().unwrap_err();
         assert_eq!((error.kind(), error.code()), (ErrorKind::Unavailable, Some(-1001)), "{error}");
+    });
+}
+
+#[test]
+fn threads_that_open_it_at_once_all_find_the_device() {
+    Sandbox::new([]).run(|| {
+        let start = Barrier::new(8);
+        let open_together = || (start.wait(), open());
+        std::thread::scope(|scope| (0..8).for_each(|_| _ = scope.spawn(open_together)));
     });
 }
 
