@@ -1,0 +1,16 @@
+//! Tests of the pools, through their public API.
+//!
+//! `USMPOOL_TEST_SCALE=100` makes the random and the threaded tests do a hundred times the work.
+
+mod conformance;
+mod decay;
+mod faults;
+mod fork;
+mod large_blocks;
+mod parameters;
+mod properties;
+mod recovery;
+mod reentry;
+mod repetition;
+mod support;
+mod threads;

@@ -1,0 +1,106 @@
+//! Pools that are called from inside a provider, or where no driver call is allowed.
+
+use std::cell::Cell;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Barrier, Mutex, mpsc};
+use std::thread;
+use std::time::Duration;
+
+use usmpool_pools::{IdleLimit, PoolOptions};
+use usmpool_providers::NoDriverCalls;
+
+use crate::support::*;
+
+/// Turns a deadlock into a failure.
+fn assert_ends(work: impl FnOnce() + Send + 'static) {
+    let (ended, has_ended) = mpsc::channel();
+    thread::spawn(move || {
+        work();
+        ended.send(())
+    });
+    has_ended.recv_timeout(Duration::from_secs(60)).unwrap();
+}
+
+#[test]
+fn a_provider_may_call_back_into_its_pool() {
+    thread_local!(static IS_INSIDE: Cell<bool> = const { Cell::new(false) });
+    for params in EVERY_DESIGN {
+        assert_ends(move || {
+            let subject = Arc::new(Subject::on_sim(sim(), params));
+            let (this, kept) = (Arc::downgrade(&subject), Arc::new(Mutex::new(Vec::new())));
+            let (theirs, calls) = (kept.clone(), AtomicUsize::new(0));
+            subject.spy.before_each_call(move |_| {
+                if !IS_INSIDE.replace(true) {
+                    let pool = &this.upgrade().unwrap().pool;
+                    let size = [512, 100 * KIB, 3 * MIB][calls.fetch_add(1, SeqCst) % 3];
+                    // A bounded number, since giving their memory back leads here again.
+                    if calls.load(SeqCst) < 500 {
+                        let fresh = alloc_many(pool, 2, size);
+                        let old = std::mem::replace(&mut *theirs.lock().unwrap(), fresh);
+                        free_all(pool, old);
+                    }
+                    pool.trim(pool.stats().idle / 2).unwrap();
+                    IS_INSIDE.set(false);
+                }
+                Ok(())
+            });
+            let mut model = Model::new(&subject, 0);
+            assert_eq!(model.churn(400, 8 * MIB), []);
+            model.free_all();
+            subject.spy.remove_hook();
+            free_all(&subject.pool, kept.lock().unwrap().drain(..));
+            subject.assert_trims_to_nothing();
+            Arc::into_inner(subject).unwrap().finish();
+        });
+    }
+}
+
+#[test]
+fn a_thread_inside_the_provider_holds_up_no_request_that_fits() {
+    for params in POOLING {
+        assert_ends(move || {
+            let subject = Subject::on_sim(sim(), params);
+            let pool = &subject.pool;
+            let blocks = [512, MIB].map(|size| (pool.alloc(size, 0).unwrap(), size));
+            let turn = Arc::new(Barrier::new(2));
+            let (inside, calls) = (turn.clone(), AtomicUsize::new(0));
+            subject.spy.before_each_call(move |_| {
+                if calls.fetch_add(1, SeqCst) == 0 {
+                    inside.wait();
+                    inside.wait();
+                }
+                Ok(())
+            });
+            thread::scope(|scope| {
+                scope.spawn(|| pool.alloc(64 * MIB, 0).unwrap());
+                turn.wait();
+                for (address, size) in blocks {
+                    free(pool, address);
+                    burst(pool, 1, size);
+                }
+                assert_eq!(pool.stats().used, 0);
+                turn.wait();
+            });
+        });
+    }
+}
+
+#[test]
+fn what_a_stream_callback_frees_goes_back_later() {
+    for params in EVERY_DESIGN {
+        let idle = IdleLimit::new(0);
+        let (sim, pool) = pool_on(sim(), PoolOptions::new(params).idle_limit(idle));
+        let blocks = [512, MIB, 9 * MIB].map(|size| pool.alloc(size, 0).unwrap());
+        let before = sim.calls();
+        {
+            let _callback = NoDriverCalls::enter();
+            free_all(&pool, blocks);
+            pool.trim(0).unwrap();
+            assert!(pool.alloc(GIB, 0).is_err());
+        }
+        assert_eq!((sim.calls(), pool.stats().used), (before, 0));
+        pool.trim(0).unwrap();
+        assert_clean(&sim);
+    }
+}
