@@ -31,6 +31,8 @@ mod error;
 mod pointer;
 mod pool;
 #[cfg(feature = "trace")]
+pub mod replay;
+#[cfg(feature = "trace")]
 pub mod trace;
 
 pub use bytemuck::Pod;

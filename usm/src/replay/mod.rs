@@ -1,0 +1,119 @@
+//! Replays a [trace](crate::trace) through a pool, and reports what that cost.
+//!
+//! ```
+//! use usmpool::replay::Replay;
+//! use usmpool::trace::TraceReader;
+//! use usmpool::{Context, Memory};
+//!
+//! let context = Context::open("sim")?;
+//! let trace = TraceReader::new("op,id,size\na,7,100\na,8,50\nf,7,\n".as_bytes())?;
+//! let report = Replay::new(context.default_pool(), Memory::device(0)).verify(true).run(trace)?;
+//! assert_eq!((report.events, report.peak_live_bytes, report.live_bytes), (3, 150, 50));
+//! assert!(report.stats.peak_reserved >= 150);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod blocks;
+mod error;
+mod report;
+mod tags;
+mod verify;
+
+use std::fmt;
+use std::time::Instant;
+
+use usmpool_pools::pointer_map_bytes;
+
+pub use error::{Fault, ReplayError};
+pub use report::Report;
+
+use crate::trace::{Event, TraceError};
+use crate::{Memory, UsmPool};
+use blocks::Blocks;
+use verify::Verifier;
+
+/// Events are read this many at a time, so that the clock can leave the reading out.
+const BATCH_EVENTS: usize = 4096;
+/// A verified event can take milliseconds, and progress should not stand still.
+const VERIFIED_BATCH_EVENTS: usize = 64;
+
+type ProgressHandler<'a> = Box<dyn FnMut(&Report) + 'a>;
+
+/// A replay that is ready to [`run`](Self::run).
+#[must_use]
+pub struct Replay<'a> {
+    pool: &'a UsmPool,
+    memory: Memory,
+    verify: bool,
+    on_progress: Option<ProgressHandler<'a>>,
+}
+
+impl<'a> Replay<'a> {
+    /// A replay that takes `memory` from `pool`, at the default alignment.
+    pub fn new(pool: &'a UsmPool, memory: Memory) -> Self {
+        Self { pool, memory, verify: false, on_progress: None }
+    }
+
+    /// Checks that no two live blocks overlap, and that each keeps its contents.
+    ///
+    /// A block is tagged at both ends and on every 4 KiB page in between. The tags are checked
+    /// before it is freed, or when the trace ends.
+    pub fn verify(self, verify: bool) -> Self {
+        Self { verify, ..self }
+    }
+
+    /// Sets what is called with the report so far after each batch of events, off the clock.
+    pub fn on_progress(self, handler: impl FnMut(&Report) + 'a) -> Self {
+        Self { on_progress: Some(Box::new(handler)), ..self }
+    }
+
+    /// Replays `events` up to the first error, in memory bounded by the live blocks. Whatever the
+    /// outcome, it then frees the blocks that are still live; the report does not count that.
+    pub fn run(
+        mut self,
+        events: impl IntoIterator<Item = Result<Event, TraceError>>,
+    ) -> Result<Report, ReplayError> {
+        // Made before the clock starts, and even for a trace with no events.
+        let member = self.pool.pool_for(self.memory).map_err(ReplayError::Setup)?;
+        let verifier = self.verify.then(|| Verifier::new(member, self.pool.context().backend()));
+        let verifier = verifier.transpose().map_err(ReplayError::Setup)?;
+        let mut blocks = Blocks::new(self.pool, self.memory, verifier);
+        let mut report = Report { verified: self.verify, ..Report::default() };
+
+        let batch_len = if self.verify { VERIFIED_BATCH_EVENTS } else { BATCH_EVENTS };
+        let mut batch = Vec::with_capacity(batch_len);
+        let mut events = events.into_iter();
+        loop {
+            batch.clear();
+            let reading = events.by_ref().take(batch_len).try_for_each(|event| {
+                let event = event?;
+                blocks.make_room(&event).map(|()| batch.push(event))
+            });
+
+            let start = Instant::now();
+            batch.iter().try_for_each(|event| blocks.apply(event))?;
+            report.elapsed += start.elapsed();
+            // Only now, so that the error is the one on the earliest line.
+            reading?;
+
+            batch.iter().for_each(|event| report.count(event));
+            report.observe(member.stats(), pointer_map_bytes());
+            if let Some(handler) = &mut self.on_progress {
+                handler(&report);
+            }
+            if batch.len() < batch_len {
+                return blocks.finish().map(|()| report);
+            }
+        }
+    }
+}
+
+impl fmt::Debug for Replay<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Replay")
+            .field("pool", self.pool)
+            .field("memory", &self.memory)
+            .field("verify", &self.verify)
+            .finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,144 @@
+//! Checks that live blocks stay apart and keep their tags.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use usmpool_pools::Pool;
+use usmpool_providers::{AddressSpace, Backend, ErrorKind, ProviderError, Transfer};
+
+use super::Fault;
+use super::blocks::Block;
+use super::tags::{TAG_BYTES, Tag, pieces, tags};
+use crate::{Error, Result};
+
+/// 4 MiB.
+const STAGING_PAGES: usize = 1024;
+
+/// The way to a block's bytes.
+enum Access<'a> {
+    Cpu,
+    /// A call for each tag. `sim` keeps what is written, so whole blocks would not fit in RAM.
+    Sparse(&'a dyn Transfer),
+    /// A call for each piece of a block, since one costs microseconds on a real driver.
+    Staged(&'a dyn Transfer, Vec<u8>),
+}
+
+pub(super) struct Verifier<'a> {
+    access: Access<'a>,
+    /// By address. Tags alone would miss a small block that lies between two of a large one's.
+    live: BTreeMap<usize, Block>,
+}
+
+impl<'a> Verifier<'a> {
+    pub(super) fn new(pool: &'a Pool, backend: &Arc<dyn Backend>) -> Result<Self> {
+        let access = match pool.provider().transfer() {
+            _ if pool.info().address_space == AddressSpace::Host => Access::Cpu,
+            Some(transfer) if backend.name() == "sim" => Access::Sparse(transfer),
+            Some(transfer) => Access::Staged(transfer, Vec::new()),
+            None => {
+                let why = "cannot verify memory that the provider cannot copy";
+                return Err(ProviderError::new(ErrorKind::Unsupported, why).into());
+            }
+        };
+        Ok(Self { access, live: BTreeMap::new() })
+    }
+
+    /// Tags a new block.
+    ///
+    /// # Safety
+    ///
+    /// The block is a live one of this verifier's pool, and nothing else uses it.
+    pub(super) unsafe fn admit(&mut self, block: &Block) -> std::result::Result<(), Fault> {
+        let start = block.ptr.address();
+        if let Some((&other_start, other)) =
+            self.live.range(..=start + (block.size - 1)).next_back()
+            && other_start + (other.size - 1) >= start
+        {
+            return Err(Fault::Overlap { other_line: other.line });
+        }
+        self.live.insert(start, *block);
+        // SAFETY: the caller's promise is the same.
+        Ok(unsafe { self.access.write_tags(block) }.map_err(Error::from)?)
+    }
+
+    /// Checks the tags of a block that is about to be freed.
+    ///
+    /// # Safety
+    ///
+    /// As for [`admit`](Self::admit), which has succeeded for the block.
+    pub(super) unsafe fn dismiss(&mut self, block: &Block) -> std::result::Result<(), Fault> {
+        self.live.remove(&block.ptr.address());
+        // SAFETY: the caller's promise is the same.
+        match unsafe { self.access.find_damage(block) }.map_err(Error::from)? {
+            Some(offset) => Err(Fault::Overwritten { allocated_on: block.line, offset }),
+            None => Ok(()),
+        }
+    }
+}
+
+/// Both methods need the block to be live, and used by nothing else.
+impl Access<'_> {
+    unsafe fn write_tags(&mut self, block: &Block) -> usmpool_providers::Result<()> {
+        let at = |offset| block.ptr.offset(offset);
+        pieces(block, STAGING_PAGES).try_for_each(|piece| {
+            let mut tags = tags(block, piece.clone());
+            match self {
+                Self::Cpu => {
+                    for tag in tags {
+                        let (dst, bytes) = (at(tag.offset).as_ptr::<u8>(), tag.bytes());
+                        // SAFETY: the CPU can reach the block, and the tag lies inside it.
+                        unsafe { dst.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) };
+                    }
+                    Ok(())
+                }
+                Self::Sparse(transfer) => tags.try_for_each(|tag| {
+                    // SAFETY: the tag lies inside the block.
+                    unsafe { transfer.write(at(tag.offset).address(), tag.bytes()) }
+                }),
+                Self::Staged(transfer, staging) => {
+                    let staged = front(staging, piece.len());
+                    for tag in tags {
+                        let bytes = tag.bytes();
+                        staged[tag.offset - piece.start..][..bytes.len()].copy_from_slice(bytes);
+                    }
+                    // SAFETY: the piece lies inside the block.
+                    unsafe { transfer.write(at(piece.start).address(), staged) }
+                }
+            }
+        })
+    }
+
+    /// The offset of the first tag that is not as it was written.
+    unsafe fn find_damage(&mut self, block: &Block) -> usmpool_providers::Result<Option<usize>> {
+        let at = |offset| block.ptr.offset(offset);
+        let mut word = [0; TAG_BYTES];
+        for piece in pieces(block, STAGING_PAGES) {
+            if let Self::Staged(transfer, staging) = self {
+                // SAFETY: the piece lies inside the block, and all of it was written.
+                unsafe { transfer.read(front(staging, piece.len()), at(piece.start).address()) }?;
+            }
+            for tag @ Tag { offset, .. } in tags(block, piece.clone()) {
+                let len = tag.bytes().len();
+                let found = match self {
+                    // SAFETY: the CPU can reach the block, and the tag was written inside it.
+                    Self::Cpu => unsafe { std::slice::from_raw_parts(at(offset).as_ptr(), len) },
+                    Self::Sparse(transfer) => {
+                        // SAFETY: the tag was written inside the block.
+                        unsafe { transfer.read(&mut word[..len], at(offset).address()) }?;
+                        &word[..len]
+                    }
+                    Self::Staged(_, staging) => &staging[offset - piece.start..][..len],
+                };
+                if found != tag.bytes() {
+                    return Ok(Some(offset));
+                }
+            }
+        }
+        Ok(None)
+    }
+}
+
+fn front(staging: &mut Vec<u8>, len: usize) -> &mut [u8] {
+    staging.resize(staging.len().max(len), 0);
+    &mut staging[..len]
+}
