@@ -1,17 +1,29 @@
 //! The subcommands, one to a module.
 
 mod config;
+mod devices;
+mod replay;
+mod selftest;
 
 #[derive(clap::Subcommand)]
 pub(crate) enum Command {
+    /// Replay an allocation trace through a pool, and show its footprint and driver calls
+    Replay(replay::Args),
     /// Check a config string and show the settings that it gives
     Config(config::Args),
+    /// List each back end's devices and capabilities, or why it is unavailable
+    Devices(devices::Args),
+    /// Check an installed driver, and time pooled against direct allocation
+    Selftest(selftest::Args),
 }
 
 impl Command {
     pub(crate) fn run(self) -> anyhow::Result<()> {
         match self {
+            Self::Replay(args) => replay::run(&args),
             Self::Config(args) => config::run(&args),
+            Self::Devices(args) => devices::run(&args),
+            Self::Selftest(args) => selftest::run(&args),
         }
     }
 }

@@ -1,8 +1,12 @@
 //! Runs the `usmpool` binary as a user does.
 
 mod config;
+mod devices;
+mod replay;
 mod usage;
+mod vendors;
 
+use std::io::{self, Write};
 use std::process::Command;
 
 fn usmpool(args: &[&str]) -> Command {
@@ -34,5 +38,24 @@ fn fails(command: &mut Command, code: i32) -> String {
 }
 
 fn json(args: &[&str]) -> serde_json::Value {
-    serde_json::from_str(&succeeds(usmpool(args).arg("--json"))).unwrap()
+    json_of(&mut usmpool(args))
+}
+
+fn json_of(command: &mut Command) -> serde_json::Value {
+    serde_json::from_str(&succeeds(command.arg("--json"))).unwrap()
+}
+
+/// Replays `rows`, which have to fit a pipe's buffer, from standard input.
+fn replay_rows(rows: &str, args: &[&str]) -> Command {
+    let (reader, mut writer) = io::pipe().unwrap();
+    write!(writer, "op,id,size\n{rows}").unwrap();
+    let mut command = usmpool(&["replay", "-"]);
+    command.args(args).stdin(reader);
+    command
+}
+
+/// The result of each check of a self-test, as `name result`.
+fn results(selftest: &serde_json::Value) -> Vec<String> {
+    let checks = selftest["checks"].as_array().unwrap().iter();
+    checks.map(|it| format!("{} {}", it["name"], it["result"]).replace('"', "")).collect()
 }

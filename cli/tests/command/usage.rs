@@ -13,6 +13,13 @@ fn bad_usage_exits_with_2() {
         &["config", "--jsno"],
         &["config", "1", "2"],
         &["config", "1", "--defaults", "best"],
+        &["replay"],
+        &["replay", "-", "--backend", "metal"],
+        &["replay", "-", "--kind", "managed"],
+        &["replay", "-", "--device", "first"],
+        &["replay", "-", "--config", "--json"],
+        &["devices", "cuda"],
+        &["selftest", "--backend", "metal"],
     ] {
         assert!(fails(&mut usmpool(args), 2).contains("--help"), "{args:?}");
     }

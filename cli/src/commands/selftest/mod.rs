@@ -1,0 +1,100 @@
+//! `usmpool selftest`: checks an installed driver.
+
+mod pool;
+mod timing;
+
+use serde::{Serialize, Serializer};
+use usmpool::providers::conformance::{self, Outcome};
+
+use crate::options::{Device, Target};
+use crate::output::{self, Table};
+use crate::progress;
+use timing::Timing;
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    target: Target,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// Scripts depend on the names in this and the types in it.
+#[derive(Default, Serialize)]
+struct Results {
+    backend: Option<String>,
+    device: Option<usize>,
+    device_name: Option<String>,
+    checks: Vec<Check>,
+    timings: Vec<Timing>,
+}
+
+#[derive(Serialize)]
+struct Check {
+    name: &'static str,
+    #[serde(serialize_with = "as_text")]
+    result: Outcome,
+    detail: String,
+}
+
+fn as_text<S: Serializer>(outcome: &Outcome, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(outcome)
+}
+
+pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
+    let device = match args.target.open() {
+        Ok(device) => device,
+        Err(error) if args.json => {
+            let detail = format!("{error:#}");
+            let checks = vec![Check { name: "backend", result: Outcome::Failed, detail }];
+            return output::json(&Results { checks, ..Results::default() }).and(Err(error));
+        }
+        Err(error) => return Err(error),
+    };
+    let results = Results::gather(&device);
+    if args.json {
+        output::json(&results)?;
+    } else {
+        output::line(format_args!("{device}\n\n{}", results.table()))?;
+        if !results.timings.is_empty() {
+            output::line(format_args!("\n{}", timing::table(&results.timings)))?;
+        }
+    }
+    let failed = results.checks.iter().filter(|check| check.result == Outcome::Failed);
+    let failed: Vec<_> = failed.map(|check| check.name).collect();
+    anyhow::ensure!(failed.is_empty(), "these checks failed: {}", failed.join(", "));
+    Ok(())
+}
+
+impl Results {
+    fn gather(device: &Device) -> Self {
+        let spinner = progress::spinner("checking the driver");
+        let conformance = conformance::check_backend(&*device.backend, device.number);
+        let mut checks: Vec<_> = (conformance.into_iter())
+            .map(|check| Check { name: check.name, result: check.outcome, detail: check.detail })
+            .collect();
+        spinner.set_message("checking a pool");
+        checks.push(pool::on_each_kind("pool", device, pool::verify));
+        spinner.set_message("timing");
+        let mut timings = Vec::new();
+        checks.push(pool::on_each_kind("timing", device, |context, memory| {
+            timing::measure(device, context, memory).map(|more| timings.extend(more))
+        }));
+        Self {
+            backend: Some(device.backend.name().into()),
+            device: Some(device.number),
+            device_name: Some(device.name().into()),
+            checks,
+            timings,
+        }
+    }
+
+    fn table(&self) -> Table {
+        let mut table = Table::default();
+        for check in &self.checks {
+            table.row(check.name, [&check.result.to_string(), &check.detail]);
+        }
+        table
+    }
+}

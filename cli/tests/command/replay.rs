@@ -1,0 +1,114 @@
+//! `usmpool replay` on the back ends that need no driver.
+
+use serde_json::{Value, json};
+
+use crate::{fails, json, json_of, replay_rows, succeeds, usmpool};
+
+const SIM: [&str; 2] = ["--backend", "sim"];
+
+fn trace(name: &str) -> String {
+    format!("{}/../benches/traces/{name}.csv.xz", env!("CARGO_MANIFEST_DIR"))
+}
+
+fn number(report: &Value, key: &str) -> u64 {
+    report[key].as_u64().unwrap_or_else(|| panic!("no {key} in {report}"))
+}
+
+#[test]
+fn json_has_the_counts_of_the_provider() {
+    let mut command = replay_rows("a,1,1000\na,2,24\nf,1,\na,3,256\n", &SIM);
+    let report = json_of(command.args(["--config", "0", "--kind", "host"]));
+    let expected = json!({
+        "backend": "sim", "device": 0, "kind": "host", "verified": false,
+        "events": 4, "allocations": 3, "peak_live_bytes": 1024, "peak_reserved_bytes": 1280,
+        "provider_allocations": 3, "modelled_driver_time_us": 1000,
+        "provider_calls": {
+            "alloc": 3, "free": 1, "reserve": 0, "unreserve": 0,
+            "create": 0, "map": 0, "unmap": 0, "release": 0,
+        },
+    });
+    for (key, value) in expected.as_object().unwrap() {
+        assert_eq!(report[key], *value, "{key}");
+    }
+    assert!(report["ns_per_event"].is_f64());
+    assert!(number(&report, "metadata_bytes") > number(&report, "pointer_map_bytes"));
+}
+
+#[test]
+fn the_table_says_what_the_time_includes() {
+    let table = succeeds(replay_rows("a,1,1000\n", &SIM).arg("--verify"));
+    assert!(table.starts_with("back end              sim, device 0"), "{table}");
+    assert!(table.contains(" ns (with writing and checking tags)\n"), "{table}");
+    assert!(!succeeds(&mut replay_rows("a,1,1000\n", &SIM)).contains("tags"));
+}
+
+#[test]
+fn the_config_comes_from_the_flags_and_then_the_environment() {
+    let (ours, theirs) = ("USMPOOL_CONFIG", "UR_L0_USM_ALLOCATOR");
+    for (variable, flags, string, defaults) in [
+        (ours, &[][..], "1;8M", "tuned"),
+        (theirs, &[], "1;8M", "ur"),
+        (ours, &["--defaults", "ur"], "1;8M", "ur"),
+        (theirs, &["--defaults", "tuned"], "", "tuned"),
+        (ours, &["--config", "vmm=off"], "vmm=off", "tuned"),
+        (ours, &["--config", "", "--defaults", "ur"], "", "ur"),
+    ] {
+        let report = json_of(replay_rows("", &SIM).args(flags).env(variable, "1;8M"));
+        let expected = json(&["config", string, "--defaults", defaults]);
+        assert_eq!(report["config"], expected["string"], "{variable} with {flags:?}");
+    }
+    for flags in [&[][..], &["--defaults", "ur"]] {
+        assert!(fails(replay_rows("", &SIM).args(flags).env(ours, "bad"), 1).contains(ours));
+    }
+}
+
+#[test]
+fn a_failure_names_its_place_and_cause() {
+    for (rows, flags, expected) in [
+        ("a,1,8\nf,2,\n", &[][..], "line 3: id 2 is freed but is not live"),
+        ("a,1,8\na,2,9000000\n", &["--config", "limit=4M"], "line 3: id 2: cannot allocate"),
+        ("a,1,18446744073709551615\n", &["--json"], "line 2: id 1: the size overflows"),
+        ("", &["--device", "1"], "sim has no device 1"),
+    ] {
+        let message = fails(replay_rows(rows, &SIM).args(flags), 1);
+        assert!(message.contains(expected), "{message}");
+    }
+    assert!(fails(&mut usmpool(&["replay", "missing.csv"]), 1).contains("missing.csv"));
+}
+
+#[test]
+fn metadata_is_under_one_percent_with_the_pointer_map() {
+    for (name, peak_live) in [
+        ("gpt2_train", 2_885_251_896),
+        ("distilgpt2_generate", 484_370_388),
+        ("bert_infer", 559_913_992),
+        ("gnn_train", 601_533_872),
+        ("t5_generate", 402_600_852),
+        ("scipy_solver", 649_822_604),
+    ] {
+        for defaults in ["tuned", "ur"] {
+            let report =
+                json(&["replay", &trace(name), "--backend", "sim", "--defaults", defaults]);
+            assert_eq!(number(&report, "peak_live_bytes"), peak_live);
+            let reserved = number(&report, "peak_reserved_bytes");
+            assert!(number(&report, "metadata_bytes") * 100 < reserved, "{report}");
+        }
+    }
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn resident_memory_confirms_the_footprint() {
+    let run = |flag| json(&["replay", &trace("t5_generate"), "--backend", "system", flag]);
+    // A replay that touches no block shows what the program itself takes.
+    let program = number(&run("--kind=device"), "peak_resident_bytes");
+    let report = run("--verify");
+    let [live, reserved, resident] =
+        ["peak_live_bytes", "peak_reserved_bytes", "peak_resident_bytes"]
+            .map(|key| number(&report, key));
+    assert!(program < live / 4, "{program}");
+    assert!(
+        (live..=reserved + program + reserved / 100).contains(&resident),
+        "{program}: {report}"
+    );
+}
