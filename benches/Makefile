@@ -1,0 +1,23 @@
+CARGO ?= cargo
+PYTHON ?= python3
+ROOT := $(abspath $(CURDIR)/..)
+UMF := $(ROOT)/.clients/umf-1.2.0
+export UMF_LIBRARY ?= $(UMF)/lib/libumf.so.1
+
+.PHONY: bench speed footprint
+
+bench: footprint speed
+
+# ARGS goes to criterion: ARGS=mixed_4k is a filter, and ARGS=--test runs each benchmark once.
+speed: $(filter $(UMF)/%,$(UMF_LIBRARY))
+	$(CARGO) bench -p usmpool-benches --bench speed -- $(ARGS)
+
+# TRACES replaces those in traces/.
+PLOT ?= $(ROOT)/target/footprint.svg
+footprint:
+	mkdir -p "$(dir $(PLOT))"
+	$(CARGO) run --release -p usmpool-benches --bin footprint -- --plot "$(PLOT)" $(TRACES)
+
+$(UMF)/lib/libumf.so.1:
+	$(PYTHON) -m venv "$(UMF)"
+	"$(UMF)/bin/pip" install --quiet umf==1.2.0

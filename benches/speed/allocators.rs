@@ -1,0 +1,103 @@
+//! The allocators under test, behind one interface. A failed call ends the run.
+
+use std::ptr;
+use std::sync::Arc;
+
+use usmpool::providers::Backend;
+use usmpool::providers::sim::{Sim, SimOptions};
+use usmpool::{Config, Context, Defaults, UsmPool, UsmPtr};
+
+use crate::provider::Untouchable;
+
+pub(crate) trait Allocator: Sync {
+    fn alloc(&self, size: usize) -> usize;
+
+    /// Frees in the fastest way that the allocator has.
+    ///
+    /// # Safety
+    ///
+    /// `address` is a live block of this allocator.
+    unsafe fn free(&self, address: usize);
+
+    /// Frees without naming the pool.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free).
+    #[inline]
+    unsafe fn free_by_pointer(&self, address: usize) {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.free(address) }
+    }
+
+    /// The calls so far. Only a simulated driver counts them.
+    fn driver_calls(&self) -> u64 {
+        0
+    }
+}
+
+/// The public API, with every free by bare pointer.
+pub(crate) struct Usmpool {
+    context: Context,
+    pool: UsmPool,
+    sim: Option<Sim>,
+}
+
+impl Usmpool {
+    pub(crate) fn on_untouchable_pages(defaults: Defaults) -> Self {
+        Self::new(Arc::new(Untouchable::new()), Config::new(defaults), None)
+    }
+
+    pub(crate) fn on_sim(config: &str) -> Self {
+        let sim =
+            Sim::with_options(SimOptions::default().capacity(1 << 40)).expect("valid options");
+        Self::new(Arc::new(sim.clone()), config.parse().expect("a valid config"), Some(sim))
+    }
+
+    fn new(backend: Arc<dyn Backend>, config: Config, sim: Option<Sim>) -> Self {
+        let context = Context::with_devices(backend, &[0], config).expect("a context");
+        Self { pool: context.default_pool().clone(), context, sim }
+    }
+}
+
+impl Allocator for Usmpool {
+    #[inline]
+    fn alloc(&self, size: usize) -> usize {
+        self.pool.alloc_device(0, size, 0).expect("usmpool allocates").address()
+    }
+
+    #[inline]
+    unsafe fn free(&self, address: usize) {
+        // SAFETY: the caller's promise, and `self` keeps the pool alive.
+        unsafe { self.context.free(UsmPtr::from_address(address)) }.expect("usmpool frees");
+    }
+
+    fn driver_calls(&self) -> u64 {
+        self.sim.as_ref().map_or(0, |sim| sim.calls().total())
+    }
+}
+
+/// It cannot manage device memory, since it writes to free blocks, and it checks no free.
+pub(crate) struct Mimalloc;
+
+impl Allocator for Mimalloc {
+    #[inline]
+    fn alloc(&self, size: usize) -> usize {
+        // SAFETY: any size is valid.
+        let block = unsafe { libmimalloc_sys::mi_malloc(size) };
+        assert!(!block.is_null(), "mimalloc cannot allocate {size} bytes");
+        block.expose_provenance()
+    }
+
+    #[inline]
+    unsafe fn free(&self, address: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { libmimalloc_sys::mi_free(ptr::with_exposed_provenance_mut(address)) }
+    }
+}
+
+/// mimalloc's own version number, which joins the major, minor and patch digits.
+pub(crate) fn mimalloc_version() -> i32 {
+    // SAFETY: it only returns a constant.
+    unsafe { libmimalloc_sys::mi_version() }
+}

@@ -1,0 +1,116 @@
+//! Times usmpool, UMF's disjoint pool and mimalloc on the same work, and prints Markdown tables.
+//!
+//! A benchmark is named `workload/allocator`. `make -C benches speed ARGS=mixed_4k` runs a few.
+
+mod allocators;
+mod provider;
+mod summary;
+mod umf;
+mod workloads;
+
+use std::cell::LazyCell;
+use std::time::Duration;
+
+use criterion::{Criterion, SamplingMode, Throughput};
+use usmpool::Defaults;
+use usmpool_benches::{bundled_traces, trace_name};
+
+use allocators::{Allocator, Mimalloc, Usmpool};
+use summary::{Sample, Summary};
+use umf::Umf;
+use workloads::{Action, Churn, Crowded, Handoff, Sizes, Trace, Workload};
+
+const UR: &str = "usmpool_ur";
+const TUNED: &str = "usmpool_tuned";
+const UMF: &str = "umf";
+const MIMALLOC: &str = "mimalloc";
+
+const LIVE_COUNTS: [usize; 4] = [100, 1_000, 10_000, 100_000];
+
+struct Suite {
+    criterion: Criterion,
+    summary: Summary,
+}
+
+impl Suite {
+    /// Nothing is set up for a benchmark that the filter leaves out.
+    fn run<A: Allocator>(
+        &mut self,
+        (group_name, name): (&str, &str),
+        workload: &impl Workload,
+        make: impl FnOnce() -> A,
+    ) {
+        let allocator = LazyCell::new(make);
+        let (mut prepared, mut samples) = (None, Vec::new());
+        let mut group = self.criterion.benchmark_group(group_name);
+        group.sampling_mode(SamplingMode::Flat).throughput(Throughput::Elements(workload.pairs()));
+        group.bench_function(name, |bencher| {
+            let time = prepared.get_or_insert_with(|| workload.prepare(&*allocator));
+            bencher.iter_custom(|passes| {
+                let calls_before = allocator.driver_calls();
+                let elapsed = time(passes);
+                let driver_calls = allocator.driver_calls() - calls_before;
+                samples.push(Sample { pairs: passes * workload.pairs(), elapsed, driver_calls });
+                elapsed
+            });
+        });
+        group.finish();
+        self.summary.record(group_name, name, &samples);
+    }
+
+    fn compare(&mut self, name: &str, workload: &impl Workload) {
+        self.run((name, UMF), workload, Umf::new);
+        self.run((name, MIMALLOC), workload, || Mimalloc);
+        self.run((name, UR), workload, || Usmpool::on_untouchable_pages(Defaults::Ur));
+        self.run((name, TUNED), workload, || Usmpool::on_untouchable_pages(Defaults::Tuned));
+    }
+
+    fn scale(&mut self, name: &str, config: &str, resident: Sizes, action: Action) {
+        for live in LIVE_COUNTS {
+            let workload = Crowded { live, resident, action };
+            self.run((name, &live.to_string()), &workload, || Usmpool::on_sim(config));
+        }
+    }
+}
+
+fn main() -> anyhow::Result<()> {
+    let criterion = Criterion::default()
+        .sample_size(summary::SAMPLES)
+        .warm_up_time(Duration::from_millis(200))
+        .measurement_time(Duration::from_millis(600))
+        .nresamples(2000)
+        .configure_from_args();
+    let mut suite = Suite { criterion, summary: Summary::default() };
+
+    let small = Sizes(8, 4096);
+    let mixed = Churn { threads: 1, live: 10_000, sizes: small, by_pointer: false };
+    let small_on_one_thread = [
+        ("pair_512", Churn { live: 1, sizes: Sizes(512, 512), ..mixed }),
+        ("fixed_4k", Churn { sizes: Sizes(4096, 4096), ..mixed }),
+        ("mixed_4k", mixed),
+        ("mixed_4k_by_pointer", Churn { by_pointer: true, ..mixed }),
+        ("mixed_4k_100k_live", Churn { live: 100_000, ..mixed }),
+    ];
+    small_on_one_thread.iter().for_each(|(name, churn)| suite.compare(name, churn));
+    suite.compare("mixed_4k_2_threads", &Churn { threads: 2, ..mixed });
+    suite.compare("mixed_1m", &Churn { live: 256, sizes: Sizes(8, 1 << 20), ..mixed });
+    suite.compare("handoff_512", &Handoff { size: 512 });
+
+    for path in bundled_traces()? {
+        let name = trace_name(&path);
+        suite.compare(&format!("trace_{name}"), &Trace::read(&path, 1)?);
+        suite.compare(&format!("trace_{name}_no_scalars"), &Trace::read(&path, 9)?);
+    }
+
+    suite.scale("small_pair_512", "", small, Action::Pair(512));
+    let large = Sizes(64 << 10, 1 << 20);
+    for (mode, config) in [("vmm", ""), ("segments", "vmm=off")] {
+        for (label, size) in [("64k", 64 << 10), ("4m", 4 << 20), ("256m", 256 << 20)] {
+            suite.scale(&format!("large_pair_{label}_{mode}"), config, large, Action::Pair(size));
+        }
+        suite.scale(&format!("large_churn_{mode}"), config, large, Action::Churn);
+    }
+
+    suite.summary.print(&small_on_one_thread.map(|(name, _)| name));
+    Ok(())
+}
