@@ -22,6 +22,7 @@ mod params;
 mod pool;
 mod source;
 mod stats;
+mod stream;
 mod util;
 
 pub use error::{OutOfMemory, PoolError};
@@ -29,5 +30,6 @@ pub use group::PoolGroup;
 pub use limit::{IdleLimit, Limit};
 pub use map::pointer_map_bytes;
 pub use params::PoolParams;
-pub use pool::{Block, OutOfMemoryHandler, Pool, PoolId, PoolOptions, Scope};
+pub use pool::{Block, OutOfMemoryHandler, Pool, PoolId, PoolOptions, Scope, UseExtent};
 pub use stats::{ClassStats, PoolStats, ProviderCalls};
+pub use stream::{Captures, Event, GraphScope, Stream};

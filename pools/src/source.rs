@@ -11,8 +11,9 @@ use usmpool_providers::{
 };
 
 use crate::error::Refusal;
+use crate::stream::Gate;
 use crate::util::align_up;
-use crate::{Limit, ProviderCalls};
+use crate::{Captures, Limit, ProviderCalls};
 
 /// A provider's allocation, and the aligned part of it that is used.
 #[derive(Debug)]
@@ -51,12 +52,15 @@ pub(crate) struct Source {
     calls: Mutex<ProviderCalls>,
     /// What the provider refused to take, or could not be given at the time. Oldest first.
     owed: Mutex<Vec<Holding>>,
-    /// The graph captures under way, during which nothing goes back.
-    pub(crate) captures: Arc<AtomicUsize>,
+    captures: Captures,
 }
 
 impl Source {
-    pub(crate) fn new(provider: Arc<dyn MemoryProvider>, limits: Vec<Limit>) -> Self {
+    pub(crate) fn new(
+        provider: Arc<dyn MemoryProvider>,
+        limits: Vec<Limit>,
+        captures: Captures,
+    ) -> Self {
         Self {
             info: provider.info().clone(),
             provider,
@@ -65,7 +69,7 @@ impl Source {
             peak_reserved: AtomicUsize::new(0),
             calls: Mutex::default(),
             owed: Mutex::default(),
-            captures: Arc::default(),
+            captures,
         }
     }
 
@@ -89,7 +93,7 @@ impl Source {
 
     /// Whether memory may be unmapped or given back on this thread, now.
     pub(crate) fn may_give_back(&self) -> bool {
-        !NoDriverCalls::is_active() && self.captures.load(Relaxed) == 0
+        self.captures.allow_driver_calls()
     }
 
     /// Allocates `size` bytes at any power-of-two alignment. Their sum does not overflow.
@@ -189,9 +193,10 @@ impl Source {
 
     /// Gives back what is owed. Returns the first error; what failed stays owed.
     pub(crate) fn settle(&self) -> Result<(), ProviderError> {
-        if !self.may_give_back() {
-            return Ok(());
-        }
+        if self.may_give_back() { self.settle_now() } else { Ok(()) }
+    }
+
+    fn settle_now(&self) -> Result<(), ProviderError> {
         let owed = std::mem::take(&mut *self.owed.lock());
         let (mut outcome, mut is_mapped) = (Ok(()), false);
         for holding in owed {
@@ -206,12 +211,17 @@ impl Source {
         outcome
     }
 
-    /// Gives back what is owed for the last time, for a pool that is being dropped.
-    pub(crate) fn close(self: &Arc<Self>) {
+    /// Waits for `gates` and gives back what is owed, for a pool that is being dropped.
+    pub(crate) fn close(self: &Arc<Self>, gates: Vec<Gate>) {
         let source = self.clone();
-        // A passing failure gets a second try. After that there is nobody left to tell.
-        let settle = move || drop(source.settle().or_else(|_| source.settle()));
-        self.captures.store(0, Relaxed);
+        // There is nobody left to tell of an error. Work on a lost device has ended too, and a
+        // passing failure gets a second try.
+        let settle = move || {
+            for gate in gates.iter().filter(|gate| !gate.is_known_open()) {
+                drop(gate.synchronize().or_else(|_| gate.synchronize()));
+            }
+            drop(source.settle_now().or_else(|_| source.settle_now()));
+        };
         if NoDriverCalls::is_active() {
             // With no later call to wait for, another thread has to make these.
             drop(std::thread::Builder::new().name("usmpool-close".into()).spawn(settle));

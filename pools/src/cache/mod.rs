@@ -132,6 +132,30 @@ impl PerThread<ThreadCache> {
         unsafe { self.try_with(push) }.is_some()
     }
 
+    /// Counts an allocation that went past the magazine, and returns whether it did.
+    #[inline]
+    pub(crate) fn count_allocation(&self, chunk: Chunk) -> bool {
+        let count = |cache: &mut ThreadCache| {
+            let magazine = cache.magazines.get_mut(chunk.span.class())?;
+            magazine.allocations = magazine.allocations.wrapping_add(1);
+            cache.tally.add(chunk.size());
+            Some(())
+        };
+        // SAFETY: the closure touches only the cache that it is given, and cannot panic.
+        unsafe { self.try_with(count) }.is_some()
+    }
+
+    /// Counts a free that goes past the magazine, and returns whether it did.
+    #[inline]
+    pub(crate) fn count_free(&self, chunk: Chunk) -> bool {
+        let count = |cache: &mut ThreadCache| {
+            cache.tally.subtract(chunk.size());
+            Some(())
+        };
+        // SAFETY: the closure touches only the cache that it is given, and cannot panic.
+        unsafe { self.try_with(count) }.is_some()
+    }
+
     /// Takes this thread's tally, if that needs no lock.
     #[inline]
     pub(crate) fn take_tally(&self) -> Option<Tally> {

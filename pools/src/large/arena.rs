@@ -12,8 +12,8 @@ use super::placement::{Fit, Node, Placement, State, Zone, start_within};
 use super::region::{Backing, Region, Starts};
 use super::streak::Streak;
 use super::{NodeKey, Placed, Request};
-use crate::IdleLimit;
 use crate::map::Span;
+use crate::{IdleLimit, PoolError};
 
 /// A slot of a region with virtual memory.
 #[derive(Clone, Copy, Debug)]
@@ -50,9 +50,11 @@ impl Arena {
         self.streak.observe(request.size, self.live_bytes);
     }
 
+    /// The best fit, if it has memory behind it.
     #[inline]
-    pub(super) fn is_backed(&self, fit: Fit, size: usize) -> bool {
-        self.region_of(fit.hole).is_backed(&(fit.start..fit.start + size))
+    pub(super) fn backed_fit(&self, request: Request) -> Option<Fit> {
+        let fit = self.placement.find(request.zone, request.size, request.align)?;
+        self.region_of(fit.hole).is_backed(&(fit.start..fit.start + request.size)).then_some(fit)
     }
 
     #[inline]
@@ -71,9 +73,9 @@ impl Arena {
 
     /// Completes a request whose node is held and backed.
     #[inline]
-    pub(super) fn deliver(&mut self, key: NodeKey, request: Request) -> Placed {
+    pub(super) fn deliver(&mut self, key: NodeKey, is_block: bool) -> Placed {
         let node = &mut self.placement.nodes[key];
-        if request.is_block {
+        if is_block {
             node.state = State::Live;
             self.regions[node.region as usize].starts.insert(node.start, key);
             self.live_blocks += 1;
@@ -82,18 +84,39 @@ impl Arena {
         Placed { node: key, address: node.start, len: node.len }
     }
 
-    /// Frees a held or live node.
+    /// Turns a live block into a held node.
     #[inline]
-    pub(super) fn release(&mut self, key: NodeKey) {
+    pub(super) fn retire(&mut self, key: NodeKey) -> Placed {
+        let node = &mut self.placement.nodes[key];
+        node.state = State::Held;
+        self.regions[node.region as usize].starts.remove(node.start);
+        self.live_blocks -= 1;
+        self.live_bytes -= node.len;
+        Placed { node: key, address: node.start, len: node.len }
+    }
+
+    /// Frees a held node, and returns the hole that it becomes part of.
+    #[inline]
+    pub(super) fn release(&mut self, key: NodeKey) -> NodeKey {
         let node = &self.placement.nodes[key];
         let (block, region) = (node.range(), &mut self.regions[node.region as usize]);
-        if node.state == State::Live {
-            region.starts.remove(node.start);
-            self.live_blocks -= 1;
-            self.live_bytes -= node.len;
-        }
         let hole = self.placement.release(key);
         self.idle += region.vacate(&block, &self.placement.nodes[hole].range());
+        hole
+    }
+
+    /// The block that a free of `address` means, and its state.
+    #[inline]
+    pub(super) fn block_starting_at(
+        &self,
+        span: &Span,
+        address: usize,
+    ) -> Result<(NodeKey, State), PoolError> {
+        match self.live_block(span, address) {
+            Some((key, node)) if node.start == address => Ok((key, node.state)),
+            Some((_, node)) => Err(PoolError::InteriorPointer { address, base: node.start }),
+            None => Err(PoolError::DoubleFree(address)),
+        }
     }
 
     /// The live block that holds `address`, in the region that `span` described a moment ago.

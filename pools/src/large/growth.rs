@@ -37,7 +37,7 @@ impl LargePool {
                 Err(_) => self.add_segment(request, request.size),
             }
         };
-        let placed = outcome.map(|node| self.arena.lock().deliver(node, request));
+        let placed = outcome.map(|node| self.arena.lock().deliver(node, request.is_block));
         self.obey_idle_limit();
         placed
     }
@@ -58,7 +58,7 @@ impl LargePool {
             held.push(placed);
             Ok(())
         });
-        held.into_iter().for_each(|node| self.free_slab(node));
+        held.into_iter().for_each(|node| self.free_held(node));
         self.arena.lock().streak.restart();
         outcome
     }
@@ -131,7 +131,9 @@ impl LargePool {
             }
             Ok(())
         });
-        outcome.map(|()| node).inspect_err(|_| self.arena.lock().release(node))
+        outcome.map(|()| node).inspect_err(|_| {
+            self.arena.lock().release(node);
+        })
     }
 
     fn missing_slots(&self, node: NodeKey) -> (usize, Vec<(usize, Range<usize>)>) {

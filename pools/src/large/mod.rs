@@ -10,6 +10,7 @@
 mod arena;
 mod granules;
 mod growth;
+mod pending;
 mod placement;
 mod region;
 mod streak;
@@ -29,7 +30,7 @@ use crate::util::{align_up, floor_pow2};
 use crate::{Block, IdleLimit, PoolError, PoolParams};
 use arena::{Arena, Idle};
 use granules::Eligible;
-use placement::Zone;
+use placement::{State, Zone};
 use region::Backing;
 
 /// The smallest granule, and the unit of segments: a huge page on CPUs and GPUs alike.
@@ -57,6 +58,7 @@ pub(crate) struct Placed {
 pub(crate) struct Totals {
     pub(crate) live_blocks: usize,
     pub(crate) idle: usize,
+    pub(crate) pending: usize,
     pub(crate) heap_bytes: usize,
 }
 
@@ -127,32 +129,29 @@ impl LargePool {
         if request.is_block {
             arena.observe(request);
         }
-        let fit = arena.placement.find(request.zone, request.size, request.align)?;
-        arena.is_backed(fit, request.size).then(|| {
-            let node = arena.hold(fit, request.size);
-            arena.charge(&self.idle_limit);
-            arena.deliver(node, request)
-        })
+        let fit = arena.backed_fit(request)?;
+        let node = arena.hold(fit, request.size);
+        arena.charge(&self.idle_limit);
+        Some(arena.deliver(node, request.is_block))
     }
 
-    /// Frees the block at `address` in the region `span`, and returns its length.
+    /// Frees the block at `address` in the region `span`, and returns its length. A marked block
+    /// is left as it is, and gives `None`.
     #[inline]
-    pub(crate) fn free(&self, span: &Span, address: usize) -> Result<usize, PoolError> {
+    pub(crate) fn free(&self, span: &Span, address: usize) -> Result<Option<usize>, PoolError> {
         let mut arena = self.arena.lock();
-        let (key, node) = arena.live_block(span, address).ok_or(PoolError::DoubleFree(address))?;
-        if node.start != address {
-            return Err(PoolError::InteriorPointer { address, base: node.start });
-        }
-        let len = node.len;
+        let (key, State::Live) = arena.block_starting_at(span, address)? else { return Ok(None) };
+        let len = arena.retire(key).len;
         arena.release(key);
         if !arena.charge(&self.idle_limit) {
             drop(arena);
             self.obey_idle_limit();
         }
-        Ok(len)
+        Ok(Some(len))
     }
 
-    pub(crate) fn free_slab(&self, node: NodeKey) {
+    /// Frees a slab, or a retired block.
+    pub(crate) fn free_held(&self, node: NodeKey) {
         self.arena.lock().release(node);
         self.obey_idle_limit();
     }
@@ -195,7 +194,12 @@ impl LargePool {
 
     pub(crate) fn totals(&self) -> Totals {
         let arena = self.arena.lock();
-        Totals { live_blocks: arena.live_blocks, idle: arena.idle, heap_bytes: arena.heap_bytes() }
+        Totals {
+            live_blocks: arena.live_blocks,
+            idle: arena.idle,
+            pending: arena.placement.pending_bytes(),
+            heap_bytes: arena.heap_bytes(),
+        }
     }
 
     /// Leaves every region to be given back, whatever is live in it.
@@ -217,7 +221,7 @@ impl LargePool {
     }
 
     #[cold]
-    fn obey_idle_limit(&self) {
+    pub(crate) fn obey_idle_limit(&self) {
         if !self.arena.lock().charge(&self.idle_limit) {
             // What the provider refuses stays idle, and the next free tries again.
             let _ = self.shed(|arena| {

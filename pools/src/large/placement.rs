@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+use std::iter::successors;
 use std::ops::Range;
 
 use slab::Slab;
@@ -31,15 +32,21 @@ pub(super) enum Zone {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
     Hole,
-    /// A slab, or a block that is still being backed.
+    /// A slab, a block that is still being backed, or a freed one that its pool keeps track of.
     Held,
     Live,
+    /// Live, with uses on streams that its free has to look up.
+    Marked,
+    /// Freed on a stream, and on that stream's list.
+    Pending,
 }
 
 #[derive(Debug)]
 pub(super) struct Node {
     pub(super) start: usize,
     pub(super) len: usize,
+    /// The batch of a pending node.
+    pub(super) batch: u64,
     pub(super) region: u32,
     below: u32,
     above: u32,
@@ -52,6 +59,11 @@ impl Node {
     #[inline]
     pub(super) fn range(&self) -> Range<usize> {
         self.start..self.start + self.len
+    }
+
+    /// The stream that it is pending on.
+    pub(super) fn lane(&self) -> Option<usize> {
+        self.links.list().filter(|_| self.state == State::Pending)
     }
 }
 
@@ -78,6 +90,8 @@ pub(super) struct Fit {
 pub(super) struct Placement {
     pub(super) nodes: Slab<Node>,
     bins: [Lists; 2],
+    /// A list for each stream.
+    pending: Lists,
 }
 
 /// The first aligned address in `range` with room for `size` bytes.
@@ -94,6 +108,7 @@ impl Placement {
         let key = self.nodes.insert(Node {
             start: range.start,
             len: range.len(),
+            batch: 0,
             region: region as u32,
             below: NONE,
             above: NONE,
@@ -169,6 +184,59 @@ impl Placement {
         }
         self.list(key);
         key
+    }
+
+    /// Makes a held node pending, merged with its neighbours on the same stream.
+    pub(super) fn park(&mut self, mut key: NodeKey, lane: usize, batch: u64) {
+        let is_alike = |&key: &NodeKey| self.nodes[key].lane() == Some(lane);
+        let (below, above) = (self.below(key).filter(is_alike), self.above(key).filter(is_alike));
+        if let Some(above) = above {
+            self.pending.unlink(&mut self.nodes, above);
+            self.absorb(key, above);
+        }
+        if let Some(below) = below {
+            self.pending.unlink(&mut self.nodes, below);
+            self.absorb(below, key);
+            key = below;
+        }
+        (self.nodes[key].state, self.nodes[key].batch) = (State::Pending, batch);
+        self.pending.push(&mut self.nodes, lane, key);
+    }
+
+    /// Turns the part of a pending node that lies in `range` into a held node.
+    pub(super) fn take_pending(&mut self, mut key: NodeKey, range: &Range<usize>) -> NodeKey {
+        let (whole, lane) = (self.nodes[key].range(), self.nodes[key].lane().unwrap_or(0));
+        self.pending.unlink(&mut self.nodes, key);
+        if range.start > whole.start {
+            let front = key;
+            key = self.split(front, range.start);
+            self.pending.push(&mut self.nodes, lane, front);
+        }
+        if range.end < whole.end {
+            let rest = self.split(key, range.end);
+            self.pending.push(&mut self.nodes, lane, rest);
+        }
+        self.nodes[key].state = State::Held;
+        key
+    }
+
+    /// A stream's pending nodes, newest first.
+    pub(super) fn pending_in(&self, lane: usize) -> impl Iterator<Item = NodeKey> {
+        self.pending.keys(&self.nodes, lane)
+    }
+
+    pub(super) fn pending_bytes(&self) -> usize {
+        let lanes =
+            successors(self.pending.next_occupied(0), |lane| self.pending.next_occupied(lane + 1));
+        lanes.flat_map(|lane| self.pending_in(lane)).map(|key| self.nodes[key].len).sum()
+    }
+
+    pub(super) fn below(&self, key: NodeKey) -> Option<NodeKey> {
+        Some(self.nodes[key].below).filter(|&it| it != NONE).map(|it| it as usize)
+    }
+
+    pub(super) fn above(&self, key: NodeKey) -> Option<NodeKey> {
+        Some(self.nodes[key].above).filter(|&it| it != NONE).map(|it| it as usize)
     }
 
     pub(super) fn holes(&self) -> impl Iterator<Item = (NodeKey, &Node)> {

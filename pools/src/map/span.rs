@@ -10,10 +10,13 @@ use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence};
 
 use parking_lot::Mutex;
 
-/// A state word is `FREE`, or a generation plus one of the other two.
+/// A state word is `FREE`, or a generation plus one of the other three.
 const FREE: u16 = 0;
 const LIVE: u16 = 1;
+/// Freed, but queued work may still use it.
 const PENDING: u16 = 2;
+/// Live, with uses on streams that its free has to look up.
+const MARKED: u16 = 3;
 const NEXT_GENERATION: u16 = 4;
 
 const STATES_PER_LINE: usize = 32;
@@ -78,7 +81,6 @@ pub(crate) struct Chunk {
 pub(crate) enum Fate {
     Free,
     /// Freed on a stream, and not yet safe for others to use.
-    #[expect(dead_code)]
     Pending,
 }
 
@@ -164,7 +166,35 @@ impl Span {
         fate: Fate,
         accept: impl FnOnce(Owner) -> bool,
     ) -> Option<Chunk> {
-        let live = self.live.load(Acquire);
+        let next = if fate == Fate::Free { None } else { Some(PENDING) };
+        self.swap_state(address, LIVE, next, accept)
+    }
+
+    /// Makes the live chunk that starts at `address` pending, and says whether it was marked.
+    pub(crate) fn retire(&'static self, address: usize, pool: usize) -> Option<(Chunk, bool)> {
+        [LIVE, MARKED].into_iter().find_map(|from| {
+            let chunk = self.swap_state(address, from, Some(PENDING), |it| it.pool == pool)?;
+            Some((chunk, from == MARKED))
+        })
+    }
+
+    /// Marks the live chunk that holds `address`, and returns its start.
+    pub(crate) fn mark(&'static self, address: usize, pool: usize) -> Option<usize> {
+        let (base, _) = self.live_chunk_at(address, pool)?;
+        let swap = |from| self.swap_state(base, from, Some(MARKED), |it| it.pool == pool);
+        swap(LIVE).or_else(|| swap(MARKED)).map(|_| base)
+    }
+
+    /// Changes the state of the chunk that starts at `address`. `None` stands for `FREE`.
+    #[inline]
+    fn swap_state(
+        &'static self,
+        address: usize,
+        from: u16,
+        to: Option<u16>,
+        accept: impl FnOnce(Owner) -> bool,
+    ) -> Option<Chunk> {
+        let generation = self.live.load(Acquire) - LIVE;
         let offset = address.wrapping_sub(self.base());
         let product = offset as u128 * self.reciprocal.load(Relaxed) as u128;
         let index = (product >> usize::BITS) as usize;
@@ -172,19 +202,22 @@ impl Span {
         if !accept(self.owner()) || index.wrapping_mul(self.chunk_size()) != offset {
             return None;
         }
-        let next = if fate == Fate::Free { FREE } else { live - LIVE + PENDING };
-        self.state(index)?.compare_exchange(live, next, AcqRel, Relaxed).ok()?;
+        let to = to.map_or(FREE, |to| generation + to);
+        self.state(index)?.compare_exchange(generation + from, to, AcqRel, Relaxed).ok()?;
         Some(Chunk { span: self, index })
     }
 
     /// The start and the size of the live chunk that holds `address`.
+    #[inline]
     pub(crate) fn live_chunk_at(&self, address: usize, pool: usize) -> Option<(usize, usize)> {
         let live = self.live.load(Acquire);
         let (base, size, is_ours) = (self.base(), self.chunk_size(), self.owner().pool == pool);
         let index = address.checked_sub(base)?.checked_div(size)?;
         // Keeps the loads above from moving past the one that vouches for them.
         fence(Acquire);
-        (is_ours && self.state(index)?.load(Acquire) == live).then(|| (base + index * size, size))
+        let state = self.state(index)?.load(Acquire);
+        (is_ours && (state == live || state == live - LIVE + MARKED))
+            .then(|| (base + index * size, size))
     }
 
     #[inline]
@@ -263,7 +296,6 @@ impl Chunk {
     }
 
     /// Marks a pending chunk free.
-    #[expect(dead_code)]
     pub(crate) fn settle(self) {
         self.set(FREE);
     }

@@ -213,19 +213,34 @@ impl Core {
         self.large.as_ref().filter(|_| self.idle_limit.bytes().is_none())
     }
 
+    /// Allocates from a new slab, if the large-block pool has room for one as it is.
+    pub(super) fn take_from_carved_slab(&self, class: &Class) -> Option<usize> {
+        let large = self.slab_source()?;
+        let placed = large.try_alloc(large.slab(class.slab_len, class.slab_align))?;
+        let slab = self.describe_slab(class, placed.address, SlabMemory::LargeBlock(placed.node));
+        self.take_chunk(class, Some(slab.ok()?), true)
+    }
+
     fn new_slab(&self, class: &Class, is_pressed: bool) -> Result<SlabRecord, Refusal> {
-        let (address, memory) = match self.slab_source() {
+        match self.slab_source() {
             Some(large) => {
-                let request = large.slab(class.slab_len, class.slab_align);
                 let placed =
-                    large.try_alloc(request).map_or_else(|| large.grow(request, is_pressed), Ok)?;
-                (placed.address, SlabMemory::LargeBlock(placed.node))
+                    large.grow(large.slab(class.slab_len, class.slab_align), is_pressed)?;
+                self.describe_slab(class, placed.address, SlabMemory::LargeBlock(placed.node))
             }
             None => {
                 let extent = self.source.alloc(class.slab_len, class.slab_align)?;
-                (extent.address, SlabMemory::Provider(extent))
+                self.describe_slab(class, extent.address, SlabMemory::Provider(extent))
             }
-        };
+        }
+    }
+
+    fn describe_slab(
+        &self,
+        class: &Class,
+        address: usize,
+        memory: SlabMemory,
+    ) -> Result<SlabRecord, Refusal> {
         let role = Role::Slab(class.number);
         match map::register(self.owner, role, address, class.size, class.chunks_per_slab) {
             Ok(span) => Ok(SlabRecord::new(class, span, memory)),
@@ -246,7 +261,7 @@ impl Core {
     fn release_memory(&self, memory: SlabMemory) {
         match (memory, &self.large) {
             (SlabMemory::Provider(extent), _) => self.source.give_back(Holding::Extent(extent)),
-            (SlabMemory::LargeBlock(node), Some(large)) => large.free_slab(node),
+            (SlabMemory::LargeBlock(node), Some(large)) => large.free_held(node),
             (SlabMemory::LargeBlock(_), None) => {}
         }
     }

@@ -61,6 +61,8 @@ impl Core {
         };
         // A call in the second period would have ended the first, so nothing happened in it.
         let is_all_stale = periods > 1;
+        // A lost device shows at the next allocation that needs it.
+        let _ = self.collect(false);
         self.drain_caches();
         match self.slab_source() {
             Some(_) => self.evict_slabs(|slabs| is_all_stale || !slabs.emptied_recently),

@@ -24,8 +24,7 @@ impl Core {
     /// Frees a claimed block. If the provider refuses, the block is live again.
     pub(super) fn free_direct(&self, chunk: Chunk) -> Result<(), ProviderError> {
         let size = chunk.size();
-        let (span, extent) = self.direct.lock().remove(chunk.span.record());
-        map::unregister(span);
+        let extent = self.untrack_direct(chunk);
         if !self.source.may_give_back() {
             self.source.owe(Holding::Extent(extent));
         } else if let Err(error) = self.source.free(&extent) {
@@ -34,6 +33,17 @@ impl Core {
         }
         self.note_freed(size);
         Ok(())
+    }
+
+    /// Gives back a block whose free was accepted earlier.
+    pub(super) fn release_direct(&self, chunk: Chunk) {
+        self.source.give_back(Holding::Extent(self.untrack_direct(chunk)));
+    }
+
+    fn untrack_direct(&self, chunk: Chunk) -> Extent {
+        let (span, extent) = self.direct.lock().remove(chunk.span.record());
+        map::unregister(span);
+        extent
     }
 
     fn track_direct(&self, extent: Extent, size: usize) -> Result<usize, ProviderError> {

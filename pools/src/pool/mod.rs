@@ -1,6 +1,6 @@
 //! The pool: its public face, and the parts that it is made of.
 //!
-//! Locks are taken in this order: thread caches, one class, the large-block pool's books, the
+//! Locks are taken in this order: a stream's lanes, thread caches, one class, the large-block pool's books, the
 //! pointer map. None of them is held across a provider call.
 
 mod chunks;
@@ -8,6 +8,8 @@ mod decay;
 mod direct;
 mod fixed;
 mod options;
+mod ordered;
+mod pending;
 mod recovery;
 mod report;
 mod scope;
@@ -20,6 +22,7 @@ use slab::Slab;
 use usmpool_providers::{MemoryProvider, ProviderError, ProviderInfo};
 
 pub use options::{OutOfMemoryHandler, PoolOptions};
+pub use ordered::UseExtent;
 pub use scope::{PoolId, Scope};
 
 use crate::cache::{PerThread, ThreadCache};
@@ -28,8 +31,10 @@ use crate::error::Refusal;
 use crate::large::LargePool;
 use crate::map::{self, Fate, Owner, Role, Span};
 use crate::source::{Extent, Source};
-use crate::{IdleLimit, PoolError, PoolGroup, PoolParams, PoolStats};
+use crate::{IdleLimit, PoolError, PoolGroup, PoolParams, PoolStats, Stream};
 use decay::Decay;
+use ordered::After;
+use pending::Pending;
 use report::Usage;
 
 /// A live block.
@@ -44,8 +49,8 @@ pub struct Block {
 /// A pool of one provider's memory, for any number of threads. It never touches that memory.
 ///
 /// By its [`PoolParams`], it is a disjoint size-class pool, the same in front of a coalescing
-/// large-block pool, or a pass-through. Dropping it returns everything to the provider, live blocks
-/// included.
+/// large-block pool, or a pass-through. Dropping it waits for the work that its pending blocks
+/// were freed behind, and returns everything to the provider, live blocks included.
 ///
 /// ```
 /// use usmpool_pools::{Pool, PoolError, PoolParams};
@@ -70,6 +75,7 @@ pub(crate) struct Core {
     large: Option<LargePool>,
     /// Blocks straight from the provider.
     direct: Mutex<Slab<(&'static Span, Extent)>>,
+    pending: Pending,
     source: Arc<Source>,
     owner: Owner,
     tag: usize,
@@ -89,10 +95,18 @@ impl Pool {
     ) -> Result<Self, PoolError> {
         let options = options.into();
         options.validate(provider.info())?;
-        let PoolOptions { params, idle_limit, limits, group, scope, tag, on_out_of_memory } =
-            options;
+        let PoolOptions {
+            params,
+            idle_limit,
+            limits,
+            group,
+            scope,
+            tag,
+            captures,
+            on_out_of_memory,
+        } = options;
         let groups = limits.iter().map(|limit| limit.pools.clone()).chain(group).collect();
-        let source = Arc::new(Source::new(provider, limits));
+        let source = Arc::new(Source::new(provider, limits, captures));
         let core = Arc::new_cyclic(|core: &Weak<Core>| {
             let owner = Owner { pool: core.as_ptr().expose_provenance(), scope: scope.path };
             let large = || LargePool::new(source.clone(), idle_limit.clone(), owner, &params);
@@ -101,6 +115,7 @@ impl Pool {
                 classes: Classes::new(&params, &source.info),
                 large: (params.large_blocks && params.max_poolable_size > 0).then(large),
                 direct: Mutex::default(),
+                pending: Pending::default(),
                 source,
                 owner,
                 tag,
@@ -235,16 +250,38 @@ impl Core {
         if let Some(address) = self.alloc_held(size, align) {
             return Ok(address);
         }
-        self.recover(size, |is_pressed| self.alloc_growing(size, align, is_pressed))
+        self.alloc_missed(size, align, None)
+    }
+
+    /// Serves a request that the free memory cannot: from pending blocks, else by growing.
+    #[cold]
+    fn alloc_missed(
+        &self,
+        size: usize,
+        align: usize,
+        stream: Option<&Stream>,
+    ) -> Result<usize, PoolError> {
+        self.recover(size, |is_pressed| {
+            if self.collect(is_pressed)? {
+                let behind_wait = |stream| self.alloc_behind_wait(stream, size, align);
+                if let Some(address) = self.alloc_held(size, align) {
+                    return Ok(address);
+                } else if let Some(address) = stream.map(behind_wait).transpose()?.flatten() {
+                    return Ok(address);
+                }
+            }
+            self.alloc_growing(size, align, is_pressed)
+        })
     }
 
     /// Serves a valid request from what the pool holds.
     #[inline]
     fn alloc_held(&self, size: usize, align: usize) -> Option<usize> {
         match self.classes.for_request(size, align) {
-            Some(class) => {
-                self.take_cached_chunk(class).or_else(|| self.take_chunk(class, None, false))
-            }
+            Some(class) => self
+                .take_cached_chunk(class)
+                .or_else(|| self.take_chunk(class, None, false))
+                .or_else(|| self.take_from_carved_slab(class)),
             None => {
                 let large = self.large_for(size)?;
                 Some(self.note_placed(large.try_alloc(large.block(size, align))?))
@@ -280,9 +317,15 @@ impl Core {
     fn free_in(&self, span: &'static Span, address: usize) -> Result<(), PoolError> {
         if let (Role::Region, Some(large)) = (span.role(), &self.large) {
             self.tick();
-            return large.free(span, address).map(|len| self.note_freed(len));
+            if let Some(len) = large.free(span, address)? {
+                self.note_freed(len);
+                return Ok(());
+            }
+        } else if let Some(chunk) = span.claim(address, Fate::Free, |it| it.pool == self.owner.pool)
+        {
+            return self.free_claimed(chunk);
         }
-        self.free_claimed(self.claim(span, address, Fate::Free)?)
+        self.free_after(span, address, After::Nothing)
     }
 
     #[inline]
@@ -291,19 +334,13 @@ impl Core {
         found.map(|(span, _)| span).ok_or_else(|| not_ours(address))
     }
 
-    fn claim(
-        &self,
-        span: &'static Span,
-        address: usize,
-        fate: Fate,
-    ) -> Result<map::Chunk, PoolError> {
-        let pool = self.owner.pool;
-        span.claim(address, fate, |owner| owner.pool == pool).ok_or_else(|| {
-            match span.live_chunk_at(address, pool) {
-                Some((base, _)) if base != address => PoolError::InteriorPointer { address, base },
-                _ => PoolError::DoubleFree(address),
-            }
-        })
+    /// Why no chunk of `span` could be claimed at `address`.
+    #[cold]
+    fn bad_free(&self, span: &Span, address: usize) -> PoolError {
+        match span.live_chunk_at(address, self.owner.pool) {
+            Some((base, _)) if base != address => PoolError::InteriorPointer { address, base },
+            _ => PoolError::DoubleFree(address),
+        }
     }
 
     /// Finishes a free that has won its chunk, and found no room in the thread's cache.
@@ -328,11 +365,12 @@ fn not_ours(address: usize) -> PoolError {
 
 impl Drop for Core {
     fn drop(&mut self) {
+        let gates = self.abandon_pending();
         self.abandon_slabs();
         self.abandon_direct();
         if let Some(large) = &mut self.large {
             large.abandon();
         }
-        self.source.close();
+        self.source.close(gates);
     }
 }

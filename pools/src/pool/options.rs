@@ -7,7 +7,7 @@ use usmpool_providers::ProviderInfo;
 
 use super::Scope;
 use crate::class::MAX_SIZE;
-use crate::{IdleLimit, Limit, OutOfMemory, PoolError, PoolGroup, PoolParams};
+use crate::{Captures, IdleLimit, Limit, OutOfMemory, PoolError, PoolGroup, PoolParams};
 
 /// The last step before an allocation fails. It runs on the allocating thread with no lock held,
 /// may free memory, and returns whether the pool should try again.
@@ -22,6 +22,7 @@ pub struct PoolOptions {
     pub(super) group: Option<PoolGroup>,
     pub(super) scope: Scope,
     pub(super) tag: usize,
+    pub(super) captures: Captures,
     pub(super) on_out_of_memory: Option<OutOfMemoryHandler>,
 }
 
@@ -35,6 +36,7 @@ impl PoolOptions {
             group: None,
             scope: Scope::default(),
             tag: 0,
+            captures: Captures::default(),
             on_out_of_memory: None,
         }
     }
@@ -70,6 +72,12 @@ impl PoolOptions {
     #[must_use]
     pub fn tag(self, tag: usize) -> Self {
         Self { tag, ..self }
+    }
+
+    /// Tells the pool of the graph captures on the streams that share `captures`.
+    #[must_use]
+    pub fn captures(self, captures: Captures) -> Self {
+        Self { captures, ..self }
     }
 
     /// Sets the last step before an allocation fails.

@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use usmpool_providers::{ErrorKind, ProviderError};
 
@@ -28,6 +29,9 @@ impl Core {
                     outcome = attempt(true);
                 }
             }
+            if outcome.as_ref().is_err_and(Refusal::is_exhaustion) {
+                outcome = self.wait_for_pending(outcome, || attempt(true));
+            }
             let failure = match outcome {
                 Ok(value) => return Ok(value),
                 Err(Refusal::Limit) => self.out_of_memory(requested, None, retries),
@@ -46,6 +50,42 @@ impl Core {
         }
     }
 
+    /// Tries again each time that some pending work ends, here or in a sibling. Polling keeps one
+    /// stalled stream from holding up what the others free.
+    fn wait_for_pending<T>(
+        &self,
+        mut outcome: Result<T, Refusal>,
+        attempt: impl Fn() -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        const PAUSE: Duration = Duration::from_micros(50);
+        if !self.source.may_give_back() {
+            return outcome;
+        }
+        let mut gates = self.closed_gates();
+        gates.extend(self.siblings().iter().flat_map(|pool| pool.closed_gates()));
+        // A stream that is being captured gives no event, and would never be seen to finish.
+        let mut events: Vec<_> =
+            gates.iter().filter_map(|it| it.event().transpose()).collect::<Result<_, _>>()?;
+        while !events.is_empty() && outcome.as_ref().is_err_and(Refusal::is_exhaustion) {
+            if let [only] = &events[..] {
+                only.synchronize()?;
+            }
+            let mut unfinished = Vec::new();
+            for event in &events {
+                unfinished.extend((!event.is_complete()?).then(|| event.clone()));
+            }
+            if unfinished.len() == events.len() {
+                std::thread::sleep(PAUSE);
+            } else {
+                self.trim_self();
+                self.trim_siblings();
+                outcome = attempt();
+            }
+            events = unfinished;
+        }
+        outcome
+    }
+
     fn release_all_slabs(&self) {
         self.drain_caches();
         self.evict_slabs(|_| true);
@@ -57,21 +97,26 @@ impl Core {
     }
 
     fn trim_siblings(&self) {
+        self.siblings().iter().for_each(|pool| pool.trim_self());
+    }
+
+    fn siblings(&self) -> Vec<Arc<Self>> {
         let mut pools: Vec<_> = self.groups.iter().flat_map(PoolGroup::members).collect();
+        pools.retain(|pool| !std::ptr::eq(&**pool, self));
         pools.sort_unstable_by_key(Arc::as_ptr);
         pools.dedup_by_key(|pool| Arc::as_ptr(pool));
-        pools.iter().filter(|pool| !std::ptr::eq(&***pool, self)).for_each(|pool| pool.trim_self());
+        pools
     }
 
     pub(super) fn trim(&self, keep: usize) -> Result<(), ProviderError> {
+        let mut outcome = self.collect(true).map(drop);
         self.drain_caches();
-        let mut outcome = Ok(());
         if self.slab_source().is_some() {
             // One empty slab can keep a whole granule, and a new one costs no provider call.
             self.evict_slabs(|_| true);
         }
         if let Some(large) = &self.large {
-            outcome = large.trim(keep.saturating_sub(self.idle_slab_bytes()));
+            outcome = outcome.and(large.trim(keep.saturating_sub(self.idle_slab_bytes())));
         }
         self.evict_slabs_above(keep, |_| true);
         outcome.and(self.source.settle())

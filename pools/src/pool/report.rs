@@ -2,10 +2,12 @@
 
 #![forbid(unsafe_code)]
 
+use std::collections::BTreeMap;
 use std::sync::atomic::AtomicIsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Core;
+use super::pending::Retired;
 use crate::cache::{Tally, ThreadCache};
 use crate::class::Class;
 use crate::large::{LargePool, Placed};
@@ -59,6 +61,14 @@ impl Core {
 
     pub(super) fn stats(&self) -> PoolStats {
         let mut stats = PoolStats { metadata: size_of::<Self>(), ..PoolStats::default() };
+        // Pending chunks by class number.
+        let mut pending = BTreeMap::<usize, usize>::new();
+        self.for_each_pending(|block| {
+            stats.pending += block.size();
+            if let Retired::Chunk(chunk) = block {
+                *pending.entry(chunk.span.class()).or_default() += 1;
+            }
+        });
         self.caches.with_all(|caches| {
             // Those that only freed go first, so that the sum never overshoots on its way.
             caches.sort_unstable_by_key(|cache| cache.tally.net);
@@ -66,13 +76,18 @@ impl Core {
                 self.usage.add(std::mem::take(&mut cache.tally));
                 stats.metadata += cache.heap_bytes();
             }
-            self.classes.iter().for_each(|class| add_class(&mut stats, class, caches));
+            for class in self.classes.iter() {
+                let pending = pending.remove(&(class.number as usize)).unwrap_or(0);
+                add_class(&mut stats, class, caches, pending);
+            }
         });
         stats.classes.sort_unstable_by_key(|class| (class.size, class.slab_alignment));
 
         let large = self.large.as_ref().map(LargePool::totals).unwrap_or_default();
         let direct = self.direct.lock();
-        stats.live_blocks += large.live_blocks + direct.len();
+        stats.live_blocks +=
+            large.live_blocks + direct.len().saturating_sub(pending.values().sum());
+        stats.pending += large.pending;
         stats.idle += large.idle;
         stats.metadata += large.heap_bytes
             + direct.capacity() * size_of::<(&Span, Extent)>()
@@ -87,7 +102,7 @@ impl Core {
     }
 }
 
-fn add_class(stats: &mut PoolStats, class: &Class, caches: &[&mut ThreadCache]) {
+fn add_class(stats: &mut PoolStats, class: &Class, caches: &[&mut ThreadCache], pending: usize) {
     let magazines = || caches.iter().filter_map(|cache| cache.magazines.get(class.number as usize));
     let slabs = class.slabs.lock();
     let cached: usize = magazines().map(|magazine| magazine.len()).sum();
@@ -95,7 +110,7 @@ fn add_class(stats: &mut PoolStats, class: &Class, caches: &[&mut ThreadCache]) 
         size: class.size,
         slab_alignment: class.slab_align,
         allocations: slabs.allocations + magazines().map(|it| it.allocations).sum::<u64>(),
-        live: slabs.out.saturating_sub(cached),
+        live: slabs.out.saturating_sub(cached + pending),
         cached,
         slabs: slabs.count(),
         empty_slabs: slabs.empty,

@@ -4,9 +4,9 @@ use std::ptr;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Core, not_ours};
-use crate::PoolError;
+use super::{After, Core, not_ours};
 use crate::map::{self, Fate, Owner, Span};
+use crate::{Event, PoolError, Stream};
 
 /// Tells a live pool from the other live pools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -74,12 +74,55 @@ impl Scope {
         if core.caches.push(chunk) { Ok(()) } else { core.free_claimed(chunk) }
     }
 
+    /// Frees a block after the work queued on `stream` so far, and after its
+    /// [recorded uses](crate::Pool::record_use). It makes no driver call.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free), except that that work may still use the block. A block from
+    /// [`alloc_on`](crate::Pool::alloc_on) counts as used by its stream up to the allocation.
+    #[inline]
+    pub unsafe fn free_on(self, stream: &Stream, address: usize) -> Result<(), PoolError> {
+        let claim =
+            |span: &'static Span| span.claim(address, Fate::Pending, |owner| self.has(owner));
+        if let Some(chunk) = map::probe(address).and_then(claim) {
+            // SAFETY: the block was live and the caller's, so its pool is alive.
+            unsafe { core_of(chunk.span.owner()) }.free_claimed_on(chunk, stream);
+            return Ok(());
+        }
+        // SAFETY: the caller's promise is the same.
+        let (core, span) = unsafe { self.find(address) }?;
+        core.free_after(span, address, After::Stream(stream))
+    }
+
+    /// Frees a block after `event`, and after its [recorded uses](crate::Pool::record_use). It makes
+    /// no driver call.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free_on`](Self::free_on), with the work before the event.
+    pub unsafe fn free_after(self, event: &Event, address: usize) -> Result<(), PoolError> {
+        // SAFETY: the caller's promise is the same.
+        let (core, span) = unsafe { self.find(address) }?;
+        core.free_after(span, address, After::Event(event))
+    }
+
     #[inline(never)]
     unsafe fn free_slow(self, address: usize) -> Result<(), PoolError> {
+        // SAFETY: the caller's promise is the same.
+        let (core, span) = unsafe { self.find(address) }?;
+        core.free_in(span, address)
+    }
+
+    /// # Safety
+    ///
+    /// The pool that holds `address` is not dropped while the result is used.
+    #[inline]
+    unsafe fn find<'a>(self, address: usize) -> Result<(&'a Core, &'static Span), PoolError> {
         let found = map::find(address, |owner| self.has(owner));
         let (span, owner) = found.ok_or_else(|| not_ours(address))?;
         // SAFETY: a pool removes its spans when it is dropped, which is not happening now.
-        unsafe { core_of(owner) }.free_in(span, address)
+        Ok((unsafe { core_of(owner) }, span))
     }
 
     #[inline]

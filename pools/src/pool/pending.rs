@@ -1,0 +1,278 @@
+//! Freed blocks that queued work may still use, and their return once it has finished.
+
+#![forbid(unsafe_code)]
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+
+use parking_lot::Mutex;
+use slab::Slab;
+use usmpool_providers::ProviderError;
+
+use super::Core;
+use crate::large::Placed;
+use crate::map::Chunk;
+use crate::stream::{Gate, Graph, Timeline};
+
+/// One collection stops polling after this many gated blocks that are not ready.
+const POLL_BUDGET: usize = 32;
+
+/// A block that is neither live nor free.
+#[derive(Clone, Copy)]
+pub(super) enum Retired {
+    Chunk(Chunk),
+    Large(Placed),
+}
+
+impl Retired {
+    pub(super) fn size(self) -> usize {
+        match self {
+            Self::Chunk(chunk) => chunk.size(),
+            Self::Large(block) => block.len,
+        }
+    }
+}
+
+/// All that has to end before a block's memory is reused.
+#[derive(Default)]
+pub(super) struct Holds {
+    pub(super) gates: Vec<Gate>,
+    pub(super) graphs: Vec<Arc<Graph>>,
+}
+
+/// The recorded uses of a live block.
+#[derive(Default)]
+pub(super) struct Uses {
+    /// Each stream, with the batch of the last use, or `None` if it may use the block until the free.
+    pub(super) streams: Vec<(Arc<Timeline>, Option<u64>)>,
+    pub(super) graphs: Vec<Arc<Graph>>,
+}
+
+type GraphBlocks = (Arc<Graph>, Vec<(Retired, Holds)>);
+
+/// Its locks come after a stream's lanes, and before the large-block pool's books.
+#[derive(Default)]
+pub(super) struct Pending {
+    /// Whether a block has ever been pending.
+    is_used: AtomicBool,
+    /// The streams that have a lane for this pool. Blocks that wait for one stream are there.
+    streams: Mutex<Slab<Arc<Timeline>>>,
+    /// Blocks that wait for an event, or for several streams.
+    pub(super) gated: Mutex<VecDeque<(Retired, Vec<Gate>)>>,
+    /// Blocks that a graph may still use, by the first such graph.
+    in_graphs: Mutex<Vec<GraphBlocks>>,
+    /// By the block's address. A block is marked exactly while it is in here.
+    pub(super) uses: Mutex<HashMap<usize, Uses>>,
+}
+
+impl Pending {
+    pub(super) fn streams(&self) -> Vec<Arc<Timeline>> {
+        self.streams.lock().iter().map(|(_, timeline)| timeline.clone()).collect()
+    }
+
+    pub(super) fn register(&self, timeline: &Arc<Timeline>) -> usize {
+        self.is_used.store(true, Relaxed);
+        self.streams.lock().insert(timeline.clone())
+    }
+}
+
+impl Core {
+    /// Keeps a block until its holds have ended.
+    pub(super) fn park(&self, block: Retired, mut holds: Holds) {
+        holds.gates.retain(|gate| !gate.is_known_open());
+        holds.graphs.retain(|graph| !graph.is_released());
+        self.pending.is_used.store(true, Relaxed);
+        if let Some(graph) = holds.graphs.pop() {
+            let mut graphs = self.pending.in_graphs.lock();
+            match graphs.iter_mut().find(|(known, _)| Arc::ptr_eq(known, &graph)) {
+                Some((_, blocks)) => blocks.push((block, holds)),
+                None => graphs.push((graph, vec![(block, holds)])),
+            }
+            return;
+        }
+        match &holds.gates[..] {
+            [] => self.release_retired(block),
+            [Gate::Batch(timeline, _)] => self.park_on(timeline, block),
+            _ => self.pending.gated.lock().push_back((block, holds.gates)),
+        }
+    }
+
+    /// Puts a block in the current batch of a stream.
+    pub(super) fn park_on(&self, timeline: &Arc<Timeline>, block: Retired) {
+        let mut lanes = timeline.lanes.lock();
+        let batch = lanes.batch;
+        let lane = lanes.open(self.owner.pool, || self.pending.register(timeline));
+        lane.newest = batch;
+        match (block, &self.large) {
+            (Retired::Chunk(chunk), _) => lane.push(chunk, batch),
+            (Retired::Large(block), Some(large)) => large.park(block.node, lane.key, batch),
+            (Retired::Large(_), None) => {}
+        }
+    }
+
+    fn release_retired(&self, block: Retired) {
+        match (block, &self.large) {
+            (Retired::Chunk(chunk), _) => self.release_chunks(&[chunk]),
+            (Retired::Large(block), Some(large)) => large.free_held(block.node),
+            (Retired::Large(_), None) => {}
+        }
+    }
+
+    /// Frees pending chunks, past the thread caches.
+    fn release_chunks(&self, chunks: &[Chunk]) {
+        let mut surplus = Vec::new();
+        for run in chunks.chunk_by(|a, b| a.span.class() == b.span.class()) {
+            run.iter().for_each(|chunk| chunk.settle());
+            match self.classes.by_number(run[0].span.class()) {
+                Some(class) => class.slabs.lock().put(class, run, &self.idle_limit, &mut surplus),
+                None => run.iter().for_each(|&chunk| self.release_direct(chunk)),
+            }
+        }
+        self.release_slabs(surplus);
+    }
+
+    /// Frees the pending blocks whose work has finished, and returns whether any could have been
+    /// pending. It polls the driver where that is allowed, and goes on after an error.
+    pub(super) fn collect(&self, is_thorough: bool) -> Result<bool, ProviderError> {
+        if !self.pending.is_used.load(Relaxed) {
+            return Ok(false);
+        }
+        let released: Vec<_> = self
+            .pending
+            .in_graphs
+            .lock()
+            .extract_if(.., |(graph, _)| graph.is_released())
+            .collect();
+        for (block, holds) in released.into_iter().flat_map(|(_, blocks)| blocks) {
+            self.park(block, holds);
+        }
+        let mut outcome = self.collect_gated(if is_thorough { usize::MAX } else { POLL_BUDGET });
+        for timeline in self.pending.streams() {
+            outcome = outcome.and(self.collect_lane(&timeline));
+        }
+        outcome.map(|()| true)
+    }
+
+    fn collect_lane(&self, timeline: &Arc<Timeline>) -> Result<(), ProviderError> {
+        let outcome = match self.newest_pending(timeline) {
+            Some(newest) if self.source.may_give_back() => timeline.poll(newest).map(drop),
+            _ => Ok(()),
+        };
+        let completed = timeline.completed();
+        let mut lanes = timeline.lanes.lock();
+        let Some(lane) = lanes.of(self.owner.pool) else { return outcome };
+        let (key, chunks) = (lane.key, lane.take_completed(completed));
+        if let Some(large) = &self.large {
+            large.free_completed(key, completed);
+        }
+        // Closing a drained lane keeps streams that come and go from piling up.
+        if lane.newest <= completed {
+            lanes.close(self.owner.pool);
+            self.pending.streams.lock().remove(key);
+        }
+        drop(lanes);
+        self.release_chunks(&chunks);
+        self.large.iter().for_each(|large| large.obey_idle_limit());
+        outcome
+    }
+
+    /// The batch of a stream's latest free, or `None` if nothing is pending on it.
+    fn newest_pending(&self, timeline: &Timeline) -> Option<u64> {
+        let mut lanes = timeline.lanes.lock();
+        let lane = lanes.of(self.owner.pool)?;
+        let has_large = self.large.as_ref().is_some_and(|large| large.has_pending(lane.key));
+        if !has_large && lane.chunks.values().all(VecDeque::is_empty) {
+            // All of it was reused, so there is nothing to wait for.
+            lane.newest = 0;
+            return None;
+        }
+        Some(lane.newest)
+    }
+
+    fn collect_gated(&self, mut budget: usize) -> Result<(), ProviderError> {
+        let may_poll = self.source.may_give_back();
+        let (count, mut outcome) = (self.pending.gated.lock().len(), Ok(()));
+        for _ in 0..count {
+            let Some((block, mut gates)) = self.pending.gated.lock().pop_front() else { break };
+            gates.retain(|gate| {
+                let polled = if may_poll { gate.poll() } else { Ok(gate.is_known_open()) };
+                !polled.unwrap_or_else(|error| {
+                    outcome = outcome.clone().and(Err(error));
+                    false
+                })
+            });
+            budget -= usize::from(!gates.is_empty());
+            self.park(block, Holds { gates, graphs: Vec::new() });
+            if budget == 0 {
+                break;
+            }
+        }
+        outcome
+    }
+
+    /// What the pending blocks wait for, graphs aside.
+    pub(super) fn closed_gates(&self) -> Vec<Gate> {
+        let lane = |timeline: Arc<Timeline>| {
+            self.newest_pending(&timeline).map(|newest| Gate::Batch(timeline.clone(), newest))
+        };
+        let mut gates: Vec<_> = self.pending.streams().into_iter().filter_map(lane).collect();
+        gates.extend(self.pending.gated.lock().iter().flat_map(|(_, gates)| gates.clone()));
+        gates
+    }
+
+    /// Every pending block that is not in the large-block pool's lists.
+    pub(super) fn for_each_pending(&self, mut visit: impl FnMut(Retired)) {
+        for timeline in self.pending.streams() {
+            let mut lanes = timeline.lanes.lock();
+            let queues = lanes.of(self.owner.pool).into_iter().flat_map(|it| it.chunks.values());
+            queues.flatten().for_each(|(chunk, _)| visit(Retired::Chunk(*chunk)));
+        }
+        self.pending.gated.lock().iter().for_each(|(block, _)| visit(*block));
+        let graphs = self.pending.in_graphs.lock();
+        graphs.iter().flat_map(|(_, blocks)| blocks).for_each(|(block, _)| visit(*block));
+    }
+
+    /// Forgets every pending block, for a pool that is being dropped. Returns what has to end before
+    /// its memory goes, the recorded uses of live blocks included.
+    pub(super) fn abandon_pending(&mut self) -> Vec<Gate> {
+        let mut gates = self.closed_gates();
+        let pending = std::mem::take(&mut self.pending);
+        pending.streams().iter().for_each(|it| it.lanes.lock().close(self.owner.pool));
+        let in_graphs = pending.in_graphs.into_inner().into_iter().flat_map(|(_, blocks)| blocks);
+        let in_use = pending.uses.into_inner().into_values().map(Uses::into_holds);
+        gates.extend(in_graphs.map(|(_, holds)| holds).chain(in_use).flat_map(|holds| holds.gates));
+        gates
+    }
+}
+
+impl Uses {
+    /// What a free of the block has to wait for, as of now.
+    pub(super) fn into_holds(self) -> Holds {
+        let gate = |(timeline, batch): (Arc<Timeline>, Option<u64>)| {
+            let batch = batch.unwrap_or_else(|| timeline.batch());
+            Gate::Batch(timeline, batch)
+        };
+        Holds { gates: self.streams.into_iter().map(gate).collect(), graphs: self.graphs }
+    }
+
+    /// Notes a use on a stream: up to `batch`, or with `None` until the free.
+    pub(super) fn add(
+        &mut self,
+        timeline: &Arc<Timeline>,
+        batch: Option<u64>,
+        graph: Option<Arc<Graph>>,
+    ) {
+        // A long-lived block would otherwise keep every stream and graph that it ever met.
+        self.streams.retain(|(known, last)| known.completed() < last.unwrap_or(u64::MAX));
+        self.graphs.retain(|known| {
+            !known.is_released() && graph.as_ref().is_none_or(|it| !Arc::ptr_eq(known, it))
+        });
+        self.graphs.extend(graph);
+        match self.streams.iter_mut().find(|(known, _)| Arc::ptr_eq(known, timeline)) {
+            Some((_, last)) => *last = last.zip(batch).map(|(last, batch)| last.max(batch)),
+            None => self.streams.push((timeline.clone(), batch)),
+        }
+    }
+}

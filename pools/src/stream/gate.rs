@@ -1,0 +1,56 @@
+//! Something that a freed block has to wait for.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use usmpool_providers::ProviderError;
+
+use super::{Event, Stream, Timeline};
+
+#[derive(Clone)]
+pub(crate) enum Gate {
+    /// A stream's work up to the end of this batch.
+    Batch(Arc<Timeline>, u64),
+    Event(Event),
+}
+
+impl Gate {
+    /// Whether it is known to be open, without asking the driver.
+    pub(crate) fn is_known_open(&self) -> bool {
+        matches!(self, Self::Batch(timeline, batch) if timeline.completed() >= *batch)
+    }
+
+    /// Asks the driver whether it is open.
+    pub(crate) fn poll(&self) -> Result<bool, ProviderError> {
+        match self {
+            Self::Batch(timeline, batch) => timeline.poll(*batch),
+            Self::Event(event) => event.is_complete(),
+        }
+    }
+
+    /// Blocks until it is open, unless its stream is being captured.
+    pub(crate) fn synchronize(&self) -> Result<(), ProviderError> {
+        self.event()?.map_or(Ok(()), |event| event.synchronize())
+    }
+
+    /// An event that opens it, or `None` while its stream is being captured.
+    pub(crate) fn event(&self) -> Result<Option<Event>, ProviderError> {
+        match self {
+            Self::Batch(timeline, batch) => timeline.event(*batch),
+            Self::Event(event) => Ok(Some(event.clone())),
+        }
+    }
+
+    /// Makes the later work of `stream` wait for it. Returns whether that was possible.
+    pub(crate) fn hold_back(&self, stream: &Stream) -> Result<bool, ProviderError> {
+        let is_implied = |timeline: &Arc<Timeline>| {
+            timeline.is_in_order && Arc::ptr_eq(timeline, stream.timeline())
+        };
+        if self.is_known_open() || matches!(self, Self::Batch(timeline, _) if is_implied(timeline))
+        {
+            return Ok(true);
+        }
+        self.event()?.map_or(Ok(false), |event| stream.wait(&event).map(|()| true))
+    }
+}

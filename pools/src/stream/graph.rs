@@ -1,0 +1,82 @@
+//! Graph capture: a graph replays addresses, so its blocks must stay what they were.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::{AtomicBool, AtomicUsize};
+
+use usmpool_providers::{ErrorKind, NoDriverCalls, ProviderError};
+
+use super::Stream;
+
+/// Counts the graph captures under way among the streams and pools that share it. During one, those
+/// pools only grow: they give nothing back, move nothing and poll no event.
+#[derive(Clone, Debug, Default)]
+pub struct Captures(Arc<AtomicUsize>);
+
+impl Captures {
+    /// Whether the driver may be called for more than an allocation, on this thread, now.
+    #[inline]
+    pub(crate) fn allow_driver_calls(&self) -> bool {
+        !NoDriverCalls::is_active() && self.0.load(Acquire) == 0
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Graph {
+    is_released: AtomicBool,
+}
+
+impl Graph {
+    pub(crate) fn is_released(&self) -> bool {
+        self.is_released.load(Acquire)
+    }
+}
+
+/// Keeps the blocks of a graph out of reuse.
+///
+/// Begin it before the driver's capture, and call [`end_capture`](Self::end_capture) after. A block
+/// that is allocated, freed or used on one of its streams in between can be freed at any time, but
+/// nothing else gets its memory until the scope is dropped. Drop it when the graph's last launch
+/// has finished.
+#[derive(Debug)]
+pub struct GraphScope {
+    graph: Arc<Graph>,
+    capturing: Vec<Stream>,
+}
+
+impl GraphScope {
+    /// Begins a scope on the stream to be captured, and on any that will join its capture.
+    pub fn begin<'a>(streams: impl IntoIterator<Item = &'a Stream>) -> Result<Self, ProviderError> {
+        let mut scope = Self { graph: Arc::default(), capturing: Vec::new() };
+        for stream in streams {
+            let mut lanes = stream.timeline().lanes.lock();
+            if lanes.graph.is_none() {
+                lanes.graph = Some(scope.graph.clone());
+                stream.timeline().captures.0.fetch_add(1, AcqRel);
+                scope.capturing.push(stream.clone());
+            } else if !scope.capturing.contains(stream) {
+                let why = "the stream is already in a graph scope that is capturing";
+                return Err(ProviderError::new(ErrorKind::InvalidArgument, why));
+            }
+        }
+        Ok(scope)
+    }
+
+    /// Says that the driver's capture has ended. The streams and the pools work as usual again.
+    pub fn end_capture(&mut self) {
+        for stream in &self.capturing {
+            stream.timeline().lanes.lock().graph = None;
+            stream.timeline().captures.0.fetch_sub(1, AcqRel);
+        }
+        self.capturing.clear();
+    }
+}
+
+impl Drop for GraphScope {
+    fn drop(&mut self) {
+        self.end_capture();
+        self.graph.is_released.store(true, Release);
+    }
+}
