@@ -1,5 +1,6 @@
 //! Pools that compete for the same memory.
 
+use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -9,7 +10,7 @@ use crate::pool::Core;
 /// Pools on one device. One that runs out of memory makes the others give back their idle memory
 /// before it fails. Clones are the same group.
 #[derive(Clone, Debug, Default)]
-pub struct PoolGroup(Arc<Mutex<Vec<Weak<Core>>>>);
+pub struct PoolGroup(Arc<Mutex<BTreeMap<usize, Weak<Core>>>>);
 
 impl PoolGroup {
     /// An empty group.
@@ -18,15 +19,14 @@ impl PoolGroup {
     }
 
     pub(crate) fn join(&self, pool: &Arc<Core>) {
-        let mut members = self.0.lock();
-        // Sweeping only when the list is full keeps joining constant time on average.
-        if members.len() == members.capacity() {
-            members.retain(|member| member.strong_count() > 0);
-        }
-        members.push(Arc::downgrade(pool));
+        self.0.lock().insert(Arc::as_ptr(pool).addr(), Arc::downgrade(pool));
+    }
+
+    pub(crate) fn leave(&self, pool: &Arc<Core>) {
+        self.0.lock().remove(&Arc::as_ptr(pool).addr());
     }
 
     pub(crate) fn members(&self) -> Vec<Arc<Core>> {
-        self.0.lock().iter().filter_map(Weak::upgrade).collect()
+        self.0.lock().values().filter_map(Weak::upgrade).collect()
     }
 }

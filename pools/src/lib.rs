@@ -18,6 +18,7 @@ mod group;
 mod large;
 mod limit;
 mod map;
+mod nesting;
 mod params;
 mod pool;
 mod source;

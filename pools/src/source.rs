@@ -117,6 +117,11 @@ impl Source {
         Ok(extent)
     }
 
+    /// What [`alloc`](Self::alloc) adds to a request for this alignment.
+    pub(crate) fn padding(&self, align: usize) -> usize {
+        if align <= self.info.max_alignment { 0 } else { align.saturating_sub(self.info.alignment) }
+    }
+
     fn alloc_exact(&self, size: usize, align: usize) -> Result<Extent, Refusal> {
         let size = align_up(size, self.info.min_page_size);
         let allocation = self.charged(size, || {

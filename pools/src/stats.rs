@@ -49,6 +49,12 @@ pub struct ClassStats {
     pub slabs: usize,
     /// Slabs with no live or cached block.
     pub empty_slabs: usize,
+    /// Slabs made so far.
+    pub slabs_created: u64,
+    /// The most slabs that have had a live or cached block at once.
+    pub peak_slabs_in_use: usize,
+    /// The most that `empty_slabs` has been.
+    pub peak_empty_slabs: usize,
 }
 
 /// Calls to a provider, by type.

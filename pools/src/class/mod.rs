@@ -64,6 +64,8 @@ struct Shape {
     ladder: Ladder,
     count: usize,
     slab_min_size: usize,
+    /// The most that the provider gives at once.
+    longest: usize,
     slab_align: usize,
     capacity: usize,
 }
@@ -71,17 +73,22 @@ struct Shape {
 impl Classes {
     pub(crate) fn new(params: &PoolParams, info: &ProviderInfo) -> Self {
         let unit = smallest_class(params, info);
-        let slab_min_size = params.slab_min_size.min(MAX_SIZE);
+        let padding = if info.cache_line > info.max_alignment { info.cache_line } else { 0 };
+        let longest =
+            info.max_allocation.min(MAX_SIZE).saturating_sub(padding) & !(info.min_page_size - 1);
+        // The provider would round a slab up to whole pages, so all of them may as well hold chunks.
+        let slab_min_size = align_up(params.slab_min_size.min(longest), info.min_page_size);
         // UMF's classes are powers of two and their midpoints. Finer ones waste at most a ninth.
         let (ladder, reach, free_alignment) = match params.large_blocks {
             true => (Ladder::new(unit, 3), slab_min_size / 4, info.alignment.min(4096)),
-            false => (Ladder::new(unit, 1), MAX_SIZE, info.alignment),
+            false => (Ladder::new(unit, 1), longest, info.alignment),
         };
         let max_size = params.max_poolable_size.min(ladder.start(ladder.rung(reach)));
         let shape = Shape {
             ladder,
             count: max_size.checked_sub(1).map_or(0, |last| ladder.rung(last) + 1),
             slab_min_size,
+            longest,
             slab_align: free_alignment.max(info.cache_line),
             capacity: params.capacity,
         };
@@ -141,9 +148,10 @@ impl Classes {
 
 impl Shape {
     fn classes(&self, set: u32, slab_align: usize) -> Box<[Class]> {
+        let room = self.longest.saturating_sub(if set == 0 { 0 } else { slab_align });
         let class = |index: usize| {
             let size = self.ladder.start(index + 1);
-            let slab_len = size.max(self.slab_min_size);
+            let slab_len = size.max(self.slab_min_size.min(room));
             let chunks_per_slab = u32::try_from(slab_len / size).unwrap_or(u32::MAX);
             let is_chunked = chunks_per_slab > 1;
             // A cached one-chunk slab is an empty slab, and one thread's could not serve another.
@@ -160,7 +168,7 @@ impl Shape {
                 slabs: Mutex::default(),
             }
         };
-        (0..self.count).map(class).collect()
+        (0..self.count).map(class).take_while(|class| class.slab_len <= room).collect()
     }
 }
 

@@ -70,6 +70,9 @@ pub(crate) struct Slabs {
     pub(crate) empty_bytes: usize,
     /// Allocations that no magazine counted.
     pub(crate) allocations: u64,
+    pub(crate) created: u64,
+    pub(crate) peak_in_use: usize,
+    pub(crate) peak_empty: usize,
     /// Whether a slab has become empty in this period of decay.
     pub(crate) emptied_recently: bool,
 }
@@ -89,6 +92,7 @@ impl Slabs {
         let span = record.span;
         let key = self.records.insert(record);
         span.set_record(key);
+        self.created += 1;
         key
     }
 
@@ -124,6 +128,7 @@ impl Slabs {
         mut count: usize,
         mut sink: impl FnMut(Chunk),
     ) {
+        self.peak_in_use = self.peak_in_use.max(self.count() - self.empty);
         loop {
             let record = &mut self.records[key];
             let (span, lane, taken) = (record.span, record.lane, count.min(record.free_count));
@@ -162,6 +167,7 @@ impl Slabs {
             if self.empty < class.keep && idle.try_charge(bytes) {
                 self.lists.push(&mut self.records, EMPTY, key);
                 self.empty += 1;
+                self.peak_empty = self.peak_empty.max(self.empty);
                 self.empty_bytes += bytes;
                 self.emptied_recently = true;
             } else {

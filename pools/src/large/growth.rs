@@ -46,7 +46,10 @@ impl LargePool {
     pub(crate) fn prefill(&self, bytes: usize) -> Result<(), Refusal> {
         let piece = match self.granule {
             Some(_) => bytes,
-            None => self.source.info.max_allocation / self.unit * self.unit,
+            None => {
+                self.source.info.max_allocation.saturating_sub(self.source.padding(self.alignment))
+                    & !(self.unit.max(self.source.info.min_page_size) - 1)
+            }
         };
         let mut held = Vec::new();
         let outcome = (0..bytes).step_by(piece.max(self.unit)).try_for_each(|done| {
@@ -87,7 +90,8 @@ impl LargePool {
             return self.fill_slots(node);
         }
         let fits_device = self.source.info.total_memory.is_none_or(|total| request.size <= total);
-        if let Some(granule) = self.granule.filter(|_| fits_device)
+        // A block far into its range would have a wide slot, and a long index of starts below it.
+        if let Some(granule) = self.granule.filter(|_| fits_device && request.align <= FIRST_RANGE)
             && self.add_range(request, granule)?
             && let Some(node) = self.hold_best_fit(request)?
         {
@@ -97,7 +101,7 @@ impl LargePool {
         self.shed_while_growing(|arena| {
             arena.take_idle(Eligible::UnusedIn(arena.streak.number()), None)
         })?;
-        self.add_segment(request, self.segment_len(request.size))
+        self.add_segment(request, self.segment_len(request))
     }
 
     fn hold_best_fit(&self, request: Request) -> Result<Option<NodeKey>, Refusal> {
@@ -184,14 +188,15 @@ impl LargePool {
         Ok(true)
     }
 
-    /// How long a new segment for `size` bytes should be. A whole number of such blocks fit in it,
+    /// How long a new segment should be. A whole number of such blocks fit in it,
     /// since more of the same size tend to follow.
-    fn segment_len(&self, size: usize) -> usize {
+    fn segment_len(&self, Request { size, align, .. }: Request) -> usize {
         let (info, reserved) = (&self.source.info, self.source.reserved());
         let step = reserved.min(SEGMENT_DOUBLING_ENDS).max(reserved / SEGMENT_FRACTION);
         let len = (size * (step / size).max(1)).max(self.min_segment);
         let len = align_up(len, info.recommended_page_size.max(GRANULE));
-        let most = info.max_allocation.min(self.source.headroom());
+        let padding = self.source.padding(align.max(self.alignment));
+        let most = info.max_allocation.min(self.source.headroom()).saturating_sub(padding);
         // One block can pin all of a segment, so its spare room also stays within the idle limit.
         let most = most.min(size.saturating_add(self.idle_limit.bytes().unwrap_or(usize::MAX)));
         len.min(most & !(self.unit.max(info.min_page_size) - 1)).max(size)

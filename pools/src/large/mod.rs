@@ -25,6 +25,7 @@ pub(crate) use placement::NodeKey;
 
 use crate::class::{MAX_SIZE, smallest_class};
 use crate::map::{self, Owner, Span};
+use crate::nesting::Nesting;
 use crate::source::{Holding, Source};
 use crate::util::{align_up, floor_pow2};
 use crate::{Block, IdleLimit, PoolError, PoolParams};
@@ -82,14 +83,19 @@ pub(crate) struct LargePool {
 }
 
 impl LargePool {
+    /// Requests of up to `classes_end` bytes are served elsewhere, unless their alignment is larger.
     pub(crate) fn new(
         source: Arc<Source>,
         idle_limit: IdleLimit,
         owner: Owner,
         params: &PoolParams,
+        classes_end: usize,
     ) -> Self {
         let unit = smallest_class(params, &source.info);
-        let min_segment = params.slab_min_size.clamp(GRANULE, MAX_SIZE);
+        let min_segment = params
+            .slab_min_size
+            .min(floor_pow2(source.info.max_allocation))
+            .clamp(GRANULE, MAX_SIZE);
         let memory = source.provider.virtual_memory().filter(|_| params.vmm);
         let granule = memory
             .map(|memory| memory.granularity().max(min_segment.next_power_of_two()))
@@ -102,7 +108,7 @@ impl LargePool {
             idle_limit,
             owner,
             unit,
-            min_block: floor_pow2(params.slab_min_size / 4).clamp(512, GRANULE).max(unit),
+            min_block: floor_pow2(classes_end).clamp(512, GRANULE).max(unit),
             min_segment,
             granule,
         }
@@ -237,8 +243,12 @@ impl LargePool {
         if !self.source.may_give_back() {
             return Ok(());
         }
-        let growth = self.growth.lock();
-        let Ok(_exclusive) = growth.try_borrow_mut() else { return Ok(()) };
+        // Under another pool's growth lock, waiting for this one could deadlock.
+        let growth =
+            if Nesting::depth() > 1 { self.growth.try_lock() } else { Some(self.growth.lock()) };
+        let Some(Ok(_exclusive)) = growth.as_ref().map(|it| it.try_borrow_mut()) else {
+            return Ok(());
+        };
         self.shed_while_growing(next)
     }
 

@@ -195,16 +195,30 @@ impl Span {
         accept: impl FnOnce(Owner) -> bool,
     ) -> Option<Chunk> {
         let generation = self.live.load(Acquire) - LIVE;
-        let offset = address.wrapping_sub(self.base());
-        let product = offset as u128 * self.reciprocal.load(Relaxed) as u128;
-        let index = (product >> usize::BITS) as usize;
-        // A state word past the last chunk is always `FREE`, so the swap rejects those too.
-        if !accept(self.owner()) || index.wrapping_mul(self.chunk_size()) != offset {
-            return None;
-        }
+        let index = self.index_of(address).filter(|_| accept(self.owner()))?;
         let to = to.map_or(FREE, |to| generation + to);
         self.state(index)?.compare_exchange(generation + from, to, AcqRel, Relaxed).ok()?;
         Some(Chunk { span: self, index })
+    }
+
+    /// The index of the chunk that would start at `address`. A state word past the last chunk is
+    /// always `FREE`, so the caller's check of that word also rejects an index that is too high.
+    #[inline]
+    fn index_of(&self, address: usize) -> Option<usize> {
+        let offset = address.wrapping_sub(self.base());
+        let product = offset as u128 * self.reciprocal.load(Relaxed) as u128;
+        let index = (product >> usize::BITS) as usize;
+        (index.wrapping_mul(self.chunk_size()) == offset).then_some(index)
+    }
+
+    /// The size of the live, unmarked chunk that starts at `address`.
+    #[inline]
+    pub(crate) fn live_chunk_starting_at(&self, address: usize, pool: usize) -> Option<usize> {
+        let live = self.live.load(Acquire);
+        let (index, size) = (self.index_of(address)?, self.chunk_size());
+        let is_ours = self.owner().pool == pool;
+        fence(Acquire);
+        (is_ours && self.state(index)?.load(Acquire) == live).then_some(size)
     }
 
     /// The start and the size of the live chunk that holds `address`.
@@ -227,7 +241,7 @@ impl Span {
 
     /// The span's owner, if it holds `address`. Never an answer mixed from two generations.
     #[inline]
-    pub(super) fn owner_of(&self, address: usize) -> Option<Owner> {
+    pub(crate) fn owner_of(&self, address: usize) -> Option<Owner> {
         let generation = self.live.load(Acquire);
         let len = self.len.load(Acquire);
         let (offset, owner) = (address.wrapping_sub(self.base()), self.owner());

@@ -19,7 +19,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use slab::Slab;
-use usmpool_providers::{MemoryProvider, ProviderError, ProviderInfo};
+use usmpool_providers::{MemoryProvider, NoDriverCalls, ProviderError, ProviderInfo};
 
 pub use options::{OutOfMemoryHandler, PoolOptions};
 pub use ordered::UseExtent;
@@ -30,6 +30,7 @@ use crate::class::{Classes, MAX_SIZE};
 use crate::error::Refusal;
 use crate::large::LargePool;
 use crate::map::{self, Fate, Owner, Role, Span};
+use crate::nesting::Nesting;
 use crate::source::{Extent, Source};
 use crate::{IdleLimit, PoolError, PoolGroup, PoolParams, PoolStats, Stream};
 use decay::Decay;
@@ -109,11 +110,14 @@ impl Pool {
         let source = Arc::new(Source::new(provider, limits, captures));
         let core = Arc::new_cyclic(|core: &Weak<Core>| {
             let owner = Owner { pool: core.as_ptr().expose_provenance(), scope: scope.path };
-            let large = || LargePool::new(source.clone(), idle_limit.clone(), owner, &params);
+            let classes = Classes::new(&params, &source.info);
+            let large = || {
+                LargePool::new(source.clone(), idle_limit.clone(), owner, &params, classes.max_size)
+            };
             Core {
                 caches: PerThread::new(),
-                classes: Classes::new(&params, &source.info),
                 large: (params.large_blocks && params.max_poolable_size > 0).then(large),
+                classes,
                 direct: Mutex::default(),
                 pending: Pending::default(),
                 source,
@@ -127,10 +131,10 @@ impl Pool {
                 usage: Usage::default(),
             }
         });
-        core.groups.iter().for_each(|group| group.join(&core));
         if let Some(large) = core.large.as_ref().filter(|_| params.initial > 0) {
             core.recover(params.initial, |_| large.prefill(params.initial))?;
         }
+        core.groups.iter().for_each(|group| group.join(&core));
         Ok(Self(core))
     }
 
@@ -175,15 +179,12 @@ impl Pool {
     }
 
     /// The live block of this pool that holds `address`.
+    #[inline]
     pub fn block_at(&self, address: usize) -> Option<Block> {
-        let span = self.0.span_at(address).ok()?;
-        match span.role() {
-            Role::Region => self.0.large.as_ref()?.block_at(span, address),
-            Role::Slab(_) | Role::Direct => {
-                let (base, size) = span.live_chunk_at(address, self.0.owner.pool)?;
-                Some(Block { base, size })
-            }
-        }
+        let pool = Arc::as_ptr(&self.0).addr();
+        let probed =
+            map::probe(address).and_then(|span| span.live_chunk_starting_at(address, pool));
+        probed.map(|size| Block { base: address, size }).or_else(|| self.0.find_block(address))
     }
 
     /// Empties every thread's cache, those of idle and exited threads too, and gives idle memory
@@ -221,6 +222,17 @@ impl Pool {
     /// What [`Scope::pool_at`] answers for this pool's addresses.
     pub fn id(&self) -> PoolId {
         PoolId(self.0.owner.pool)
+    }
+}
+
+impl Drop for Pool {
+    /// Lets a sibling finish trimming this pool, so that its memory is gone when this returns.
+    fn drop(&mut self) {
+        self.0.groups.iter().for_each(|group| group.leave(&self.0));
+        while Arc::strong_count(&self.0) > 1 && Nesting::depth() == 0 && !NoDriverCalls::is_active()
+        {
+            std::thread::yield_now();
+        }
     }
 }
 
@@ -326,6 +338,18 @@ impl Core {
             return self.free_claimed(chunk);
         }
         self.free_after(span, address, After::Nothing)
+    }
+
+    #[inline(never)]
+    fn find_block(&self, address: usize) -> Option<Block> {
+        let span = self.span_at(address).ok()?;
+        match span.role() {
+            Role::Region => self.large.as_ref()?.block_at(span, address),
+            Role::Slab(_) | Role::Direct => {
+                let (base, size) = span.live_chunk_at(address, self.owner.pool)?;
+                Some(Block { base, size })
+            }
+        }
     }
 
     #[inline]

@@ -9,6 +9,7 @@ use usmpool_providers::{ErrorKind, ProviderError};
 
 use super::Core;
 use crate::error::Refusal;
+use crate::nesting::Nesting;
 use crate::{Limit, OutOfMemory, PoolError, PoolGroup};
 
 impl Core {
@@ -20,6 +21,7 @@ impl Core {
         requested: usize,
         attempt: impl Fn(bool) -> Result<T, Refusal>,
     ) -> Result<T, PoolError> {
+        let _nesting = Nesting::enter();
         let steps: [fn(&Self); 3] = [Self::release_all_slabs, Self::trim_self, Self::trim_siblings];
         let (mut outcome, mut retries) = (attempt(false), 0);
         loop {

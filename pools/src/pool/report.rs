@@ -114,6 +114,9 @@ fn add_class(stats: &mut PoolStats, class: &Class, caches: &[&mut ThreadCache], 
         cached,
         slabs: slabs.count(),
         empty_slabs: slabs.empty,
+        slabs_created: slabs.created,
+        peak_slabs_in_use: slabs.peak_in_use,
+        peak_empty_slabs: slabs.peak_empty,
     };
     stats.live_blocks += counts.live;
     stats.cached += cached * class.size;

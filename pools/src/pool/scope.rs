@@ -41,7 +41,7 @@ impl Scope {
     /// The pool that holds `address`, in a live block or not.
     #[inline]
     pub fn pool_at(self, address: usize) -> Option<PoolId> {
-        map::find(address, |owner| self.has(owner)).map(|(_, owner)| PoolId(owner.pool))
+        self.owner_at(address).map(|owner| PoolId(owner.pool))
     }
 
     /// The [tag](crate::PoolOptions::tag) of the pool that holds `address`, in a live block or not.
@@ -51,7 +51,7 @@ impl Scope {
     /// That pool is not being dropped.
     #[inline]
     pub unsafe fn tag_at(self, address: usize) -> Option<usize> {
-        let (_, owner) = map::find(address, |owner| self.has(owner))?;
+        let owner = self.owner_at(address)?;
         // SAFETY: a pool removes its spans when it is dropped, which is not happening now.
         Some(unsafe { core_of(owner) }.tag)
     }
@@ -123,6 +123,16 @@ impl Scope {
         let (span, owner) = found.ok_or_else(|| not_ours(address))?;
         // SAFETY: a pool removes its spans when it is dropped, which is not happening now.
         Ok((unsafe { core_of(owner) }, span))
+    }
+
+    #[inline]
+    fn owner_at(self, address: usize) -> Option<Owner> {
+        #[inline(never)]
+        fn search(scope: Scope, address: usize) -> Option<Owner> {
+            map::find(address, |owner| scope.has(owner)).map(|(_, owner)| owner)
+        }
+        let probed = map::probe(address).and_then(|span| span.owner_of(address));
+        probed.filter(|&owner| self.has(owner)).or_else(|| search(self, address))
     }
 
     #[inline]
