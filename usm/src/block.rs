@@ -23,6 +23,19 @@ impl UsmBlock {
         Ok(Self { pool: pool.clone(), ptr, len: size, memory })
     }
 
+    /// # Safety
+    ///
+    /// `ptr` starts a live block of `memory` from `pool`, at least `size` bytes long, that nothing
+    /// else owns.
+    pub(crate) unsafe fn from_ptr(
+        pool: &UsmPool,
+        memory: Memory,
+        ptr: UsmPtr,
+        size: usize,
+    ) -> Self {
+        Self { pool: pool.clone(), ptr, len: size, memory }
+    }
+
     /// Its first byte.
     #[inline]
     pub fn ptr(&self) -> UsmPtr {

@@ -30,6 +30,7 @@ mod context;
 mod error;
 mod pointer;
 mod pool;
+mod stream;
 #[cfg(feature = "trace")]
 pub mod replay;
 #[cfg(feature = "trace")]
@@ -39,7 +40,9 @@ pub use bytemuck::Pod;
 pub use usmpool_pools as pools;
 pub use usmpool_pools::{IdleLimit, Limit, OutOfMemory, PoolError, PoolStats};
 pub use usmpool_providers as providers;
-pub use usmpool_providers::{Advice, AllocFlags, MemoryKind, Placement, ProviderError};
+pub use usmpool_providers::{
+    Advice, AllocFlags, MemoryKind, NoDriverCalls, Placement, ProviderError, StreamOrder,
+};
 
 pub use allocator::UsmAllocator;
 pub use block::UsmBlock;
@@ -49,3 +52,4 @@ pub use context::Context;
 pub use error::{Error, Result};
 pub use pointer::{Memory, PointerInfo, UsmPtr};
 pub use pool::{Leak, PoolDescriptor, UsmPool, UsmStats};
+pub use stream::{Event, GraphScope, InFlight, NotQueued, Stream, StreamBuffer};

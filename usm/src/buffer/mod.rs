@@ -76,7 +76,7 @@ enum Storage {
 }
 
 /// The size of `len` items, unless it overflows.
-fn bytes_of<T>(len: usize) -> Result<usize> {
+pub(crate) fn bytes_of<T>(len: usize) -> Result<usize> {
     len.checked_mul(size_of::<T>()).ok_or(Error::Pool(PoolError::SizeOverflow))
 }
 

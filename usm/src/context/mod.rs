@@ -7,10 +7,10 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 
 use parking_lot::RwLock;
-use usmpool_pools::{PoolGroup, PoolId, Scope};
+use usmpool_pools::{Captures, PoolGroup, PoolId, Scope};
 use usmpool_providers::{Backend, DeviceInfo, MemoryUsage, open_backend};
 
-pub(crate) use operations::Place;
+pub(crate) use operations::{Place, check_disjoint, check_pattern};
 
 use crate::pool::PoolState;
 use crate::{Error, Memory, PointerInfo, PoolDescriptor, Result, UsmPool, UsmPtr};
@@ -39,6 +39,7 @@ pub(crate) struct ContextState {
     pub(crate) devices: Box<[Device]>,
     pub(crate) host_pools: PoolGroup,
     pub(crate) scope: Scope,
+    pub(crate) captures: Captures,
     pub(crate) owners: RwLock<BTreeMap<PoolId, (Weak<PoolState>, Memory)>>,
 }
 
@@ -102,6 +103,7 @@ impl Context {
             backend,
             host_pools: PoolGroup::new(),
             scope: Scope::default().child(),
+            captures: Captures::default(),
             owners: RwLock::default(),
         };
         Ok(Self { default_pool: UsmPool::create(Arc::new(state), None, default_pool.into())? })

@@ -9,7 +9,7 @@ use usmpool_providers::{
 
 use super::{Context, ContextState};
 use crate::error::check_range;
-use crate::{Error, Memory, Result, UsmPool, UsmPtr};
+use crate::{Error, Memory, PointerInfo, Result, UsmPool, UsmPtr};
 
 /// A copy between back ends passes through host memory in pieces of this size.
 const STAGING_BYTES: usize = 4 << 20;
@@ -256,8 +256,13 @@ impl Context {
         len: usize,
         work: impl FnOnce(Place<'_>) -> Result<R>,
     ) -> Result<R> {
-        let block = self.pointer_info(ptr)?;
-        check_range(ptr.address() - block.base.address(), len, block.size)?;
+        let block = self.block_around(ptr, len)?;
         work(Place::new(&block.pool, block.memory, ptr)?)
+    }
+
+    /// The live block that holds all `len` bytes at `ptr`.
+    pub(crate) fn block_around(&self, ptr: UsmPtr, len: usize) -> Result<PointerInfo> {
+        let block = self.pointer_info(ptr)?;
+        check_range(ptr.address() - block.base.address(), len, block.size).map(|()| block)
     }
 }

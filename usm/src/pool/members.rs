@@ -105,6 +105,7 @@ impl PoolState {
         let mut options = PoolOptions::new(self.params(memory))
             .idle_limit(self.idle_limit.clone())
             .group(group.clone())
+            .captures(context.captures.clone())
             .scope(self.scope);
         let configured = self.configured_limit(memory, provider.info())?;
         for limit in configured.into_iter().chain(descriptor.limit.clone()) {

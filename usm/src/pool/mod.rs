@@ -67,10 +67,10 @@ impl UsmPool {
     #[inline]
     pub fn alloc(&self, memory: Memory, size: usize, align: usize) -> Result<UsmPtr> {
         match self.existing(memory) {
-            Some(pool) if !self.0.descriptor.zero_initialise => {
+            Some(pool) if !self.zero_initialises() => {
                 Ok(UsmPtr::from_address(pool.alloc(size, align)?))
             }
-            _ => self.alloc_slow(memory, size, align, self.0.descriptor.zero_initialise),
+            _ => self.alloc_slow(memory, size, align, self.zero_initialises()),
         }
     }
 
@@ -150,7 +150,7 @@ impl UsmPool {
     /// # Safety
     ///
     /// If `ptr` starts a live block, the block is the caller's and not an owning handle's, and
-    /// nothing uses it any more, queued device work included. A second free cannot be detected once
+    /// nothing uses it any more but [recorded](crate::Stream::record_use) work. A second free cannot be detected once
     /// the address has been handed out again.
     #[inline]
     pub unsafe fn free(&self, ptr: UsmPtr) -> Result<()> {
@@ -208,6 +208,16 @@ impl UsmPool {
     /// of its other pools, is a reference to its default pool.
     pub fn ref_count(&self) -> usize {
         Arc::strong_count(&self.0)
+    }
+
+    #[inline]
+    pub(crate) fn scope(&self) -> Scope {
+        self.0.scope
+    }
+
+    #[inline]
+    pub(crate) fn zero_initialises(&self) -> bool {
+        self.0.descriptor.zero_initialise
     }
 
     /// Drops this reference. If it was the last, returns the blocks that were still live.

@@ -24,6 +24,11 @@ impl UsmStats {
         self.pools.iter().map(|(_, stats)| stats.used).sum()
     }
 
+    /// The bytes of freed blocks that queued work may still use.
+    pub fn pending(&self) -> usize {
+        self.pools.iter().map(|(_, stats)| stats.pending).sum()
+    }
+
     /// The bytes held from the driver.
     pub fn reserved(&self) -> usize {
         self.pools.iter().map(|(_, stats)| stats.reserved).sum()

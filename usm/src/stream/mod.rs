@@ -1,0 +1,211 @@
+//! Streams and events, and memory in their order.
+
+mod allocation;
+mod buffer;
+mod in_flight;
+mod operations;
+
+use std::fmt;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::Arc;
+
+use usmpool_pools as pools;
+use usmpool_providers::{
+    DriverStream, ErrorKind, NoDriverCalls, ProviderError, StreamOrder, Streams,
+};
+
+pub use buffer::StreamBuffer;
+pub use in_flight::{InFlight, NotQueued};
+
+use crate::{Context, Error, Result};
+
+/// A queue of work on one device. Clones are the same stream, and keep its context alive.
+///
+/// Dropping the last clone does not wait: queued work goes on, and the blocks freed on the stream
+/// stay pending until it ends. On a back end with no streams, such as `system`, work completes as
+/// it is queued.
+#[derive(Clone)]
+pub struct Stream(Arc<StreamState>);
+
+struct StreamState {
+    /// `None` where work completes at once.
+    queue: Option<pools::Stream>,
+    device: usize,
+    context: Context,
+}
+
+/// A point in a stream. It outlives the stream.
+#[derive(Clone, Debug)]
+pub struct Event(Option<pools::Event>);
+
+/// Keeps the blocks of a CUDA or HIP graph out of reuse.
+///
+/// Begin it before the driver's capture, and call [`end_capture`](Self::end_capture) after. In
+/// between, the context's pools only grow: they give nothing back and poll no event. A block that is
+/// allocated, freed or used on the scope's streams in that time can be freed whenever its owner
+/// likes, but nothing else gets its memory until the scope is dropped.
+///
+/// Drop it when the graph's last launch has finished. It does not keep pools alive.
+#[derive(Debug)]
+pub struct GraphScope(pools::GraphScope);
+
+impl Context {
+    /// Creates a stream. A driver with no out-of-order streams gives an in-order one.
+    pub fn create_stream(&self, device: usize, order: StreamOrder) -> Result<Stream> {
+        let index = self.state().device(device)?.index;
+        let driver =
+            self.backend().streams().map(|it| it.create_stream(index, order)).transpose()?;
+        Ok(self.wrap_stream(device, driver))
+    }
+
+    /// Wraps a runtime's stream without taking ownership of it. Adopt a stream once and clone the
+    /// result: two wrappers count as two streams.
+    ///
+    /// # Safety
+    ///
+    /// `handle` is a stream of that device, in the back end's native context, and runs in order if
+    /// `order` says so. It outlives the last clone of the result. If that clone is dropped inside a
+    /// callback or a graph capture, the handle also outlives the context's pools.
+    pub unsafe fn adopt_stream(
+        &self,
+        device: usize,
+        handle: usize,
+        order: StreamOrder,
+    ) -> Result<Stream> {
+        let index = self.state().device(device)?.index;
+        // SAFETY: the caller's promise covers the driver's.
+        let driver = unsafe { self.driver_streams()?.adopt_stream(index, handle, order) }?;
+        Ok(self.wrap_stream(device, Some(driver)))
+    }
+
+    /// Wraps a runtime's event without taking ownership of it.
+    ///
+    /// # Safety
+    ///
+    /// `handle` is an event of that device, in the back end's native context. It is not destroyed,
+    /// reset or recorded again while the result lives or a block freed after it is pending.
+    pub unsafe fn adopt_event(&self, device: usize, handle: usize) -> Result<Event> {
+        let index = self.state().device(device)?.index;
+        // SAFETY: the caller's promise covers the driver's.
+        let driver = unsafe { self.driver_streams()?.adopt_event(index, handle) }?;
+        Ok(Event(Some(pools::Event::new(driver))))
+    }
+
+    fn driver_streams(&self) -> Result<&dyn Streams> {
+        let none =
+            || ProviderError::new(ErrorKind::Unsupported, "the back end has no native streams");
+        Ok(self.backend().streams().ok_or_else(none)?)
+    }
+
+    fn wrap_stream(&self, device: usize, driver: Option<Arc<dyn DriverStream>>) -> Stream {
+        let queue = driver.map(|driver| pools::Stream::new(driver, &self.state().captures));
+        Stream(Arc::new(StreamState { queue, device, context: self.clone() }))
+    }
+}
+
+impl Stream {
+    /// The context that it belongs to.
+    pub fn context(&self) -> &Context {
+        &self.0.context
+    }
+
+    /// The number of its device in the context.
+    pub fn device(&self) -> usize {
+        self.0.device
+    }
+
+    /// How it orders its work.
+    pub fn order(&self) -> StreamOrder {
+        self.driver().map_or(StreamOrder::InOrder, DriverStream::order)
+    }
+
+    /// The driver's handle, such as a `CUstream`, for launching kernels. `None` where work
+    /// completes at once.
+    pub fn native_handle(&self) -> Option<usize> {
+        self.driver().map(DriverStream::native_handle)
+    }
+
+    /// Returns an event that completes when all work queued so far has.
+    pub fn record(&self) -> Result<Event> {
+        Ok(Event(self.0.queue.as_ref().map(pools::Stream::record).transpose()?))
+    }
+
+    /// Makes all work queued from now on wait for `event`. The host waits instead if the event is
+    /// another back end's.
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        match (&self.0.queue, &event.0) {
+            (Some(queue), Some(event)) => Ok(queue.wait(event)?),
+            _ => event.synchronize(),
+        }
+    }
+
+    /// Blocks until all work queued so far has finished.
+    pub fn synchronize(&self) -> Result<()> {
+        Ok(self.0.queue.as_ref().map_or(Ok(()), pools::Stream::synchronize)?)
+    }
+
+    /// Runs `callback` on some thread when all work queued so far has finished, or with the error
+    /// that stopped it. A panic ends with the callback.
+    ///
+    /// The callback may not call the driver, and must not wait for a thread that does. It may free
+    /// blocks and drop buffers, events, streams and pools: what they would give back is queued.
+    pub fn on_completion(&self, callback: impl FnOnce(Result<()>) + Send + 'static) -> Result<()> {
+        let Some(queue) = &self.0.queue else {
+            let _section = NoDriverCalls::enter();
+            drop(catch_unwind(AssertUnwindSafe(|| callback(Ok(())))));
+            return Ok(());
+        };
+        Ok(queue.on_completion(Box::new(|outcome| callback(outcome.map_err(Error::from))))?)
+    }
+
+    fn driver(&self) -> Option<&dyn DriverStream> {
+        self.0.queue.as_ref().map(pools::Stream::driver)
+    }
+}
+
+impl PartialEq for Stream {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Stream {}
+
+impl fmt::Debug for Stream {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stream")
+            .field("device", &self.0.device)
+            .field("queue", &self.0.queue)
+            .finish()
+    }
+}
+
+impl Event {
+    /// The driver's handle, such as a `CUevent`. `None` where work completes at once.
+    pub fn native_handle(&self) -> Option<usize> {
+        self.0.as_ref().map(pools::Event::native_handle)
+    }
+
+    /// Whether the work before it has finished.
+    pub fn is_complete(&self) -> Result<bool> {
+        Ok(self.0.as_ref().map_or(Ok(true), pools::Event::is_complete)?)
+    }
+
+    /// Blocks until the work before it has finished. A lost device is an error, not a hang.
+    pub fn synchronize(&self) -> Result<()> {
+        Ok(self.0.as_ref().map_or(Ok(()), pools::Event::synchronize)?)
+    }
+}
+
+impl GraphScope {
+    /// Begins a scope on the stream to be captured, and on any that will join its capture.
+    pub fn begin<'a>(streams: impl IntoIterator<Item = &'a Stream>) -> Result<Self> {
+        let queues = streams.into_iter().filter_map(|stream| stream.0.queue.as_ref());
+        Ok(Self(pools::GraphScope::begin(queues)?))
+    }
+
+    /// Says that the driver's capture has ended. The streams and the pools work as usual again.
+    pub fn end_capture(&mut self) {
+        self.0.end_capture();
+    }
+}
