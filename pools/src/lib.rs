@@ -15,6 +15,7 @@ mod cache;
 mod class;
 mod error;
 mod group;
+mod hold;
 mod large;
 mod limit;
 mod map;
@@ -28,6 +29,7 @@ mod util;
 
 pub use error::{OutOfMemory, PoolError};
 pub use group::PoolGroup;
+pub use hold::Hold;
 pub use limit::{IdleLimit, Limit};
 pub use map::pointer_map_bytes;
 pub use params::PoolParams;

@@ -24,7 +24,12 @@ pub(crate) struct Extent {
 
 impl Extent {
     pub(crate) fn len(&self) -> usize {
-        self.allocation.len - (self.address - self.allocation.address)
+        self.allocation.len - self.padding()
+    }
+
+    /// The bytes in front of `address`.
+    pub(crate) fn padding(&self) -> usize {
+        self.address - self.allocation.address
     }
 
     /// With the padding.

@@ -19,7 +19,7 @@ pub struct PoolStats {
     pub idle: usize,
     /// Free blocks in thread caches.
     pub cached: usize,
-    /// Blocks freed on a stream whose work is not known to have finished.
+    /// Freed blocks that wait for queued work, or are under a [`Hold`](crate::Hold).
     pub pending: usize,
     /// The number of live blocks.
     pub live_blocks: usize,

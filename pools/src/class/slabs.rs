@@ -29,15 +29,15 @@ pub(crate) struct SlabRecord {
     pub(crate) span: &'static Span,
     pub(crate) memory: SlabMemory,
     free: BitSet,
-    free_count: usize,
-    lane: usize,
+    free_count: u32,
+    lane: u8,
     links: Links,
 }
 
 impl SlabRecord {
     pub(crate) fn new(class: &Class, span: &'static Span, memory: SlabMemory) -> Self {
-        let free_count = class.chunks_per_slab as usize;
-        let free = BitSet::full(free_count);
+        let free_count = class.chunks_per_slab;
+        let free = BitSet::full(free_count as usize);
         Self { span, memory, free, free_count, lane: 0, links: Links::UNLINKED }
     }
 
@@ -88,7 +88,7 @@ impl Slabs {
 
     /// Adds a new slab, which the same thread's next `take` has to follow under the same lock.
     pub(crate) fn add(&mut self, mut record: SlabRecord, thread: usize) -> usize {
-        record.lane = thread % LANES;
+        record.lane = (thread % LANES) as u8;
         let span = record.span;
         let key = self.records.insert(record);
         span.set_record(key);
@@ -110,7 +110,7 @@ impl Slabs {
             let is_wasteful = free * TOLERATED_WASTE >= free + self.out;
             self.lists.head(self.lists.next_occupied(0).filter(|_| any || is_wasteful)?)
         })?;
-        self.records[key].lane = thread % LANES;
+        self.records[key].lane = (thread % LANES) as u8;
         Some(key)
     }
 
@@ -131,9 +131,10 @@ impl Slabs {
         self.peak_in_use = self.peak_in_use.max(self.count() - self.empty);
         loop {
             let record = &mut self.records[key];
-            let (span, lane, taken) = (record.span, record.lane, count.min(record.free_count));
+            let (span, lane, taken) =
+                (record.span, record.lane.into(), count.min(record.free_count as usize));
             record.free.take_smallest(taken, |index| sink(Chunk { span, index }));
-            record.free_count -= taken;
+            record.free_count -= taken as u32;
             self.out += taken;
             count -= taken;
             self.relist(class, key);
@@ -157,8 +158,8 @@ impl Slabs {
             let key = run[0].span.record();
             let record = &mut self.records[key];
             run.iter().for_each(|chunk| record.free.insert(chunk.index));
-            record.free_count += run.len();
-            if record.free_count < class.chunks_per_slab as usize {
+            record.free_count += run.len() as u32;
+            if record.free_count < class.chunks_per_slab {
                 self.relist(class, key);
                 continue;
             }
@@ -209,9 +210,10 @@ impl Slabs {
     #[inline]
     fn relist(&mut self, class: &Class, key: usize) {
         let record = &self.records[key];
-        let quarters = record.free_count * FULLNESS_STEPS;
+        let quarters = record.free_count as usize * FULLNESS_STEPS;
         let step = (1..FULLNESS_STEPS).filter(|n| quarters >= n * class.chunks_per_slab as usize);
-        let list = (record.free_count > 0).then(|| record.lane * FULLNESS_STEPS + step.count());
+        let list = (record.free_count > 0)
+            .then(|| usize::from(record.lane) * FULLNESS_STEPS + step.count());
         if list != record.links.list() {
             self.lists.unlink(&mut self.records, key);
             if let Some(list) = list {

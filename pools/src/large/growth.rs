@@ -117,6 +117,10 @@ impl LargePool {
                 return Err(Refusal::Limit);
             }
         }
+        if request.zone == Zone::Slabs {
+            let reach = fit.start - arena.region_of(fit.hole).range.start + request.size;
+            arena.streak.observe_slabs(reach);
+        }
         Ok(Some(arena.hold(fit, request.size)))
     }
 
@@ -205,8 +209,10 @@ impl LargePool {
     /// Adds a segment of `len` bytes, and holds its start for `request`.
     fn add_segment(&self, request: Request, len: usize) -> Result<NodeKey, Refusal> {
         let extent = self.source.alloc(len, request.align.max(self.alignment))?;
-        let (start, len) = (extent.address, extent.len() / self.unit * self.unit);
-        let span = match map::register(self.owner, Role::Region, start, len, 1) {
+        // The padding in front of an aligned block is a hole like any other.
+        let (start, front) = (extent.address, extent.padding() / self.unit * self.unit);
+        let len = front + extent.len() / self.unit * self.unit;
+        let span = match map::register(self.owner, Role::Region, start - front, len, 1) {
             Ok(span) => span,
             Err(error) => {
                 self.source.give_back(Holding::Extent(extent));

@@ -6,6 +6,8 @@
 
 #![forbid(unsafe_code)]
 
+use super::GRANULE;
+
 /// The size of each of two Bloom filters. When the newer has eight bits a request, it replaces the
 /// older. A step of up to 65,536 distinct large requests is thus remembered whole.
 const WORDS: usize = 8192;
@@ -17,6 +19,8 @@ pub(super) struct Streak {
     /// A word of the newer filter and one of the older. Empty until the first request.
     filters: Vec<[u64; 2]>,
     remembered: usize,
+    /// How far into their range slabs can reach and be familiar.
+    slab_reach: usize,
 }
 
 impl Streak {
@@ -38,6 +42,15 @@ impl Streak {
         let bits = 1 << (hash >> 45 & 63) | 1 << (hash >> 39 & 63) | 1 << (hash >> 33 & 63);
         if self.filters.get(word).is_none_or(|[newer, _]| newer & bits != bits) {
             self.remember(word, bits);
+        }
+    }
+
+    /// Sees the slabs grow to `reach` bytes. How many there are varies a little with the state of
+    /// thread caches, so it takes a clear step beyond all before to end the streak.
+    pub(super) fn observe_slabs(&mut self, reach: usize) {
+        if reach > self.slab_reach {
+            self.slab_reach = reach + (reach / 8).max(GRANULE);
+            self.restart();
         }
     }
 

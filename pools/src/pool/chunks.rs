@@ -165,20 +165,10 @@ impl Core {
         self.release_slabs(surplus);
     }
 
-    /// Before the large-block pool grows, hands it the slabs that only caches may be keeping.
-    pub(super) fn release_sparse_slabs(&self) {
-        /// Less than this cannot free a granule that is worth a barrier on all threads.
-        const WORTHWHILE: usize = 4 << 20;
-        let (mut held, mut out) = (0, 0);
-        for class in self.classes.iter() {
-            let slabs = class.slabs.lock();
-            held += slabs.count() * class.slab_len;
-            out += slabs.out * class.size;
-        }
-        if held - out >= out.max(WORTHWHILE) {
-            self.drain_caches();
-            self.evict_slabs(|_| true);
-        }
+    /// Releases every slab that no live or pending block keeps.
+    pub(super) fn release_unused_slabs(&self) {
+        self.drain_caches();
+        self.evict_slabs(|_| true);
     }
 
     /// Releases empty slabs, those of the largest class first, while `should_evict` agrees.

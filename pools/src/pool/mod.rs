@@ -307,7 +307,10 @@ impl Core {
         match (self.classes.for_request(size, align), self.large_for(size)) {
             (Some(class), _) => self.grow_class(class, is_pressed),
             (None, Some(large)) => {
-                self.release_sparse_slabs();
+                // One cached chunk can pin a granule or a segment, and draining costs less than either.
+                if self.slab_source().is_some() {
+                    self.release_unused_slabs();
+                }
                 large.grow(large.block(size, align), is_pressed).map(|it| self.note_placed(it))
             }
             (None, None) => self.alloc_direct(size, align),

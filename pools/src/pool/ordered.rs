@@ -11,7 +11,7 @@ use super::{Core, Pool, check_request};
 use crate::class::Class;
 use crate::map::{Chunk, Role, Span};
 use crate::stream::{Gate, Timeline};
-use crate::{Event, PoolError, Stream};
+use crate::{Event, Hold, PoolError, Stream};
 
 /// How long a stream may use a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +49,11 @@ impl Pool {
     /// memory then waits for that work. Returns whether there is such a block.
     pub fn record_use(&self, address: usize, stream: &Stream, extent: UseExtent) -> bool {
         self.0.record_use(address, stream.timeline(), extent)
+    }
+
+    /// Puts the live block that holds `address` under `hold`. Returns whether there is such a block.
+    pub fn hold(&self, address: usize, hold: &Hold) -> bool {
+        self.0.mark(address, |uses| uses.add_hold(Some(hold.0.clone())))
     }
 }
 
@@ -209,18 +214,26 @@ impl Core {
     }
 
     fn record_use(&self, address: usize, timeline: &Arc<Timeline>, extent: UseExtent) -> bool {
-        let Ok(span) = self.span_at(address) else { return false };
         let lanes = timeline.lanes.lock();
         let (batch, graph) =
             ((extent == UseExtent::Queued).then_some(lanes.batch), lanes.graph.clone());
         drop(lanes);
+        self.mark(address, |uses| {
+            uses.add_stream(timeline, batch);
+            uses.add_hold(graph);
+        })
+    }
+
+    /// Lets `note` add to the uses of the live block that holds `address`, if there is one.
+    fn mark(&self, address: usize, note: impl FnOnce(&mut Uses)) -> bool {
+        let Ok(span) = self.span_at(address) else { return false };
         // Held while marking, so that a free that sees the mark also finds the entry.
         let mut uses = self.pending.uses.lock();
         let base = match (span.role(), &self.large) {
             (Role::Region, Some(large)) => large.mark(span, address),
             _ => span.mark(address, self.owner.pool),
         };
-        base.map(|base| uses.entry(base).or_default().add(timeline, batch, graph)).is_some()
+        base.map(|base| note(uses.entry(base).or_default())).is_some()
     }
 
     /// Finishes a stream's free of an unmarked chunk that it has claimed.
@@ -266,15 +279,16 @@ impl Core {
     fn park_after(&self, block: Retired, mut uses: Uses, after: After<'_>) {
         if let After::Stream(stream) = after {
             let graph = stream.timeline().lanes.lock().graph.clone();
-            if graph.is_none() && uses.streams.is_empty() && uses.graphs.is_empty() {
+            if graph.is_none() && uses.streams.is_empty() && uses.holds.is_empty() {
                 return self.park_on(stream.timeline(), block);
             }
-            uses.add(stream.timeline(), None, graph);
+            uses.add_stream(stream.timeline(), None);
+            uses.add_hold(graph);
         }
-        let mut holds = uses.into_holds();
+        let mut waits = uses.into_waits();
         if let After::Event(event) = after {
-            holds.gates.push(Gate::Event(event.clone()));
+            waits.gates.push(Gate::Event(event.clone()));
         }
-        self.park(block, holds);
+        self.park(block, waits);
     }
 }

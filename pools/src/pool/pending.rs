@@ -12,9 +12,10 @@ use slab::Slab;
 use usmpool_providers::ProviderError;
 
 use super::Core;
+use crate::hold::HoldState;
 use crate::large::Placed;
 use crate::map::Chunk;
-use crate::stream::{Gate, Graph, Timeline};
+use crate::stream::{Gate, Timeline};
 
 /// One collection stops polling after this many gated blocks that are not ready.
 const POLL_BUDGET: usize = 32;
@@ -37,9 +38,9 @@ impl Retired {
 
 /// All that has to end before a block's memory is reused.
 #[derive(Default)]
-pub(super) struct Holds {
+pub(super) struct Waits {
     pub(super) gates: Vec<Gate>,
-    pub(super) graphs: Vec<Arc<Graph>>,
+    pub(super) holds: Vec<Arc<HoldState>>,
 }
 
 /// The recorded uses of a live block.
@@ -47,10 +48,10 @@ pub(super) struct Holds {
 pub(super) struct Uses {
     /// Each stream, with the batch of the last use, or `None` if it may use the block until the free.
     pub(super) streams: Vec<(Arc<Timeline>, Option<u64>)>,
-    pub(super) graphs: Vec<Arc<Graph>>,
+    pub(super) holds: Vec<Arc<HoldState>>,
 }
 
-type GraphBlocks = (Arc<Graph>, Vec<(Retired, Holds)>);
+type HeldBlocks = (Arc<HoldState>, Vec<(Retired, Waits)>);
 
 /// Its locks come after a stream's lanes, and before the large-block pool's books.
 #[derive(Default)]
@@ -61,8 +62,8 @@ pub(super) struct Pending {
     streams: Mutex<Slab<Arc<Timeline>>>,
     /// Blocks that wait for an event, or for several streams.
     pub(super) gated: Mutex<VecDeque<(Retired, Vec<Gate>)>>,
-    /// Blocks that a graph may still use, by the first such graph.
-    in_graphs: Mutex<Vec<GraphBlocks>>,
+    /// Blocks under a graph's hold or another, by the first of their holds.
+    held: Mutex<Vec<HeldBlocks>>,
     /// By the block's address. A block is marked exactly while it is in here.
     pub(super) uses: Mutex<HashMap<usize, Uses>>,
 }
@@ -79,23 +80,23 @@ impl Pending {
 }
 
 impl Core {
-    /// Keeps a block until its holds have ended.
-    pub(super) fn park(&self, block: Retired, mut holds: Holds) {
-        holds.gates.retain(|gate| !gate.is_known_open());
-        holds.graphs.retain(|graph| !graph.is_released());
+    /// Keeps a block until all that it waits for has ended.
+    pub(super) fn park(&self, block: Retired, mut waits: Waits) {
+        waits.gates.retain(|gate| !gate.is_known_open());
+        waits.holds.retain(|hold| !hold.is_released());
         self.pending.is_used.store(true, Relaxed);
-        if let Some(graph) = holds.graphs.pop() {
-            let mut graphs = self.pending.in_graphs.lock();
-            match graphs.iter_mut().find(|(known, _)| Arc::ptr_eq(known, &graph)) {
-                Some((_, blocks)) => blocks.push((block, holds)),
-                None => graphs.push((graph, vec![(block, holds)])),
+        if let Some(hold) = waits.holds.pop() {
+            let mut holds = self.pending.held.lock();
+            match holds.iter_mut().find(|(known, _)| Arc::ptr_eq(known, &hold)) {
+                Some((_, blocks)) => blocks.push((block, waits)),
+                None => holds.push((hold, vec![(block, waits)])),
             }
             return;
         }
-        match &holds.gates[..] {
+        match &waits.gates[..] {
             [] => self.release_retired(block),
             [Gate::Batch(timeline, _)] => self.park_on(timeline, block),
-            _ => self.pending.gated.lock().push_back((block, holds.gates)),
+            _ => self.pending.gated.lock().push_back((block, waits.gates)),
         }
     }
 
@@ -139,14 +140,10 @@ impl Core {
         if !self.pending.is_used.load(Relaxed) {
             return Ok(false);
         }
-        let released: Vec<_> = self
-            .pending
-            .in_graphs
-            .lock()
-            .extract_if(.., |(graph, _)| graph.is_released())
-            .collect();
-        for (block, holds) in released.into_iter().flat_map(|(_, blocks)| blocks) {
-            self.park(block, holds);
+        let released: Vec<_> =
+            self.pending.held.lock().extract_if(.., |(hold, _)| hold.is_released()).collect();
+        for (block, waits) in released.into_iter().flat_map(|(_, blocks)| blocks) {
+            self.park(block, waits);
         }
         let mut outcome = self.collect_gated(if is_thorough { usize::MAX } else { POLL_BUDGET });
         for timeline in self.pending.streams() {
@@ -204,7 +201,7 @@ impl Core {
                 })
             });
             budget -= usize::from(!gates.is_empty());
-            self.park(block, Holds { gates, graphs: Vec::new() });
+            self.park(block, Waits { gates, holds: Vec::new() });
             if budget == 0 {
                 break;
             }
@@ -212,7 +209,7 @@ impl Core {
         outcome
     }
 
-    /// What the pending blocks wait for, graphs aside.
+    /// What the pending blocks wait for, holds aside.
     pub(super) fn closed_gates(&self) -> Vec<Gate> {
         let lane = |timeline: Arc<Timeline>| {
             self.newest_pending(&timeline).map(|newest| Gate::Batch(timeline.clone(), newest))
@@ -230,8 +227,8 @@ impl Core {
             queues.flatten().for_each(|(chunk, _)| visit(Retired::Chunk(*chunk)));
         }
         self.pending.gated.lock().iter().for_each(|(block, _)| visit(*block));
-        let graphs = self.pending.in_graphs.lock();
-        graphs.iter().flat_map(|(_, blocks)| blocks).for_each(|(block, _)| visit(*block));
+        let holds = self.pending.held.lock();
+        holds.iter().flat_map(|(_, blocks)| blocks).for_each(|(block, _)| visit(*block));
     }
 
     /// Forgets every pending block, for a pool that is being dropped. Returns what has to end before
@@ -240,39 +237,36 @@ impl Core {
         let mut gates = self.closed_gates();
         let pending = std::mem::take(&mut self.pending);
         pending.streams().iter().for_each(|it| it.lanes.lock().close(self.owner.pool));
-        let in_graphs = pending.in_graphs.into_inner().into_iter().flat_map(|(_, blocks)| blocks);
-        let in_use = pending.uses.into_inner().into_values().map(Uses::into_holds);
-        gates.extend(in_graphs.map(|(_, holds)| holds).chain(in_use).flat_map(|holds| holds.gates));
+        let held = pending.held.into_inner().into_iter().flat_map(|(_, blocks)| blocks);
+        let in_use = pending.uses.into_inner().into_values().map(Uses::into_waits);
+        gates.extend(held.map(|(_, waits)| waits).chain(in_use).flat_map(|waits| waits.gates));
         gates
     }
 }
 
 impl Uses {
     /// What a free of the block has to wait for, as of now.
-    pub(super) fn into_holds(self) -> Holds {
+    pub(super) fn into_waits(self) -> Waits {
         let gate = |(timeline, batch): (Arc<Timeline>, Option<u64>)| {
             let batch = batch.unwrap_or_else(|| timeline.batch());
             Gate::Batch(timeline, batch)
         };
-        Holds { gates: self.streams.into_iter().map(gate).collect(), graphs: self.graphs }
+        Waits { gates: self.streams.into_iter().map(gate).collect(), holds: self.holds }
     }
 
     /// Notes a use on a stream: up to `batch`, or with `None` until the free.
-    pub(super) fn add(
-        &mut self,
-        timeline: &Arc<Timeline>,
-        batch: Option<u64>,
-        graph: Option<Arc<Graph>>,
-    ) {
-        // A long-lived block would otherwise keep every stream and graph that it ever met.
+    pub(super) fn add_stream(&mut self, timeline: &Arc<Timeline>, batch: Option<u64>) {
+        // A long-lived block would otherwise keep every stream that it ever met.
         self.streams.retain(|(known, last)| known.completed() < last.unwrap_or(u64::MAX));
-        self.graphs.retain(|known| {
-            !known.is_released() && graph.as_ref().is_none_or(|it| !Arc::ptr_eq(known, it))
-        });
-        self.graphs.extend(graph);
         match self.streams.iter_mut().find(|(known, _)| Arc::ptr_eq(known, timeline)) {
             Some((_, last)) => *last = last.zip(batch).map(|(last, batch)| last.max(batch)),
             None => self.streams.push((timeline.clone(), batch)),
         }
+    }
+
+    pub(super) fn add_hold(&mut self, hold: Option<Arc<HoldState>>) {
+        let Some(hold) = hold else { return };
+        self.holds.retain(|known| !known.is_released() && !Arc::ptr_eq(known, &hold));
+        self.holds.push(hold);
     }
 }

@@ -22,7 +22,8 @@ impl Core {
         attempt: impl Fn(bool) -> Result<T, Refusal>,
     ) -> Result<T, PoolError> {
         let _nesting = Nesting::enter();
-        let steps: [fn(&Self); 3] = [Self::release_all_slabs, Self::trim_self, Self::trim_siblings];
+        let steps: [fn(&Self); 3] =
+            [Self::release_unused_slabs, Self::trim_self, Self::trim_siblings];
         let (mut outcome, mut retries) = (attempt(false), 0);
         loop {
             for step in steps {
@@ -86,11 +87,6 @@ impl Core {
             events = unfinished;
         }
         outcome
-    }
-
-    fn release_all_slabs(&self) {
-        self.drain_caches();
-        self.evict_slabs(|_| true);
     }
 
     fn trim_self(&self) {

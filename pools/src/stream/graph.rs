@@ -3,12 +3,13 @@
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use usmpool_providers::{ErrorKind, NoDriverCalls, ProviderError};
 
 use super::Stream;
+use crate::Hold;
 
 /// Counts the graph captures under way among the streams and pools that share it. During one, those
 /// pools only grow: they give nothing back, move nothing and poll no event.
@@ -23,17 +24,6 @@ impl Captures {
     }
 }
 
-#[derive(Debug, Default)]
-pub(crate) struct Graph {
-    is_released: AtomicBool,
-}
-
-impl Graph {
-    pub(crate) fn is_released(&self) -> bool {
-        self.is_released.load(Acquire)
-    }
-}
-
 /// Keeps the blocks of a graph out of reuse.
 ///
 /// Begin it before the driver's capture, and call [`end_capture`](Self::end_capture) after. A block
@@ -42,18 +32,18 @@ impl Graph {
 /// has finished.
 #[derive(Debug)]
 pub struct GraphScope {
-    graph: Arc<Graph>,
+    hold: Hold,
     capturing: Vec<Stream>,
 }
 
 impl GraphScope {
     /// Begins a scope on the stream to be captured, and on any that will join its capture.
     pub fn begin<'a>(streams: impl IntoIterator<Item = &'a Stream>) -> Result<Self, ProviderError> {
-        let mut scope = Self { graph: Arc::default(), capturing: Vec::new() };
+        let mut scope = Self { hold: Hold::new(), capturing: Vec::new() };
         for stream in streams {
             let mut lanes = stream.timeline().lanes.lock();
             if lanes.graph.is_none() {
-                lanes.graph = Some(scope.graph.clone());
+                lanes.graph = Some(scope.hold.0.clone());
                 stream.timeline().captures.0.fetch_add(1, AcqRel);
                 scope.capturing.push(stream.clone());
             } else if !scope.capturing.contains(stream) {
@@ -77,6 +67,5 @@ impl GraphScope {
 impl Drop for GraphScope {
     fn drop(&mut self) {
         self.end_capture();
-        self.graph.is_released.store(true, Release);
     }
 }

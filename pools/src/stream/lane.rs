@@ -5,7 +5,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
-use super::Graph;
+use crate::hold::HoldState;
 use crate::map::Chunk;
 
 /// Chunks of one class with their batches, oldest first.
@@ -42,8 +42,8 @@ impl Lane {
 pub(crate) struct Lanes {
     /// The batch that frees join now.
     pub(crate) batch: u64,
-    /// The graph that the stream's work is being captured into.
-    pub(crate) graph: Option<Arc<Graph>>,
+    /// The hold of the graph that the stream's work is being captured into.
+    pub(crate) graph: Option<Arc<HoldState>>,
     lanes: Vec<Lane>,
 }
 

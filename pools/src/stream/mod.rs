@@ -16,7 +16,6 @@ use std::sync::Arc;
 use usmpool_providers::{Callback, DriverEvent, DriverStream, ProviderError};
 
 pub(crate) use gate::Gate;
-pub(crate) use graph::Graph;
 pub use graph::{Captures, GraphScope};
 pub(crate) use timeline::Timeline;
 

@@ -272,6 +272,7 @@ suite! {
     pass_through_aligned_to_8: Subject::on_sim(sim().alignment(8), PASS_THROUGH);
     pass_through_at_high_addresses: Subject::on_sim(high_addresses(), PASS_THROUGH);
     pass_through_with_alignment_ignored: ignoring_alignment(PASS_THROUGH);
+    segments_with_a_small_max_allocation: Subject::on_sim(sim().max_allocation(9 * MIB), SEGMENTS);
 
     umf: Subject::on_sim(sim(), UMF);
     umf_on_system: Subject::on_system(classes(2 * MIB, 4, 64 * KIB, 256));

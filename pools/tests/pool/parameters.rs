@@ -195,3 +195,18 @@ fn a_slab_beyond_any_machine_is_an_error() {
         }
     }
 }
+
+#[test]
+fn max_pool_size_covers_pages_wider_than_a_slab() {
+    assert_max_pool_size_holds(2 * MIB);
+}
+
+#[test]
+fn no_class_or_slab_is_larger_than_the_provider_allows() {
+    for params in [ALL_CLASSES, with(ALL_CLASSES, |it| it.slab_min_size = 8 * MIB)] {
+        let (_, pool) = pool_on(sim().max_allocation(5 * MIB), params);
+        for size in [1, MIB, 4 * MIB + 1, 5 * MIB] {
+            burst(&pool, 2, size);
+        }
+    }
+}

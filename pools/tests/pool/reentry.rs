@@ -104,3 +104,29 @@ fn what_a_stream_callback_frees_goes_back_later() {
         assert_clean(&sim);
     }
 }
+
+#[test]
+fn stacked_pools_of_one_group_run_out_together_without_deadlock() {
+    use usmpool_pools::{Pool, PoolGroup};
+    use usmpool_providers::sim::{Call, Sim};
+    assert_ends(|| {
+        let (sim, group) = (Sim::with_options(sim().capacity(MIB)).unwrap(), PoolGroup::new());
+        let options = || PoolOptions::new(SEGMENTS).group(group.clone());
+        let lower = Arc::new(Pool::new(device(&sim), options()).unwrap());
+        let both_inside = Arc::new(Barrier::new(2));
+        let uppers = [(); 2].map(|()| {
+            let spy = Arc::new(Spy::new(stacked_on(lower.clone())));
+            let (both_inside, calls) = (both_inside.clone(), AtomicUsize::new(0));
+            spy.before_each_call(move |call| {
+                if call == Call::Alloc && calls.fetch_add(1, SeqCst) == 0 {
+                    both_inside.wait();
+                }
+                Ok(())
+            });
+            Pool::new(spy, options()).unwrap()
+        });
+        thread::scope(|scope| {
+            uppers.iter().for_each(|pool| _ = scope.spawn(|| exhaustion(pool.alloc(8 * MIB, 0))));
+        });
+    });
+}

@@ -289,3 +289,23 @@ fn a_thread_may_outlive_the_pools_that_it_cached_for() {
     });
     assert_clean(&sim);
 }
+
+#[test]
+fn a_pool_is_gone_when_its_drop_returns_although_siblings_trim_it() {
+    let (limit, sim) = (Limit::new(8 * MIB), Sim::new());
+    let [hungry, leaving] =
+        [(); 2].map(|()| Subject::sharing(&sim, PoolOptions::new(UMF).limit(limit.clone())));
+    leaving.pool.alloc(512, 0).unwrap();
+    burst(&leaving.pool, 1, MIB);
+    let (trimming, is_trimming) = mpsc::channel();
+    leaving.spy.before_each_call(move |_| {
+        _ = trimming.send(());
+        thread::sleep(std::time::Duration::from_millis(50));
+        Ok(())
+    });
+    thread::scope(|scope| {
+        scope.spawn(|| exhaustion(hungry.pool.alloc(GIB, 0)));
+        is_trimming.recv().unwrap();
+        leaving.finish();
+    });
+}
