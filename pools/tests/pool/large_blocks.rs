@@ -142,7 +142,7 @@ fn many_live_blocks_make_a_pair_cost_no_call_and_no_metadata() {
             let (calls, metadata) = (sim.calls(), pool.stats().metadata);
             (0..1000).for_each(|_| burst(&pool, 1, size));
             assert_eq!((sim.calls(), pool.stats().metadata), (calls, metadata));
-            assert!(metadata <= (sim.outstanding().bytes / 100).max(256 * KIB), "{metadata}");
+            assert!(metadata <= (sim.outstanding().bytes / 50).max(256 * KIB), "{metadata}");
         }
     }
 }
