@@ -10,6 +10,7 @@ mod workloads;
 
 use std::cell::LazyCell;
 use std::time::Duration;
+use std::{panic, process};
 
 use criterion::{Criterion, SamplingMode, Throughput};
 use usmpool::Defaults;
@@ -74,6 +75,11 @@ impl Suite {
 }
 
 fn main() -> anyhow::Result<()> {
+    // A thread would otherwise wait for ever for one that has failed.
+    panic::set_hook(Box::new(|failure| {
+        eprintln!("\n{failure}");
+        process::exit(1)
+    }));
     let criterion = Criterion::default()
         .sample_size(summary::SAMPLES)
         .warm_up_time(Duration::from_millis(200))

@@ -14,6 +14,8 @@ use crate::allocators::Allocator;
 
 /// The pairs in a pass of a synthetic workload.
 const STEPS: usize = 1 << 20;
+/// Fewer, as there are many such benchmarks, but enough to plan twice the most live blocks.
+const CROWDED_STEPS: usize = 1 << 18;
 
 pub(crate) trait Workload {
     /// How many allocations, each with its free, one pass makes on each of its threads.
@@ -39,7 +41,7 @@ pub(crate) struct Sizes(pub(crate) u32, pub(crate) u32);
 struct Plan(Vec<(u32, u32)>);
 
 impl Plan {
-    fn new(seed: u64, live: usize, Sizes(min, max): Sizes) -> Self {
+    fn new(seed: u64, steps: usize, live: usize, Sizes(min, max): Sizes) -> Self {
         let mut state = 0x9e37_79b9_7f4a_7c15 + seed;
         let mut below = |bound: u32| {
             state ^= state << 13;
@@ -47,7 +49,7 @@ impl Plan {
             state ^= state << 17;
             (state % u64::from(bound)) as u32
         };
-        Self((0..STEPS).map(|_| (below(live as u32), min + below(max - min + 1) / 8 * 8)).collect())
+        Self((0..steps).map(|_| (below(live as u32), min + below(max - min + 1) / 8 * 8)).collect())
     }
 
     fn fill(&self, allocator: &impl Allocator, count: usize) -> Vec<usize> {
@@ -80,7 +82,7 @@ pub(crate) struct Churn {
 
 impl Workload for Churn {
     fn prepare(&self, allocator: &impl Allocator) -> impl FnMut(u64) -> Duration {
-        let plan = |thread: u32| Plan::new(thread.into(), self.live, self.sizes);
+        let plan = |thread: u32| Plan::new(thread.into(), STEPS, self.live, self.sizes);
         let plans: Vec<_> = (0..self.threads).map(plan).collect();
         let together = Barrier::new(plans.len());
         move |passes| {
@@ -218,8 +220,12 @@ pub(crate) struct Crowded {
 }
 
 impl Workload for Crowded {
+    fn pairs(&self) -> u64 {
+        CROWDED_STEPS as u64
+    }
+
     fn prepare(&self, allocator: &impl Allocator) -> impl FnMut(u64) -> Duration {
-        let plan = Plan::new(0, self.live, self.resident);
+        let plan = Plan::new(0, CROWDED_STEPS, self.live, self.resident);
         let mut blocks = Vec::new();
         for neighbours in plan.fill(allocator, 2 * self.live).chunks(2) {
             blocks.push(neighbours[0]);
@@ -227,7 +233,7 @@ impl Workload for Crowded {
             unsafe { allocator.free(neighbours[1]) };
         }
         let mut pass = move || match self.action {
-            Action::Pair(size) => (0..STEPS).for_each(|_| {
+            Action::Pair(size) => (0..CROWDED_STEPS).for_each(|_| {
                 // SAFETY: the block is new.
                 unsafe { allocator.free(black_box(allocator.alloc(black_box(size)))) }
             }),
