@@ -176,3 +176,15 @@ fn small_blocks_reuse_what_large_ones_freed_and_the_reverse() {
         }
     }
 }
+
+#[test]
+fn a_huge_alignment_is_served_or_refused_at_little_cost() {
+    for align in [64 * GIB, 1 << 44, 1 << 55] {
+        let (_, pool) = pool_on(sim().capacity(GIB).device_base((1 << 60) + GRANULE), TUNED);
+        match pool.alloc(MIB, align) {
+            Ok(address) => assert!(address.is_multiple_of(align)),
+            refused => assert_eq!(exhaustion(refused).reserved, 0),
+        }
+        assert!(pool.stats().metadata <= MIB);
+    }
+}
