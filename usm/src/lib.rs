@@ -53,3 +53,8 @@ pub use error::{Error, Result};
 pub use pointer::{Memory, PointerInfo, UsmPtr};
 pub use pool::{Leak, PoolDescriptor, UsmPool, UsmStats};
 pub use stream::{Event, GraphScope, InFlight, NotQueued, Stream, StreamBuffer};
+
+/// Runs the manual's examples.
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/usage.md")]
+struct Usage;

@@ -1,9 +1,12 @@
 //! Typed buffers that own their memory.
 
 mod contents;
+#[cfg(feature = "cuda")]
+mod cudarc;
 mod kind;
 mod pair;
 
+use std::alloc::Layout;
 use std::fmt;
 use std::marker::PhantomData;
 
@@ -64,6 +67,8 @@ pub type HostBuffer<T> = Buffer<T, Host>;
 /// Offsets and ranges count items. Every operation has finished when it returns.
 pub struct Buffer<T, K> {
     storage: Storage,
+    /// The block's address, or 0. A kernel launch borrows it.
+    ptr: UsmPtr,
     len: usize,
     types: PhantomData<(T, K)>,
 }
@@ -75,9 +80,11 @@ enum Storage {
     Empty(UsmPool, Memory),
 }
 
+const NULL: UsmPtr = UsmPtr::from_address(0);
+
 /// The size of `len` items, unless it overflows.
 pub(crate) fn bytes_of<T>(len: usize) -> Result<usize> {
-    len.checked_mul(size_of::<T>()).ok_or(Error::Pool(PoolError::SizeOverflow))
+    Layout::array::<T>(len).map(|layout| layout.size()).map_err(|_| PoolError::SizeOverflow.into())
 }
 
 impl<T: Pod, K: PerDevice> Buffer<T, K> {
@@ -177,8 +184,9 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
         block: Option<UsmBlock>,
         len: usize,
     ) -> Self {
+        let ptr = block.as_ref().map_or(NULL, UsmBlock::ptr);
         let storage = block.map_or_else(|| Storage::Empty(pool.clone(), memory), Storage::Block);
-        Self { storage, len, types: PhantomData }
+        Self { storage, ptr, len, types: PhantomData }
     }
 
     /// Gives up the type: the block, unless the items take no bytes, and how many there are.
@@ -204,10 +212,7 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
     /// The first item's address, to pass to a kernel. It is 0 if the buffer holds no bytes.
     #[inline]
     pub fn ptr(&self) -> UsmPtr {
-        match &self.storage {
-            Storage::Block(block) => block.ptr(),
-            Storage::Empty(..) => UsmPtr::from_address(0),
-        }
+        self.ptr
     }
 
     /// Its kind, device and flags.
@@ -255,7 +260,7 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
     }
 
     fn clear(&mut self) {
-        self.len = 0;
+        (self.ptr, self.len) = (NULL, 0);
         self.storage = Storage::Empty(self.pool().clone(), self.memory());
     }
 }
@@ -264,7 +269,7 @@ impl<T: Pod, K: Kind> fmt::Debug for Buffer<T, K> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Buffer")
             .field("memory", &self.memory())
-            .field("ptr", &self.ptr())
+            .field("ptr", &self.ptr)
             .field("len", &self.len)
             .finish()
     }
