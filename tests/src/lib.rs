@@ -21,6 +21,7 @@ mod checks;
 mod control;
 mod driver;
 mod native;
+pub mod pooled;
 mod sandbox;
 
 pub use checks::{assert_conformance, in_forked_child, kind_and_code};
