@@ -30,9 +30,9 @@ mod context;
 mod error;
 mod pointer;
 mod pool;
-mod stream;
 #[cfg(feature = "trace")]
 pub mod replay;
+mod stream;
 #[cfg(feature = "trace")]
 pub mod trace;
 
