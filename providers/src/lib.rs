@@ -21,6 +21,7 @@ pub mod cuda;
 #[cfg(feature = "driver")]
 mod driver;
 mod error;
+pub mod file;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod gpu;
 #[cfg(feature = "hip")]
