@@ -1,0 +1,67 @@
+//! `umfCtlGet`, `umfCtlSet` and `umfCtlExec`: a tree of settings and statistics.
+
+mod builtin;
+mod defaults;
+mod query;
+
+use std::ffi::CStr;
+
+pub(crate) use builtin::{apply_disjoint_defaults, builtin_pool};
+pub(crate) use defaults::{Family, finish_creating};
+pub(crate) use query::Query;
+
+use crate::abi::{self, INVALID_ARGUMENT, INVALID_CTL_PATH, NOT_SUPPORTED};
+use crate::boundary::{Argument, Result, exports, require};
+use crate::pool::Pool;
+use crate::provider::Provider;
+
+/// A path's first node, and the rest.
+fn split(path: &str) -> (&str, &str) {
+    path.split_once('.').unwrap_or((path, ""))
+}
+
+exports! {
+    fn usmpool_umf_query(path: &CStr, query: &Query) {
+        require(!path.is_empty() && (query.has_value() || query.kind() == abi::QUERY_RUN))?;
+        let path = path.to_string_lossy();
+        let (family, rest) = split(path.strip_prefix("umf.").ok_or(INVALID_CTL_PATH)?);
+        let (scheme, rest) = split(rest);
+        let (subject, rest) = split(rest);
+        // SAFETY: the caller passes a live handle of the family that the path names.
+        unsafe {
+            match (family, scheme) {
+                ("logger", _) => Err(NOT_SUPPORTED),
+                _ if rest.is_empty() => Err(INVALID_CTL_PATH),
+                ("provider", "by_handle") => {
+                    <&Provider>::from_c(query.handle(subject)?)?.ctl(rest, query)
+                }
+                ("pool", "by_handle") => <&Pool>::from_c(query.handle(subject)?)?.ctl(rest, query),
+                ("pool", "by_name") => by_name(&query.name(subject)?, rest, query),
+                (_, "default") => {
+                    let family = Family::named(family).ok_or(INVALID_CTL_PATH)?;
+                    defaults::access(family, &query.name(subject)?, rest, query)
+                }
+                _ => Err(INVALID_CTL_PATH),
+            }
+        }
+    }
+}
+
+/// Without an index, a read needs the name to be unique, and anything else goes to all its pools.
+///
+/// # Safety
+///
+/// No pool of that name is being destroyed.
+unsafe fn by_name(name: &str, path: &str, query: &Query) -> Result {
+    let pools = Pool::named(name);
+    require(!pools.is_empty())?;
+    // SAFETY: the caller's promise.
+    let ask = |handle: &usize, path| unsafe { <&Pool>::from_c(*handle) }?.ctl(path, query);
+    let (first, rest) = split(path);
+    match query.index(first) {
+        Some(index) => ask(pools.get(index).ok_or(INVALID_ARGUMENT)?, rest),
+        None if path == "count" => query.answer(pools.len()),
+        None if query.kind() == abi::QUERY_READ && pools.len() > 1 => Err(INVALID_ARGUMENT),
+        None => pools.iter().try_for_each(|pool| ask(pool, path)),
+    }
+}

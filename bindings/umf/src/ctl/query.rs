@@ -1,0 +1,119 @@
+//! One query: what to do, its value, and the arguments that stand for the path's wildcards.
+
+use std::ffi::{CStr, CString, c_char, c_void};
+use std::ptr;
+
+use crate::abi::{self, CtlEntry, INVALID_ARGUMENT, INVALID_CTL_PATH, Status};
+use crate::boundary::{Argument, Out, Result, check, require};
+
+pub(super) const WILDCARD: &str = "{}";
+
+/// The `struct query` of `variadic.c`. Whoever makes one vouches that `value` is null or has
+/// `size` bytes, and that the arguments fit the wildcards.
+#[repr(C)]
+pub(crate) struct Query {
+    source: i32,
+    kind: i32,
+    value: *mut u8,
+    size: usize,
+    /// A `va_list *`, or null.
+    wildcards: *mut c_void,
+}
+
+unsafe extern "C" {
+    fn usmpool_umf_next_pointer(wildcards: *mut c_void) -> *const c_char;
+    fn usmpool_umf_next_size(wildcards: *mut c_void) -> usize;
+    fn usmpool_umf_forward(
+        entry: CtlEntry,
+        state: usize,
+        path: *const c_char,
+        query: &Query,
+        ...
+    ) -> Status;
+}
+
+impl Query {
+    /// # Safety
+    ///
+    /// `value` outlives the query.
+    pub(super) unsafe fn new(source: i32, kind: i32, value: Option<&mut [u8]>) -> Self {
+        let (value, size) = value.map_or((ptr::null_mut(), 0), |it| (it.as_mut_ptr(), it.len()));
+        Self { source, kind, value, size, wildcards: ptr::null_mut() }
+    }
+
+    pub(crate) fn kind(&self) -> i32 {
+        self.kind
+    }
+
+    pub(super) fn has_value(&self) -> bool {
+        !self.value.is_null()
+    }
+
+    /// Answers a read. Callers of UMF may give the size as 0.
+    pub(crate) fn answer<T>(&self, value: T) -> Result {
+        require(self.kind == abi::QUERY_READ && [0, size_of::<T>()].contains(&self.size))?;
+        // SAFETY: the caller has room for the path's type.
+        unsafe { Out::from_c(self.value.cast()) }?.set(value)
+    }
+
+    pub(super) fn answer_bytes(&self, bytes: &[u8]) -> Result {
+        require(self.has_value() && self.size >= bytes.len())?;
+        // SAFETY: there is room for them.
+        unsafe { self.value.copy_from(bytes.as_ptr(), bytes.len()) };
+        Ok(())
+    }
+
+    /// The value of a write.
+    pub(super) fn bytes(&self) -> Result<&[u8]> {
+        require(self.has_value() && self.size > 0)?;
+        // SAFETY: the value has that size.
+        Ok(unsafe { std::slice::from_raw_parts(self.value, self.size) })
+    }
+
+    fn next_pointer(&self) -> Result<*const c_char> {
+        require(!self.wildcards.is_null())?;
+        // SAFETY: the next argument fits its wildcard.
+        Ok(unsafe { usmpool_umf_next_pointer(self.wildcards) })
+    }
+
+    /// The handle that a node stands for.
+    pub(super) fn handle(&self, node: &str) -> Result<usize> {
+        require(node == WILDCARD)?;
+        Ok(self.next_pointer()?.expose_provenance())
+    }
+
+    /// A node, or the text that it stands for.
+    pub(super) fn name(&self, node: &str) -> Result<String> {
+        if node != WILDCARD {
+            return Ok(node.to_owned());
+        }
+        // SAFETY: the argument for a name is a C string.
+        Ok(unsafe { <&CStr>::from_c(self.next_pointer()?) }?.to_string_lossy().into_owned())
+    }
+
+    /// The index that a node is or stands for.
+    pub(super) fn index(&self, node: &str) -> Option<usize> {
+        if node != WILDCARD || self.wildcards.is_null() {
+            return node.parse().ok();
+        }
+        // SAFETY: the next argument fits its wildcard.
+        Some(unsafe { usmpool_umf_next_size(self.wildcards) })
+    }
+
+    /// Passes the query on to a table's `ext_ctl`.
+    ///
+    /// # Safety
+    ///
+    /// The entry takes that state.
+    pub(crate) unsafe fn forward(
+        &self,
+        entry: Option<CtlEntry>,
+        state: usize,
+        path: &str,
+    ) -> Result {
+        let entry = entry.ok_or(INVALID_CTL_PATH)?;
+        let path = CString::new(path).map_err(|_| INVALID_ARGUMENT)?;
+        // SAFETY: the caller's promise.
+        check(unsafe { usmpool_umf_forward(entry, state, path.as_ptr(), self) })
+    }
+}

@@ -1,0 +1,104 @@
+//! The Level Zero provider.
+//!
+//! It makes the few driver calls itself. usmpool's back end needs a driver handle, and a device
+//! even for host memory, and UMF's parameters give neither. It would also create a command list
+//! for each of the many providers of a runtime's context.
+
+mod memory;
+
+use std::ffi::{CStr, CString};
+use std::sync::Arc;
+
+use usmpool_providers::{MemoryKind, ProviderError};
+
+pub(super) use memory::Memory;
+
+use super::{Call, Flavor, Gpu, Native, memory_kind};
+use crate::abi::{self, INVALID_ARGUMENT, Status};
+use crate::boundary::{
+    Out, Result, export_params, export_setters, exports, into_handle, read_array, require,
+};
+use crate::provider::Provider;
+
+#[derive(Default)]
+pub(super) struct Params {
+    name: CString,
+    context: usize,
+    device: usize,
+    memory_type: i32,
+    free_policy: i32,
+    ordinal: u32,
+    resident_on: Vec<usize>,
+}
+
+export_params! {
+    Params: umfLevelZeroMemoryProviderParamsDestroy, umfLevelZeroMemoryProviderParamsSetName
+}
+
+export_setters! {
+    Params:
+    umfLevelZeroMemoryProviderParamsSetDevice => device: usize,
+    umfLevelZeroMemoryProviderParamsSetMemoryType => memory_type: i32,
+    umfLevelZeroMemoryProviderParamsSetFreePolicy => free_policy: i32,
+    umfLevelZeroMemoryProviderParamsSetDeviceOrdinal => ordinal: u32,
+}
+
+exports! {
+    fn umfLevelZeroMemoryProviderParamsCreate(out: Out<usize>) {
+        out.set(into_handle(Params { name: Params::NAME.into(), ..Params::default() }))
+    }
+
+    fn umfLevelZeroMemoryProviderParamsSetContext(params: &mut Params, context: usize) {
+        require(context != 0)?;
+        params.context = context;
+        Ok(())
+    }
+
+    fn umfLevelZeroMemoryProviderParamsSetResidentDevices(
+        params: &mut Params, devices: *const usize, count: u32,
+    ) {
+        // SAFETY: the caller's promise.
+        let devices = unsafe { read_array(devices, count) }?;
+        require(devices.iter().enumerate().all(|(at, it)| *it != 0 && !devices[..at].contains(it)))?;
+        params.resident_on = devices;
+        Ok(())
+    }
+
+    fn umfLevelZeroMemoryProviderResidentDeviceChange(
+        provider: &Provider, device: usize, is_adding: bool,
+    ) {
+        let native = provider.native().filter(|_| device != 0).ok_or(INVALID_ARGUMENT)?;
+        let memory = native.level_zero.as_ref().ok_or(INVALID_ARGUMENT)?;
+        // SAFETY: the caller vouches for the device.
+        unsafe { memory.set_resident(device, is_adding) }
+            .map_err(|error| native.fail(&error, Call::Alloc))
+    }
+}
+
+impl Flavor for Params {
+    const NAME: &CStr = c"LEVEL_ZERO";
+
+    fn open(&self) -> Result<Native> {
+        let (kind, context, device) = (memory_kind(self.memory_type)?, self.context, self.device);
+        require(context != 0 && (kind == MemoryKind::Host) == (device == 0))?;
+        // SAFETY: the C caller keeps its context and devices alive as long as the provider.
+        let memory = Arc::new(unsafe { Memory::new(self, kind) }?);
+        Ok(Native {
+            gpu: Some(Gpu { kind, context, device, device_size: size_of::<usize>() }),
+            level_zero: Some(Arc::clone(&memory)),
+            ..Native::new(&self.name, memory, translate)
+        })
+    }
+}
+
+/// Unified Runtime turns the driver's code into its own, so exhaustion stays provider-specific.
+fn translate(error: &ProviderError, _: Call) -> (Status, i32) {
+    let Some(code) = error.code() else { return (INVALID_ARGUMENT, 0) };
+    let status = match code as u32 {
+        memory::OUT_OF_HOST_MEMORY => abi::OUT_OF_HOST_MEMORY,
+        memory::INVALID_ARGUMENT => INVALID_ARGUMENT,
+        memory::UNSUPPORTED_ALIGNMENT => abi::INVALID_ALIGNMENT,
+        _ => abi::PROVIDER_SPECIFIC,
+    };
+    (status, code as i32)
+}

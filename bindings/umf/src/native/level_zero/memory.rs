@@ -1,0 +1,214 @@
+//! Allocating, freeing and residency through the Level Zero loader.
+
+use std::collections::BTreeMap;
+use std::ptr;
+
+use parking_lot::Mutex;
+use usmpool_providers::{
+    Allocation, ErrorKind, MemoryKind, MemoryProvider, ProviderError, ProviderInfo, Result,
+};
+
+use super::Params;
+use crate::native::{Driver, invalid};
+use crate::{abi, boundary};
+
+pub(super) const OUT_OF_HOST_MEMORY: u32 = 0x7000_0002;
+const OUT_OF_DEVICE_MEMORY: u32 = 0x7000_0003;
+const UNINITIALIZED: u32 = 0x7800_0001;
+const UNSUPPORTED_FEATURE: u32 = 0x7800_0003;
+pub(super) const INVALID_ARGUMENT: u32 = 0x7800_0004;
+const UNSUPPORTED_SIZE: u32 = 0x7800_0009;
+pub(super) const UNSUPPORTED_ALIGNMENT: u32 = 0x7800_000a;
+
+/// The shape of the descriptors used here. Only the device's has the last field.
+#[repr(C)]
+struct Desc {
+    stype: u32,
+    next: *const Desc,
+    flags: u32,
+    ordinal: u32,
+}
+
+impl Desc {
+    const DEVICE: u32 = 0x15;
+    const HOST: u32 = 0x16;
+    const FREE: u32 = 0x1_000a;
+    const RELAXED_LIMITS: u32 = 0x2_0001;
+
+    fn new(stype: u32, flags: u32) -> Self {
+        Self { stype, next: ptr::null(), flags, ordinal: 0 }
+    }
+}
+
+type OnRange = unsafe extern "C" fn(usize, usize, usize, usize) -> u32;
+
+struct Api {
+    alloc_host: unsafe extern "C" fn(usize, &Desc, usize, usize, &mut usize) -> u32,
+    alloc_device: unsafe extern "C" fn(usize, &Desc, usize, usize, usize, &mut usize) -> u32,
+    alloc_shared: unsafe extern "C" fn(usize, &Desc, &Desc, usize, usize, usize, &mut usize) -> u32,
+    free: unsafe extern "C" fn(usize, usize) -> u32,
+    free_ext: Option<unsafe extern "C" fn(usize, &Desc, usize) -> u32>,
+    make_resident: OnRange,
+    evict: Option<OnRange>,
+}
+
+/// The devices that all allocations are resident on, and those allocations' lengths by address.
+struct Residency {
+    devices: Vec<usize>,
+    allocations: BTreeMap<usize, usize>,
+}
+
+pub(in crate::native) struct Memory {
+    api: Api,
+    info: ProviderInfo,
+    context: usize,
+    device: usize,
+    ordinal: u32,
+    /// A `ze_driver_memory_free_policy_ext_flags_t`, or 0 for a plain free.
+    free_policy: u32,
+    residency: Mutex<Residency>,
+}
+
+fn check(call: &str, status: u32) -> Result<()> {
+    let kind = match status {
+        0 => return Ok(()),
+        OUT_OF_HOST_MEMORY | OUT_OF_DEVICE_MEMORY => ErrorKind::OutOfMemory,
+        _ => ErrorKind::Driver,
+    };
+    Err(ProviderError::new(kind, format!("{call} failed")).with_code(status))
+}
+
+impl Memory {
+    /// # Safety
+    ///
+    /// The handles in `params` are the loader's, and outlive the result.
+    pub(super) unsafe fn new(params: &Params, kind: MemoryKind) -> boundary::Result<Self> {
+        let free_policy = match params.free_policy {
+            abi::FREE_AT_ONCE => 0,
+            abi::FREE_BLOCKING => 1,
+            abi::FREE_DEFERRED => 2,
+            _ => return Err(abi::INVALID_ARGUMENT),
+        };
+        let loader = Driver::load("libze_loader.so.1")?;
+        // SAFETY: the fields have the functions' types.
+        let api = unsafe {
+            Api {
+                alloc_host: loader.function("zeMemAllocHost")?,
+                alloc_device: loader.function("zeMemAllocDevice")?,
+                alloc_shared: loader.function("zeMemAllocShared")?,
+                free: loader.function("zeMemFree")?,
+                free_ext: (free_policy != 0)
+                    .then(|| loader.function("zeMemFreeExt"))
+                    .transpose()?,
+                make_resident: loader.function("zeContextMakeMemoryResident")?,
+                evict: loader.function("zeContextEvictMemory").ok(),
+            }
+        };
+        let mut info = ProviderInfo::new("level-zero", kind, 1);
+        (info.max_alignment, info.recommended_page_size) = (64 << 10, 64 << 10);
+        let Params { context, device, ordinal, .. } = *params;
+        let devices = params.resident_on.clone();
+        let residency = Mutex::new(Residency { devices, allocations: BTreeMap::new() });
+        Ok(Self { api, info, context, device, ordinal, free_policy, residency })
+    }
+
+    /// Returns the driver's status and the address.
+    fn alloc_native(&self, len: usize, align: usize, next: *const Desc) -> (u32, usize) {
+        let Self { api, context, device, ordinal, .. } = self;
+        let (context, device, mut address) = (*context, *device, 0);
+        let on_device = Desc { next, ordinal: *ordinal, ..Desc::new(Desc::DEVICE, 0) };
+        let (on_host, out) = (Desc::new(Desc::HOST, 0), &mut address);
+        // SAFETY: the handles are live, and the descriptors outlive the call.
+        let status = unsafe {
+            match self.info.kind {
+                MemoryKind::Host => {
+                    (api.alloc_host)(context, &Desc { next, ..on_host }, len, align, out)
+                }
+                MemoryKind::Device => {
+                    (api.alloc_device)(context, &on_device, len, align, device, out)
+                }
+                MemoryKind::Shared => {
+                    (api.alloc_shared)(context, &on_device, &on_host, len, align, device, out)
+                }
+            }
+        };
+        (status, address)
+    }
+
+    /// # Safety
+    ///
+    /// The device is the context's, and the range is a live allocation.
+    unsafe fn make_resident(&self, device: usize, address: usize, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let status = unsafe { (self.api.make_resident)(self.context, device, address, len) };
+        check("zeContextMakeMemoryResident", status)
+    }
+
+    /// Adds or removes a device for present and future allocations. All are tried, and the first
+    /// error is returned.
+    ///
+    /// # Safety
+    ///
+    /// The device is the context's.
+    pub(super) unsafe fn set_resident(&self, device: usize, is_resident: bool) -> Result<()> {
+        let Residency { devices, allocations } = &mut *self.residency.lock();
+        match (devices.contains(&device), is_resident) {
+            (false, true) => devices.push(device),
+            (true, false) => devices.retain(|other| *other != device),
+            _ => return Err(invalid("the device is already added, or already removed")),
+        }
+        // SAFETY: an allocation leaves the list before it is freed.
+        let change = |(&address, &len): (&usize, &usize)| unsafe {
+            match (is_resident, self.api.evict) {
+                (true, _) => self.make_resident(device, address, len),
+                (false, evict) => match evict.map(|it| it(self.context, device, address, len)) {
+                    None | Some(UNSUPPORTED_FEATURE) => Ok(()),
+                    Some(status) => check("zeContextEvictMemory", status),
+                },
+            }
+        };
+        allocations.iter().map(change).fold(Ok(()), Result::and)
+    }
+}
+
+// SAFETY: the driver's allocations are disjoint, and the CPU can reach its host and shared memory.
+unsafe impl MemoryProvider for Memory {
+    fn info(&self) -> &ProviderInfo {
+        &self.info
+    }
+
+    fn alloc(&self, len: usize, align: usize) -> Result<Allocation> {
+        let (status, address) = match self.alloc_native(len, align, ptr::null()) {
+            (UNSUPPORTED_SIZE, _) if len > 0 => {
+                self.alloc_native(len, align, &Desc::new(Desc::RELAXED_LIMITS, 1))
+            }
+            outcome => outcome,
+        };
+        check("zeMemAlloc", status)?;
+        let allocation = Allocation { address, len, handle: 0 };
+        let mut residency = self.residency.lock();
+        residency.allocations.insert(address, len);
+        let devices = residency.devices.clone();
+        drop(residency);
+        // SAFETY: it was allocated just now, and nobody else uses it.
+        unsafe {
+            (devices.into_iter().try_for_each(|device| self.make_resident(device, address, len)))
+                .inspect_err(|_| _ = self.free(allocation))?;
+        }
+        Ok(allocation)
+    }
+
+    unsafe fn free(&self, Allocation { address, len, .. }: Allocation) -> Result<()> {
+        self.residency.lock().allocations.remove(&address);
+        // SAFETY: the allocation is live and unused.
+        let status = unsafe {
+            match self.api.free_ext {
+                Some(free) => free(self.context, &Desc::new(Desc::FREE, self.free_policy), address),
+                None => (self.api.free)(self.context, address),
+            }
+        };
+        // A driver that has shut down has freed everything.
+        check("zeMemFree", if status == UNINITIALIZED { 0 } else { status })
+            .inspect_err(|_| _ = self.residency.lock().allocations.insert(address, len))
+    }
+}

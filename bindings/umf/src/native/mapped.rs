@@ -1,0 +1,240 @@
+//! The OS and file providers: mappings, with a protection and a NUMA policy.
+
+use std::ffi::{CStr, CString, OsStr};
+use std::os::unix::ffi::OsStrExt;
+use std::sync::Arc;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::mm::{MprotectFlags, mprotect};
+use usmpool_providers::file::{FileProvider, Visibility};
+use usmpool_providers::system::System;
+use usmpool_providers::{
+    self as providers, AddressSpace, AllocFlags, Allocation, Backend, ErrorKind, MemoryKind,
+    MemoryProvider, ProviderError, ProviderInfo, Purge, PurgeMode, SplitMerge,
+};
+
+use super::numa::{self, Partition, Policy};
+use super::{Call, Flavor, Native};
+use crate::abi::{self, INVALID_ARGUMENT, PROVIDER_SPECIFIC, Status, UNKNOWN};
+use crate::boundary::{
+    Out, Result, export_params, export_setters, exports, into_handle, read_array, require,
+};
+
+const READ_WRITE: i32 = abi::PROTECTION_READ | abi::PROTECTION_WRITE;
+
+pub(super) struct OsParams {
+    name: CString,
+    protection: i32,
+    visibility: i32,
+    numa: numa::Settings,
+}
+
+pub(super) struct FileParams {
+    name: CString,
+    protection: i32,
+    visibility: i32,
+    path: CString,
+}
+
+export_params!(OsParams: umfOsMemoryProviderParamsDestroy, umfOsMemoryProviderParamsSetName);
+export_params!(FileParams: umfFileMemoryProviderParamsDestroy, umfFileMemoryProviderParamsSetName);
+
+export_setters! {
+    OsParams:
+    umfOsMemoryProviderParamsSetProtection => protection: i32,
+    umfOsMemoryProviderParamsSetVisibility => visibility: i32,
+}
+
+export_setters! {
+    FileParams:
+    umfFileMemoryProviderParamsSetProtection => protection: i32,
+    umfFileMemoryProviderParamsSetVisibility => visibility: i32,
+}
+
+exports! {
+    fn umfOsMemoryProviderParamsCreate(out: Out<usize>) {
+        let (name, numa) = (OsParams::NAME.into(), numa::Settings::default());
+        let (protection, visibility) = (READ_WRITE, abi::MAP_PRIVATE);
+        out.set(into_handle(OsParams { name, protection, visibility, numa }))
+    }
+
+    /// Shared memory is a file with no name, which other users cannot open.
+    fn umfOsMemoryProviderParamsSetShmName(_params: &mut OsParams, _name: Option<&CStr>) {
+        Ok(())
+    }
+
+    fn umfOsMemoryProviderParamsSetNumaMode(params: &mut OsParams, mode: i32) {
+        params.numa.mode = mode;
+        Ok(())
+    }
+
+    fn umfOsMemoryProviderParamsSetPartSize(params: &mut OsParams, size: usize) {
+        params.numa.part_size = size;
+        Ok(())
+    }
+
+    fn umfOsMemoryProviderParamsSetNumaList(params: &mut OsParams, nodes: *const u32, count: u32) {
+        // SAFETY: the caller's promise.
+        params.numa.nodes = unsafe { read_array(nodes, count) }?;
+        Ok(())
+    }
+
+    fn umfOsMemoryProviderParamsSetPartitions(
+        params: &mut OsParams, partitions: *const Partition, count: u32,
+    ) {
+        // SAFETY: the caller's promise.
+        params.numa.partitions = unsafe { read_array(partitions, count) }?;
+        Ok(())
+    }
+
+    fn umfFileMemoryProviderParamsCreate(path: &CStr, out: Out<usize>) {
+        require(!path.is_empty())?;
+        let (name, path) = (FileParams::NAME.into(), path.into());
+        let (protection, visibility) = (READ_WRITE, abi::MAP_PRIVATE);
+        out.set(into_handle(FileParams { name, protection, visibility, path }))
+    }
+
+    fn umfFileMemoryProviderParamsSetPath(params: &mut FileParams, path: &CStr) {
+        require(!path.is_empty())?;
+        params.path = path.into();
+        Ok(())
+    }
+}
+
+fn visibility(value: i32) -> Result<Visibility> {
+    match value {
+        abi::MAP_PRIVATE => Ok(Visibility::Private),
+        abi::MAP_SHARED => Ok(Visibility::Shared),
+        _ => Err(INVALID_ARGUMENT),
+    }
+}
+
+fn protection(value: i32) -> Result<MprotectFlags> {
+    let known = [
+        (abi::PROTECTION_NONE, MprotectFlags::empty()),
+        (abi::PROTECTION_READ, MprotectFlags::READ),
+        (abi::PROTECTION_WRITE, MprotectFlags::WRITE),
+        (abi::PROTECTION_EXEC, MprotectFlags::EXEC),
+    ];
+    require(known.iter().fold(value, |rest, (bit, _)| rest & !bit) == 0)?;
+    Ok(known.into_iter().filter(|(bit, _)| value & bit != 0).map(|(_, flag)| flag).collect())
+}
+
+impl Flavor for OsParams {
+    const NAME: &CStr = c"OS";
+
+    fn open(&self) -> Result<Native> {
+        let (protection, policy) = (protection(self.protection)?, Policy::new(&self.numa)?);
+        let pages = match visibility(self.visibility)? {
+            Visibility::Private => System::new()
+                .provider(MemoryKind::Host, 0, AllocFlags::NONE)
+                .map_err(|_| UNKNOWN)?,
+            Visibility::Shared => {
+                let file = memfd_create("umf", MemfdFlags::CLOEXEC).map_err(|_| UNKNOWN)?;
+                // SAFETY: nothing else has the file.
+                Arc::new(unsafe { FileProvider::from_file(file.into(), Visibility::Shared) })
+            }
+        };
+        Ok(Native::new(&self.name, Mapped::new(pages, protection, policy), |error, call| {
+            let code = match call {
+                Call::Alloc if numa::is_failure(error) => abi::OS_BIND_FAILED,
+                Call::Alloc => abi::OS_ALLOC_FAILED,
+                Call::Free => abi::OS_FREE_FAILED,
+                Call::Purge(PurgeMode::Lazy) => abi::OS_PURGE_LAZY_FAILED,
+                Call::Purge(PurgeMode::Forced) => abi::OS_PURGE_FORCE_FAILED,
+            };
+            (status(error), code)
+        }))
+    }
+}
+
+impl Flavor for FileParams {
+    const NAME: &CStr = c"FILE";
+
+    fn open(&self) -> Result<Native> {
+        let (protection, visibility) = (protection(self.protection)?, visibility(self.visibility)?);
+        // SAFETY: the C caller answers for what else is done to the file.
+        let file =
+            unsafe { FileProvider::open(OsStr::from_bytes(self.path.as_bytes()), visibility) };
+        let memory = Mapped::new(Arc::new(file.map_err(|_| INVALID_ARGUMENT)?), protection, None);
+        Ok(Native::new(&self.name, memory, |error, call| {
+            let code = match call {
+                Call::Alloc => abi::FILE_ALLOC_FAILED,
+                Call::Free => abi::FILE_FREE_FAILED,
+                Call::Purge(_) => abi::FILE_PURGE_FAILED,
+            };
+            (status(error), code)
+        }))
+    }
+}
+
+fn status(error: &ProviderError) -> Status {
+    match (error.kind(), error.code()) {
+        (ErrorKind::InvalidArgument, None) => INVALID_ARGUMENT,
+        _ => PROVIDER_SPECIFIC,
+    }
+}
+
+struct Mapped {
+    pages: Arc<dyn MemoryProvider>,
+    info: ProviderInfo,
+    protection: MprotectFlags,
+    policy: Option<Policy>,
+}
+
+impl Mapped {
+    const AS_MAPPED: MprotectFlags = MprotectFlags::READ.union(MprotectFlags::WRITE);
+
+    fn new(
+        pages: Arc<dyn MemoryProvider>,
+        protection: MprotectFlags,
+        policy: Option<Policy>,
+    ) -> Arc<Self> {
+        let mut info = pages.info().clone();
+        if !protection.contains(Self::AS_MAPPED) {
+            info.address_space = AddressSpace::Device;
+        }
+        Arc::new(Self { pages, info, protection, policy })
+    }
+
+    /// # Safety
+    ///
+    /// The allocation is new, and nobody else knows of it.
+    unsafe fn prepare(&self, Allocation { address, len, .. }: Allocation) -> providers::Result<()> {
+        if self.protection != Self::AS_MAPPED {
+            let start = std::ptr::with_exposed_provenance_mut(address);
+            // SAFETY: the caller's promise.
+            unsafe { mprotect(start, len, self.protection) }.map_err(|errno| {
+                ProviderError::new(ErrorKind::Driver, format!("mprotect: {errno}"))
+            })?;
+        }
+        self.policy.as_ref().map_or(Ok(()), |policy| policy.apply(address, len))
+    }
+}
+
+// SAFETY: the allocations are another provider's, and `info` says if the CPU is kept out of them.
+unsafe impl MemoryProvider for Mapped {
+    fn info(&self) -> &ProviderInfo {
+        &self.info
+    }
+
+    fn alloc(&self, size: usize, align: usize) -> providers::Result<Allocation> {
+        let allocation = self.pages.alloc(size, align)?;
+        // SAFETY: it was allocated just now.
+        unsafe { self.prepare(allocation).inspect_err(|_| _ = self.pages.free(allocation)) }?;
+        Ok(allocation)
+    }
+
+    unsafe fn free(&self, allocation: Allocation) -> providers::Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.pages.free(allocation) }
+    }
+
+    fn purge(&self) -> Option<&dyn Purge> {
+        self.pages.purge()
+    }
+
+    fn split_merge(&self) -> Option<&dyn SplitMerge> {
+        self.pages.split_merge()
+    }
+}

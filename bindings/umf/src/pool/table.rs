@@ -1,0 +1,113 @@
+//! The tables of the built-in pools.
+//!
+//! `umfPoolCreate` knows them by their addresses and calls the pools directly. The entries serve
+//! a user's pool that copies or wraps a table.
+
+use std::ffi::{CStr, c_char};
+
+use super::{Builtin, Design};
+use crate::abi::{POOL_OPS_VERSION, PoolOps};
+use crate::boundary::{
+    Out, check, entries, export_tables, exports, into_handle, last_allocation_error,
+};
+use crate::ctl::{self, Query};
+use crate::provider::Provider;
+
+unsafe extern "C" {
+    /// Takes the `va_list`, and goes on to [`usmpool_umf_builtin_query`].
+    fn usmpool_umf_builtin_ctl();
+}
+
+macro_rules! table {
+    ($design:expr) => {{
+        entries! {
+            fn initialize(provider: &Provider, params: usize, out: Out<usize>) {
+                // SAFETY: the caller passes the design's parameters and keeps the provider alive.
+                out.set(into_handle(unsafe { Builtin::new($design, provider, params, None) }?))
+            }
+
+            fn name(pool: Option<&Builtin>, out: Out<*const c_char>) {
+                out.set(pool.map_or($design.name(), |pool| &pool.params().name).as_ptr())
+            }
+        }
+        PoolOps {
+            version: POOL_OPS_VERSION,
+            initialize: Some(initialize),
+            finalize: Some(finalize),
+            malloc: Some(malloc),
+            calloc: Some(calloc),
+            realloc: Some(realloc),
+            aligned_malloc: Some(aligned_malloc),
+            malloc_usable_size: Some(usable_size),
+            free: Some(free),
+            get_last_allocation_error: Some(last_error),
+            get_name: Some(name),
+            ext_ctl: Some(usmpool_umf_builtin_ctl),
+            ext_trim_memory: Some(trim),
+        }
+    }};
+}
+
+static DISJOINT: PoolOps = table!(Design::Disjoint);
+static PROXY: PoolOps = table!(Design::Proxy);
+static SCALABLE: PoolOps = table!(Design::Scalable);
+
+export_tables! {
+    PoolOps:
+    umfDisjointPoolOps => &DISJOINT,
+    umfProxyPoolOps => &PROXY,
+    umfScalablePoolOps => &SCALABLE,
+}
+
+pub(super) fn design_of(ops: *const PoolOps) -> Option<Design> {
+    [(&DISJOINT, Design::Disjoint), (&PROXY, Design::Proxy), (&SCALABLE, Design::Scalable)]
+        .into_iter()
+        .find_map(|(table, design)| std::ptr::eq(table, ops).then_some(design))
+}
+
+entries! {
+    fn finalize(pool: Box<Builtin>) {
+        drop(pool);
+        Ok(())
+    }
+
+    fn malloc(pool: &Builtin, size: usize) -> usize {
+        pool.alloc(size, 0)
+    }
+
+    fn aligned_malloc(pool: &Builtin, size: usize, align: usize) -> usize {
+        pool.alloc(size, align)
+    }
+
+    fn calloc(pool: &Builtin, count: usize, size: usize) -> usize {
+        pool.calloc(count, size)
+    }
+
+    fn realloc(pool: &Builtin, address: usize, size: usize) -> usize {
+        // SAFETY: the caller's promise.
+        unsafe { pool.realloc(address, size) }
+    }
+
+    fn usable_size(pool: &Builtin, address: usize, out: Out<usize>) {
+        pool.usable_size(address, out)
+    }
+
+    fn free(pool: &Builtin, address: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { pool.free(address) }
+    }
+
+    fn last_error(_state: usize) {
+        check(last_allocation_error())
+    }
+
+    fn trim(pool: &Builtin, keep: usize) {
+        pool.trim(keep)
+    }
+}
+
+exports! {
+    fn usmpool_umf_builtin_query(pool: &Builtin, path: &CStr, query: &Query) {
+        ctl::builtin_pool(pool, &path.to_string_lossy(), query)
+    }
+}

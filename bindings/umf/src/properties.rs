@@ -1,0 +1,64 @@
+//! Memory properties, which describe the provider's allocation around an address.
+
+use crate::abi::{self, INVALID_ARGUMENT};
+use crate::boundary::{Argument, Out, Result, exports, require};
+use crate::ledger::Record;
+use crate::pool::{Pool, pool_at};
+
+enum Property {
+    Word(usize),
+    PointerType,
+    /// The provider's to answer.
+    Other,
+}
+
+fn property(record: &Record, id: i32) -> Result<(&Pool, Property)> {
+    // SAFETY: a record does not outlive its pool.
+    let pool = unsafe { <&Pool>::from_c(record.pool) }?;
+    let property = match id {
+        ..=abi::PROPERTY_INVALID => return Err(INVALID_ARGUMENT),
+        abi::PROPERTY_PROVIDER => Property::Word(pool.provider().handle()),
+        abi::PROPERTY_POOL => Property::Word(record.pool),
+        abi::PROPERTY_BASE_ADDRESS => Property::Word(record.base),
+        abi::PROPERTY_BASE_SIZE => Property::Word(record.size),
+        abi::PROPERTY_BUFFER_ID => Property::Word(record.id as usize),
+        abi::PROPERTY_POINTER_TYPE => Property::PointerType,
+        _ => Property::Other,
+    };
+    Ok((pool, property))
+}
+
+fn size(record: &Record, id: i32) -> Result<usize> {
+    match property(record, id)? {
+        (_, Property::Word(_)) => Ok(size_of::<usize>()),
+        (_, Property::PointerType) => Ok(size_of::<i32>()),
+        (pool, Property::Other) => pool.provider().property_size(id),
+    }
+}
+
+exports! {
+    fn umfGetMemoryPropertiesHandle(address: usize, out: Out<usize>) {
+        // SAFETY: the caller is not destroying the pool that holds the address.
+        let pool = unsafe { <&Pool>::from_c(pool_at(address)?) }?;
+        let handle = |record: &Record| std::ptr::from_ref(record).expose_provenance();
+        let found = pool.provider().ledger().and_then(|it| it.with_record(address, handle));
+        out.set(found.ok_or(INVALID_ARGUMENT)?)
+    }
+
+    fn umfGetMemoryPropertySize(record: &Record, id: i32, out: Out<usize>) {
+        out.set(size(record, id)?)
+    }
+
+    fn umfGetMemoryProperty(record: &Record, id: i32, out: Out<u8>, room: usize) {
+        require(room >= size(record, id)?.max(1))?;
+        let (pool, property) = property(record, id)?;
+        // SAFETY: there is room for the property, and the record's allocation is live.
+        unsafe {
+            match property {
+                Property::Word(word) => out.cast().set(word),
+                Property::PointerType => out.cast().set(pool.provider().pointer_type(record.base)?),
+                Property::Other => pool.provider().property(record.base, id, out.as_ptr()),
+            }
+        }
+    }
+}
