@@ -12,6 +12,12 @@ conda_packages=(
 debian_packages=(libze-dev libamdhip64-dev libamdhip64-5)
 # Bindings generated from HIP headers that are not packaged: 5.4, and 6.2 to 7.14.
 crates=(hip-runtime-sys@=0.1.2 cubecl-hip-sys@=7.14.6085002)
+# UMF, Unified Runtime, SYCL and dpctl, with all that they need. Most are under Intel's licence.
+python_packages=(
+    umf==1.2.0 tcmlib
+    intel-cmplr-lib-ur==2026.2.1 intel-cmplr-lib-rt==2026.2.1 intel-sycl-rt==2026.2.1
+    dpctl==0.22.1 numpy
+)
 
 mkdir -p "${1:?usage: install.sh FOLDER}"
 root=$(realpath "$1")
@@ -62,6 +68,12 @@ install_crates() (
     cargo vendor --quiet --respect-source-config ../sources >/dev/null
 )
 
+install_python() {
+    need python3 "it installs UMF and Intel's runtimes from PyPI, and runs dpctl"
+    python3 -m venv "$root/python"
+    "$root/python/bin/pip" install --quiet --disable-pip-version-check --no-deps --no-compile "$@"
+}
+
 # ensure NAME PACKAGE...: runs install_NAME unless the folder NAME has these packages already.
 ensure() {
     local name=$1 stamp=$root/$1/.packages
@@ -78,6 +90,7 @@ need c++ "it compiles the checks of the vendors' headers"
 ensure conda "${conda_packages[@]}"
 ensure debian "${debian_packages[@]}"
 ensure crates "${crates[@]}"
+ensure python "${python_packages[@]}"
 
 # Only the OpenCL loader goes on the search path: conda's other libraries would shadow the system's.
 mkdir -p "$root/opencl"

@@ -7,29 +7,40 @@ use std::ffi::{c_char, c_void};
 /// A `umf_result_t`.
 pub(crate) type Status = i32;
 
+/// Any but success. A `Result<(), Error>` is then a [`Status`] as it stands.
+pub(crate) type Error = std::num::NonZeroI32;
+
 macro_rules! constants {
-    ($($name:ident = $value:expr => $c_name:ident;)*) => {
+    (
+        errors { $($error:ident = $code:expr => $c_error:ident;)* }
+        $($name:ident = $value:expr => $c_name:ident;)*
+    ) => {
+        $(pub(crate) const $error: Error = Error::new($code).unwrap();)*
         $(pub(crate) const $name: i32 = $value;)*
 
         /// Each constant's C name and value.
-        pub const CONSTANTS: &[(&str, i32)] = &[$((stringify!($c_name), $name)),*];
+        pub const CONSTANTS: &[(&str, i32)] =
+            &[$((stringify!($c_error), $code),)* $((stringify!($c_name), $name)),*];
     };
 }
 
 constants! {
+    errors {
+        OUT_OF_HOST_MEMORY = 1 => UMF_RESULT_ERROR_OUT_OF_HOST_MEMORY;
+        PROVIDER_SPECIFIC = 2 => UMF_RESULT_ERROR_MEMORY_PROVIDER_SPECIFIC;
+        INVALID_ARGUMENT = 3 => UMF_RESULT_ERROR_INVALID_ARGUMENT;
+        INVALID_ALIGNMENT = 4 => UMF_RESULT_ERROR_INVALID_ALIGNMENT;
+        NOT_SUPPORTED = 5 => UMF_RESULT_ERROR_NOT_SUPPORTED;
+        DEPENDENCY_UNAVAILABLE = 7 => UMF_RESULT_ERROR_DEPENDENCY_UNAVAILABLE;
+        INVALID_CTL_PATH = 9 => UMF_RESULT_ERROR_INVALID_CTL_PATH;
+        UNKNOWN = 0x7fff_fffe => UMF_RESULT_ERROR_UNKNOWN;
+    }
+
     VERSION = 0x1_0000 => UMF_VERSION_CURRENT;
     POOL_OPS_VERSION = 0x1_0001 => UMF_POOL_OPS_VERSION_CURRENT;
     PROVIDER_OPS_VERSION = 0x1_0002 => UMF_PROVIDER_OPS_VERSION_CURRENT;
 
     SUCCESS = 0 => UMF_RESULT_SUCCESS;
-    OUT_OF_HOST_MEMORY = 1 => UMF_RESULT_ERROR_OUT_OF_HOST_MEMORY;
-    PROVIDER_SPECIFIC = 2 => UMF_RESULT_ERROR_MEMORY_PROVIDER_SPECIFIC;
-    INVALID_ARGUMENT = 3 => UMF_RESULT_ERROR_INVALID_ARGUMENT;
-    INVALID_ALIGNMENT = 4 => UMF_RESULT_ERROR_INVALID_ALIGNMENT;
-    NOT_SUPPORTED = 5 => UMF_RESULT_ERROR_NOT_SUPPORTED;
-    DEPENDENCY_UNAVAILABLE = 7 => UMF_RESULT_ERROR_DEPENDENCY_UNAVAILABLE;
-    INVALID_CTL_PATH = 9 => UMF_RESULT_ERROR_INVALID_CTL_PATH;
-    UNKNOWN = 0x7fff_fffe => UMF_RESULT_ERROR_UNKNOWN;
 
     OWN_PROVIDER = 1 => UMF_POOL_CREATE_FLAG_OWN_PROVIDER;
     DISABLE_TRACKING = 2 => UMF_POOL_CREATE_FLAG_DISABLE_TRACKING;

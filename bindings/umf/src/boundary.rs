@@ -5,13 +5,13 @@ use std::ffi::{CStr, CString, c_char};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 
-use crate::abi::{INVALID_ARGUMENT, NOT_SUPPORTED, SUCCESS, Status, UNKNOWN};
+use crate::abi::{Error, INVALID_ARGUMENT, NOT_SUPPORTED, SUCCESS, Status, UNKNOWN};
 
-pub(crate) type Result<T = ()> = std::result::Result<T, Status>;
+pub(crate) type Result<T = ()> = std::result::Result<T, Error>;
 
 #[inline]
 pub(crate) fn check(status: Status) -> Result {
-    if status == SUCCESS { Ok(()) } else { Err(status) }
+    Error::new(status).map_or(Ok(()), Err)
 }
 
 pub(crate) fn require(is_valid: bool) -> Result {
@@ -199,10 +199,10 @@ pub(crate) unsafe fn read_array<T: Copy>(items: *const T, count: u32) -> Result<
 }
 
 thread_local! {
-    static LAST_ALLOCATION_ERROR: Cell<Status> = const { Cell::new(SUCCESS) };
+    static LAST_ALLOCATION_ERROR: Cell<Result> = const { Cell::new(Ok(())) };
 }
 
-pub(crate) fn last_allocation_error() -> Status {
+pub(crate) fn last_allocation_error() -> Result {
     LAST_ALLOCATION_ERROR.get()
 }
 
@@ -220,7 +220,7 @@ impl Reply for () {
 
     #[inline]
     fn to_c(outcome: Result) -> Status {
-        outcome.err().unwrap_or(SUCCESS)
+        outcome.err().map_or(SUCCESS, Error::get)
     }
 }
 
@@ -232,8 +232,8 @@ impl Reply for usize {
     fn to_c(outcome: Result<usize>) -> usize {
         #[cold]
         #[inline(never)]
-        fn fail(status: Status) -> usize {
-            LAST_ALLOCATION_ERROR.set(status);
+        fn fail(error: Error) -> usize {
+            LAST_ALLOCATION_ERROR.set(Err(error));
             0
         }
         outcome.unwrap_or_else(fail)
@@ -324,7 +324,10 @@ mod tests {
 
     #[test]
     fn a_panic_becomes_an_error() {
-        assert_eq!(guard::<()>(|| panic!("a fault")), UNKNOWN);
-        assert_eq!((guard::<usize>(|| panic!("a fault")), last_allocation_error()), (0, UNKNOWN));
+        assert_eq!(guard::<()>(|| panic!("a fault")), UNKNOWN.get());
+        assert_eq!(
+            (guard::<usize>(|| panic!("a fault")), last_allocation_error()),
+            (0, Err(UNKNOWN))
+        );
     }
 }

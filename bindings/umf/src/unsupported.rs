@@ -7,7 +7,7 @@ macro_rules! not_supported {
     ($($name:ident)*) => {$(
         #[unsafe(no_mangle)]
         extern "C" fn $name() -> $crate::abi::Status {
-            $crate::abi::NOT_SUPPORTED
+            $crate::abi::NOT_SUPPORTED.get()
         }
     )*};
 }

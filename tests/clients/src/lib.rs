@@ -9,7 +9,7 @@ pub mod opencl;
 
 use std::path::PathBuf;
 
-/// A file or folder of the installed packages, under `conda/`, `crates/` or `debian/`.
+/// A file or folder of the installed packages, under `conda/`, `crates/`, `debian/` or `python/`.
 ///
 /// # Panics
 ///

@@ -15,9 +15,12 @@ type Counter = (&'static str, i32, fn(&ClassStats) -> usize);
 
 const COUNTERS: &[Counter] = &[
     ("alloc_num", 2, |class| class.allocations as usize),
+    ("alloc_pool_num", 2, |class| class.allocations.saturating_sub(class.slabs_created) as usize),
     ("free_num", 2, |class| (class.allocations as usize).saturating_sub(class.live)),
     ("curr_slabs_in_use", 1, |class| class.slabs - class.empty_slabs),
     ("curr_slabs_in_pool", 1, |class| class.empty_slabs),
+    ("max_slabs_in_use", 1, |class| class.peak_slabs_in_use),
+    ("max_slabs_in_pool", 1, |class| class.peak_empty_slabs),
 ];
 
 pub(crate) fn apply_disjoint_defaults(name: &str, params: &mut Params) {

@@ -91,28 +91,35 @@ pub(super) fn access(family: Family, name: &str, path: &str, query: &Query) -> R
     }
 }
 
-/// Gives a new pool or provider its defaults, and then runs its `post_initialize`.
+/// Gives a new pool or provider its defaults. As in UMF, one that it refuses is passed over.
 ///
 /// # Safety
 ///
 /// The entry takes that state.
-pub(crate) unsafe fn finish_creating(
+pub(crate) unsafe fn apply_defaults(
     family: Family,
     name: &str,
     entry: Option<CtlEntry>,
     state: usize,
-) -> Result {
-    // SAFETY: the caller's promise, and each value outlives its query.
-    unsafe {
-        for mut setting in settings_for(family, name) {
+) {
+    for mut setting in settings_for(family, name) {
+        // SAFETY: the caller's promise, and the value outlives its query.
+        unsafe {
             let query = Query::new(setting.source, abi::QUERY_WRITE, Some(&mut setting.value));
-            // As in UMF, a default that is refused does not stop the creation.
             let _ = query.forward(entry, state, &setting.path);
         }
-        let query = Query::new(abi::FROM_PROGRAM, abi::QUERY_RUN, None);
-        match query.forward(entry, state, "post_initialize") {
-            Err(INVALID_CTL_PATH) => Ok(()),
-            outcome => outcome,
-        }
     }
+}
+
+/// Tells a new pool or provider that it has had all its defaults.
+///
+/// # Safety
+///
+/// The entry takes that state.
+pub(crate) unsafe fn post_initialize(entry: Option<CtlEntry>, state: usize) -> Result {
+    // SAFETY: the caller's promise, and there is no value.
+    let outcome = unsafe {
+        Query::new(abi::FROM_PROGRAM, abi::QUERY_RUN, None).forward(entry, state, "post_initialize")
+    };
+    if outcome == Err(INVALID_CTL_PATH) { Ok(()) } else { outcome }
 }

@@ -7,7 +7,7 @@ mod query;
 use std::ffi::CStr;
 
 pub(crate) use builtin::{apply_disjoint_defaults, builtin_pool};
-pub(crate) use defaults::{Family, finish_creating};
+pub(crate) use defaults::{Family, apply_defaults, post_initialize};
 pub(crate) use query::Query;
 
 use crate::abi::{self, INVALID_ARGUMENT, INVALID_CTL_PATH, NOT_SUPPORTED};

@@ -6,7 +6,7 @@ use usmpool_providers::cuda::Cuda;
 use usmpool_providers::{AllocFlags, Backend, ErrorKind, MemoryKind, ProviderError};
 
 use super::{Driver, Flavor, Gpu, Native, memory_kind};
-use crate::abi::{self, Status};
+use crate::abi::{self, Error};
 use crate::boundary::{Out, Result, export_params, export_setters, exports, into_handle, require};
 
 const CU_MEMHOSTALLOC_WRITECOMBINED: u32 = 4;
@@ -66,7 +66,7 @@ impl Flavor for Params {
     }
 }
 
-fn status(error: &ProviderError) -> Status {
+fn status(error: &ProviderError) -> Error {
     match error.kind() {
         ErrorKind::OutOfMemory => abi::OUT_OF_HOST_MEMORY,
         ErrorKind::InvalidArgument => abi::INVALID_ARGUMENT,

@@ -14,7 +14,7 @@ use usmpool_providers::{MemoryKind, ProviderError};
 pub(super) use memory::Memory;
 
 use super::{Call, Flavor, Gpu, Native, memory_kind};
-use crate::abi::{self, INVALID_ARGUMENT, Status};
+use crate::abi::{self, Error, INVALID_ARGUMENT};
 use crate::boundary::{
     Out, Result, export_params, export_setters, exports, into_handle, read_array, require,
 };
@@ -92,7 +92,7 @@ impl Flavor for Params {
 }
 
 /// Unified Runtime turns the driver's code into its own, so exhaustion stays provider-specific.
-fn translate(error: &ProviderError, _: Call) -> (Status, i32) {
+fn translate(error: &ProviderError, _: Call) -> (Error, i32) {
     let Some(code) = error.code() else { return (INVALID_ARGUMENT, 0) };
     let status = match code as u32 {
         memory::OUT_OF_HOST_MEMORY => abi::OUT_OF_HOST_MEMORY,

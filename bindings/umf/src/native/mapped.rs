@@ -15,7 +15,7 @@ use usmpool_providers::{
 
 use super::numa::{self, Partition, Policy};
 use super::{Call, Flavor, Native};
-use crate::abi::{self, INVALID_ARGUMENT, PROVIDER_SPECIFIC, Status, UNKNOWN};
+use crate::abi::{self, Error, INVALID_ARGUMENT, PROVIDER_SPECIFIC, UNKNOWN};
 use crate::boundary::{
     Out, Result, export_params, export_setters, exports, into_handle, read_array, require,
 };
@@ -168,7 +168,7 @@ impl Flavor for FileParams {
     }
 }
 
-fn status(error: &ProviderError) -> Status {
+fn status(error: &ProviderError) -> Error {
     match (error.kind(), error.code()) {
         (ErrorKind::InvalidArgument, None) => INVALID_ARGUMENT,
         _ => PROVIDER_SPECIFIC,

@@ -18,7 +18,7 @@ use usmpool_providers::{
     PurgeMode,
 };
 
-use crate::abi::{self, INVALID_ALIGNMENT, INVALID_ARGUMENT, NOT_SUPPORTED, ProviderOps, Status};
+use crate::abi::{self, Error, INVALID_ALIGNMENT, INVALID_ARGUMENT, NOT_SUPPORTED, ProviderOps};
 use crate::boundary::{Argument, Result, export_tables, require};
 
 static OS: ProviderOps = table::of::<mapped::OsParams>();
@@ -52,7 +52,7 @@ enum Call {
 }
 
 /// The result code and the native error code of a failure.
-type Translate = fn(&ProviderError, Call) -> (Status, i32);
+type Translate = fn(&ProviderError, Call) -> (Error, i32);
 
 thread_local! {
     static LAST_ERROR: RefCell<(CString, i32)> = RefCell::default();
@@ -111,7 +111,7 @@ impl Native {
         self.gpu
     }
 
-    fn fail(&self, error: &ProviderError, call: Call) -> Status {
+    fn fail(&self, error: &ProviderError, call: Call) -> Error {
         let (status, code) = (self.translate)(error, call);
         let message = CString::new(error.to_string()).unwrap_or_default();
         // A thread that is exiting has nowhere to keep it.
@@ -120,6 +120,9 @@ impl Native {
     }
 
     fn alloc(&self, size: usize, align: usize) -> Result<usize> {
+        if !align.max(1).is_power_of_two() {
+            return Err(INVALID_ALIGNMENT);
+        }
         let allocation =
             self.memory.alloc(size, align).map_err(|it| self.fail(&it, Call::Alloc))?;
         self.live.lock().insert(allocation.address, allocation);

@@ -8,7 +8,7 @@ use usmpool_pools::{Pool, PoolError, PoolOptions, PoolStats};
 use super::overrides::Kind;
 use super::supply::{Supply, status_of};
 use super::{Design, Params};
-use crate::abi::{self, INVALID_ARGUMENT, NOT_SUPPORTED, OUT_OF_HOST_MEMORY, Status};
+use crate::abi::{self, Error, INVALID_ARGUMENT, NOT_SUPPORTED, OUT_OF_HOST_MEMORY};
 use crate::boundary::{Argument, Out, Result};
 use crate::ctl;
 use crate::ledger::SCOPE;
@@ -37,7 +37,7 @@ impl Drop for LastUser {
 
 #[cold]
 #[inline(never)]
-pub(super) fn status(error: PoolError) -> Status {
+pub(super) fn status(error: PoolError) -> Error {
     match error {
         PoolError::InvalidAlignment(_) => abi::INVALID_ALIGNMENT,
         PoolError::SizeOverflow => OUT_OF_HOST_MEMORY,
@@ -50,8 +50,8 @@ pub(super) fn status(error: PoolError) -> Status {
 /// Size 0 gets a null pointer, and is no error.
 #[cold]
 #[inline(never)]
-fn failed_alloc(error: PoolError) -> Result<usize> {
-    if error == PoolError::ZeroSize { Ok(0) } else { Err(status(error)) }
+fn failed_alloc(error: PoolError) -> Result {
+    if error == PoolError::ZeroSize { Ok(()) } else { Err(status(error)) }
 }
 
 #[cold]
@@ -123,7 +123,7 @@ impl Builtin {
 
     #[inline(always)]
     pub(super) fn alloc(&self, size: usize, align: usize) -> Result<usize> {
-        self.pool.alloc(size, align).or_else(failed_alloc)
+        self.pool.alloc(size, align).or_else(|error| failed_alloc(error).map(|()| 0))
     }
 
     /// # Safety

@@ -46,7 +46,8 @@ impl Custom {
             let pool = Self { ops, state, live: AtomicUsize::new(0) };
             let name = read_name(|out| pool.name(out))
                 .and_then(|name| {
-                    ctl::finish_creating(Family::Pool, &name, ops.ext_ctl, state).map(|()| name)
+                    ctl::apply_defaults(Family::Pool, &name, ops.ext_ctl, state);
+                    ctl::post_initialize(ops.ext_ctl, state).map(|()| name)
                 })
                 .inspect_err(|_| _ = pool.finalize())?;
             Ok((name, pool))
@@ -61,11 +62,11 @@ impl Custom {
         unsafe { call!(self.ops.finalize, self.state) }
     }
 
-    /// Counts a new block. The pool keeps its own last error, so null is no error here.
-    fn counted(&self, address: Option<usize>) -> Result<usize> {
+    /// Counts a new block. The pool keeps its own last error.
+    fn counted(&self, address: Option<usize>) -> usize {
         let address = address.unwrap_or(0);
         self.live.fetch_add(usize::from(address != 0), Relaxed);
-        Ok(address)
+        address
     }
 
     fn uncount(&self, address: usize) {
@@ -73,18 +74,18 @@ impl Custom {
     }
 
     #[inline(never)]
-    pub(super) fn malloc(&self, size: usize) -> Result<usize> {
+    pub(super) fn malloc(&self, size: usize) -> usize {
         // SAFETY: see `Custom`.
         self.counted(self.ops.malloc.map(|entry| unsafe { entry(self.state, size) }))
     }
 
     #[inline(never)]
-    pub(super) fn aligned_malloc(&self, size: usize, align: usize) -> Result<usize> {
+    pub(super) fn aligned_malloc(&self, size: usize, align: usize) -> usize {
         // SAFETY: see `Custom`.
         self.counted(self.ops.aligned_malloc.map(|entry| unsafe { entry(self.state, size, align) }))
     }
 
-    pub(super) fn calloc(&self, count: usize, size: usize) -> Result<usize> {
+    pub(super) fn calloc(&self, count: usize, size: usize) -> usize {
         // SAFETY: see `Custom`.
         self.counted(self.ops.calloc.map(|entry| unsafe { entry(self.state, count, size) }))
     }
@@ -92,7 +93,7 @@ impl Custom {
     /// # Safety
     ///
     /// As for `umfPoolRealloc`.
-    pub(super) unsafe fn realloc(&self, old: usize, size: usize) -> Result<usize> {
+    pub(super) unsafe fn realloc(&self, old: usize, size: usize) -> usize {
         // SAFETY: the caller's promise.
         let new = self.ops.realloc.map(|entry| unsafe { entry(self.state, old, size) });
         if size == 0 || new != Some(0) {

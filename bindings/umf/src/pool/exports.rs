@@ -7,7 +7,7 @@ use usmpool_pools::PoolError;
 
 use super::{Engine, Pool, builtin, pool_at, search_ledgers};
 use crate::abi::PoolOps;
-use crate::boundary::{Argument, Out, Result, check, exports, last_allocation_error};
+use crate::boundary::{Argument, Out, Result, exports, last_allocation_error};
 use crate::ledger::{self, SCOPE};
 use crate::provider::Provider;
 
@@ -60,21 +60,21 @@ exports! {
     fn umfPoolMalloc(pool: &Pool, size: usize) -> usize {
         match &pool.engine {
             Engine::Builtin(pool) => pool.alloc(size, 0),
-            Engine::Custom(pool) => pool.malloc(size),
+            Engine::Custom(pool) => Ok(pool.malloc(size)),
         }
     }
 
     fn umfPoolAlignedMalloc(pool: &Pool, size: usize, align: usize) -> usize {
         match &pool.engine {
             Engine::Builtin(pool) => pool.alloc(size, align),
-            Engine::Custom(pool) => pool.aligned_malloc(size, align),
+            Engine::Custom(pool) => Ok(pool.aligned_malloc(size, align)),
         }
     }
 
     fn umfPoolCalloc(pool: &Pool, count: usize, size: usize) -> usize {
         match &pool.engine {
             Engine::Builtin(pool) => pool.calloc(count, size),
-            Engine::Custom(pool) => pool.calloc(count, size),
+            Engine::Custom(pool) => Ok(pool.calloc(count, size)),
         }
     }
 
@@ -83,7 +83,7 @@ exports! {
         unsafe {
             match &pool.engine {
                 Engine::Builtin(pool) => pool.realloc(address, size),
-                Engine::Custom(pool) => pool.realloc(address, size),
+                Engine::Custom(pool) => Ok(pool.realloc(address, size)),
             }
         }
     }
@@ -118,7 +118,7 @@ exports! {
 
     fn umfPoolGetLastAllocationError(pool: &Pool) {
         match &pool.engine {
-            Engine::Builtin(_) => check(last_allocation_error()),
+            Engine::Builtin(_) => last_allocation_error(),
             Engine::Custom(pool) => pool.last_error(),
         }
     }

@@ -134,7 +134,7 @@ fn find_all<T>(pick: impl Fn(&Pool) -> Option<T>) -> Vec<(T, usize)> {
 /// # Safety
 ///
 /// That pool is not being destroyed.
-#[inline]
+#[inline(always)]
 pub(crate) unsafe fn pool_at(address: usize) -> Result<usize> {
     // SAFETY: the caller's promise is the same.
     match unsafe { SCOPE.tag_at(address) } {
@@ -144,6 +144,7 @@ pub(crate) unsafe fn pool_at(address: usize) -> Result<usize> {
 }
 
 #[cold]
+#[inline(never)]
 fn search_ledgers(address: usize) -> Result<usize> {
     let has_nested = ledger::has_nested();
     let holders = find_all(|pool| {

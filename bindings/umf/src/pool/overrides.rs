@@ -10,7 +10,7 @@ use usmpool::config::{Config, PoolKind};
 use usmpool_pools::{IdleLimit, Limit, PoolGroup, PoolParams};
 use usmpool_providers::MemoryKind;
 
-use crate::abi::{INVALID_ARGUMENT, Status};
+use crate::abi::{Error, INVALID_ARGUMENT};
 use crate::boundary::Result;
 use crate::provider::Provider;
 
@@ -99,7 +99,7 @@ impl Kind {
 }
 
 /// A result code cannot carry the reason, so whoever has asked for UMF's log gets it there.
-fn refuse(reason: &dyn std::fmt::Display) -> Status {
+fn refuse(reason: &dyn std::fmt::Display) -> Error {
     if std::env::var_os("UMF_LOG").is_some() {
         let _ = writeln!(std::io::stderr(), "usmpool: {VARIABLE}: {reason}");
     }

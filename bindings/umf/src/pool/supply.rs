@@ -10,7 +10,7 @@ use usmpool_providers::{
 };
 
 use super::{Design, Params};
-use crate::abi::{self, Status};
+use crate::abi::{self, Error};
 use crate::provider::Provider;
 
 /// Slabs are aligned to the provider's page, up to this. Drivers report larger pages than they
@@ -39,18 +39,18 @@ unsafe impl Sync for Supply {}
 
 /// Carries the result code as it is. Any failure that is not the request's own fault may be
 /// exhaustion, which providers report in many ways.
-fn failure(status: Status) -> ProviderError {
+fn failure(status: Error) -> ProviderError {
     let kind = match status {
         abi::INVALID_ARGUMENT | abi::INVALID_ALIGNMENT => ErrorKind::InvalidArgument,
         abi::NOT_SUPPORTED => ErrorKind::Unsupported,
         _ => ErrorKind::OutOfMemory,
     };
-    ProviderError::new(kind, "the provider failed").with_code(status)
+    ProviderError::new(kind, "the provider failed").with_code(status.get())
 }
 
-pub(super) fn status_of(error: &ProviderError) -> Status {
+pub(super) fn status_of(error: &ProviderError) -> Error {
     match (error.code(), error.kind()) {
-        (Some(status), _) => status as Status,
+        (Some(code), _) => Error::new(code as i32).unwrap_or(abi::UNKNOWN),
         (None, ErrorKind::OutOfMemory) => abi::OUT_OF_HOST_MEMORY,
         (None, _) => abi::UNKNOWN,
     }

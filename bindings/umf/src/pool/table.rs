@@ -7,9 +7,7 @@ use std::ffi::{CStr, c_char};
 
 use super::{Builtin, Design};
 use crate::abi::{POOL_OPS_VERSION, PoolOps};
-use crate::boundary::{
-    Out, check, entries, export_tables, exports, into_handle, last_allocation_error,
-};
+use crate::boundary::{Out, entries, export_tables, exports, into_handle, last_allocation_error};
 use crate::ctl::{self, Query};
 use crate::provider::Provider;
 
@@ -98,7 +96,7 @@ entries! {
     }
 
     fn last_error(_state: usize) {
-        check(last_allocation_error())
+        last_allocation_error()
     }
 
     fn trim(pool: &Builtin, keep: usize) {

@@ -66,6 +66,7 @@ fn validate(ops: &ProviderOps) -> Result {
     require(!present!(initialize, finalize, alloc, free, get_name).contains(&false))?;
     require(!present!(get_min_page_size, get_recommended_page_size).contains(&false))?;
     require(ops.get_last_native_error.is_some())?;
+    require(ops.get_cache_line_size.is_some() || ops.version != abi::PROVIDER_OPS_VERSION)?;
     all_or_none(&present!(ext_allocation_split, ext_allocation_merge))?;
     all_or_none(&present!(ext_get_allocation_properties, ext_get_allocation_properties_size))?;
     all_or_none(&present!(ext_get_ipc_handle_size, ext_get_ipc_handle, ext_put_ipc_handle))?;
@@ -88,7 +89,11 @@ impl Provider {
         // SAFETY: see `Shared`.
         unsafe {
             let name = read_name(|out| call!(ops.get_name, state, out))?;
-            ctl::finish_creating(Family::Provider, &name, ops.ext_ctl, state)?;
+            ctl::apply_defaults(Family::Provider, &name, ops.ext_ctl, state);
+            // Version 1.0 had no such step, and Unified Runtime's provider refuses it.
+            if ops.version & 0xffff > 0 {
+                ctl::post_initialize(ops.ext_ctl, state)?;
+            }
         }
         let shared = Arc::clone(&provider.shared);
         let handle = Box::into_raw(provider).expose_provenance();

@@ -33,7 +33,8 @@ impl Desc {
     const DEVICE: u32 = 0x15;
     const HOST: u32 = 0x16;
     const FREE: u32 = 0x1_000a;
-    const RELAXED_LIMITS: u32 = 0x2_0001;
+    /// What lifts the limit on one allocation's size: the experimental extension, and its successor.
+    const RELAXED_LIMITS: [u32; 2] = [0x2_0001, 0x1_0016];
 
     fn new(stype: u32, flags: u32) -> Self {
         Self { stype, next: ptr::null(), flags, ordinal: 0 }
@@ -178,12 +179,12 @@ unsafe impl MemoryProvider for Memory {
     }
 
     fn alloc(&self, len: usize, align: usize) -> Result<Allocation> {
-        let (status, address) = match self.alloc_native(len, align, ptr::null()) {
-            (UNSUPPORTED_SIZE, _) if len > 0 => {
-                self.alloc_native(len, align, &Desc::new(Desc::RELAXED_LIMITS, 1))
+        let (mut status, mut address) = self.alloc_native(len, align, ptr::null());
+        for stype in Desc::RELAXED_LIMITS {
+            if status == UNSUPPORTED_SIZE && len > 0 {
+                (status, address) = self.alloc_native(len, align, &Desc::new(stype, 1));
             }
-            outcome => outcome,
-        };
+        }
         check("zeMemAlloc", status)?;
         let allocation = Allocation { address, len, handle: 0 };
         let mut residency = self.residency.lock();

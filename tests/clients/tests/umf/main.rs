@@ -1,0 +1,62 @@
+//! The drop-in `libumf.so.1` beside the real one: their interfaces, their answers, and Intel's
+//! runtimes on top of each.
+
+mod differential;
+mod interface;
+mod runtimes;
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+
+use usmpool_clients::installed;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Library {
+    Umf,
+    DropIn,
+}
+
+impl Library {
+    const BOTH: [Self; 2] = [Self::Umf, Self::DropIn];
+
+    fn folder(self) -> PathBuf {
+        installed(if self == Self::Umf { "python/lib" } else { "drop-in" })
+    }
+
+    fn file(self) -> PathBuf {
+        self.folder().join("libumf.so.1")
+    }
+}
+
+fn source(name: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("programs").join(name)
+}
+
+/// Builds a file of `programs/` against Intel's headers and libraries.
+fn build(name: &str, options: &[&str]) -> PathBuf {
+    let (include, lib) = (installed("python/include"), installed("python/lib"));
+    let built = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name.replace('.', "_"));
+    let mut compiler = Command::new(if name.ends_with(".c") { "cc" } else { "c++" });
+    compiler.arg("-I").arg(include.join("unified-runtime")).arg("-I").arg(include);
+    compiler.arg("-L").arg(&lib).arg(format!("-Wl,-rpath-link,{}", lib.display()));
+    run(compiler.arg(source(name)).arg("-o").arg(&built).args(options));
+    built
+}
+
+/// What a command prints. It has to succeed.
+fn run(command: &mut Command) -> String {
+    printed(&command.output().unwrap())
+}
+
+fn printed(output: &Output) -> String {
+    let [out, err] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
+    assert!(output.status.success(), "{}\n{out}{err}", output.status);
+    out.into_owned()
+}
+
+/// The lines of the form `NAME=VALUE`.
+fn facts(text: &str) -> BTreeMap<String, String> {
+    let pairs = text.lines().filter_map(|line| line.split_once('='));
+    pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+}
