@@ -232,12 +232,7 @@ impl Source {
             }
             drop(source.settle_now().or_else(|_| source.settle_now()));
         };
-        if NoDriverCalls::is_active() {
-            // With no later call to wait for, another thread has to make these.
-            drop(std::thread::Builder::new().name("usmpool-close".into()).spawn(settle));
-        } else {
-            settle();
-        }
+        self.captures.run_when_allowed(Box::new(settle));
     }
 
     fn try_give_back(&self, mut holding: Holding) -> Result<(), (Holding, ProviderError)> {

@@ -8,6 +8,7 @@
 //! allocations that fit, never wait for a driver.
 
 mod arena;
+mod backlog;
 mod granules;
 mod growth;
 mod pending;
@@ -203,7 +204,7 @@ impl LargePool {
         Totals {
             live_blocks: arena.live_blocks,
             idle: arena.idle,
-            pending: arena.placement.pending_bytes(),
+            pending: arena.placement.backlog.bytes,
             heap_bytes: arena.heap_bytes(),
         }
     }

@@ -6,11 +6,11 @@
 
 #![forbid(unsafe_code)]
 
-use std::iter::successors;
 use std::ops::Range;
 
 use slab::Slab;
 
+use super::backlog::{Backlog, Entry, EntryKey};
 use crate::util::{Ladder, Linked, Links, Lists, align_up};
 
 /// Lengths in a bin differ by at most a 32nd.
@@ -37,7 +37,7 @@ pub(super) enum State {
     Live,
     /// Live, with uses on streams that its free has to look up.
     Marked,
-    /// Freed on a stream, and on that stream's list.
+    /// Freed on a stream, and in the backlog.
     Pending,
 }
 
@@ -45,8 +45,8 @@ pub(super) enum State {
 pub(super) struct Node {
     pub(super) start: usize,
     pub(super) len: usize,
-    /// The batch of a pending node.
-    pub(super) batch: u64,
+    /// A pending node's place in the backlog.
+    entry: EntryKey,
     pub(super) region: u32,
     below: u32,
     above: u32,
@@ -59,11 +59,6 @@ impl Node {
     #[inline]
     pub(super) fn range(&self) -> Range<usize> {
         self.start..self.start + self.len
-    }
-
-    /// The stream that it is pending on.
-    pub(super) fn lane(&self) -> Option<usize> {
-        self.links.list().filter(|_| self.state == State::Pending)
     }
 }
 
@@ -90,8 +85,7 @@ pub(super) struct Fit {
 pub(super) struct Placement {
     pub(super) nodes: Slab<Node>,
     bins: [Lists; 2],
-    /// A list for each stream.
-    pending: Lists,
+    pub(super) backlog: Backlog,
 }
 
 /// The first aligned address in `range` with room for `size` bytes.
@@ -108,7 +102,7 @@ impl Placement {
         let key = self.nodes.insert(Node {
             start: range.start,
             len: range.len(),
-            batch: 0,
+            entry: NONE,
             region: region as u32,
             below: NONE,
             above: NONE,
@@ -187,48 +181,45 @@ impl Placement {
     }
 
     /// Makes a held node pending, merged with its neighbours on the same stream.
+    #[inline]
     pub(super) fn park(&mut self, mut key: NodeKey, lane: usize, batch: u64) {
-        let is_alike = |&key: &NodeKey| self.nodes[key].lane() == Some(lane);
+        let is_alike = |&key: &NodeKey| self.pending(key).is_some_and(|it| it.lane == lane);
         let (below, above) = (self.below(key).filter(is_alike), self.above(key).filter(is_alike));
         if let Some(above) = above {
-            self.pending.unlink(&mut self.nodes, above);
+            self.backlog.remove(self.nodes[above].entry);
             self.absorb(key, above);
         }
         if let Some(below) = below {
-            self.pending.unlink(&mut self.nodes, below);
+            self.backlog.remove(self.nodes[below].entry);
             self.absorb(below, key);
             key = below;
         }
-        (self.nodes[key].state, self.nodes[key].batch) = (State::Pending, batch);
-        self.pending.push(&mut self.nodes, lane, key);
+        let node = &mut self.nodes[key];
+        (node.state, node.entry) = (State::Pending, self.backlog.push(key, node.len, lane, batch));
     }
 
     /// Turns the part of a pending node that lies in `range` into a held node.
+    #[inline]
     pub(super) fn take_pending(&mut self, mut key: NodeKey, range: &Range<usize>) -> NodeKey {
-        let (whole, lane) = (self.nodes[key].range(), self.nodes[key].lane().unwrap_or(0));
-        self.pending.unlink(&mut self.nodes, key);
+        let (whole, entry) = (self.nodes[key].range(), self.nodes[key].entry);
         if range.start > whole.start {
-            let front = key;
-            key = self.split(front, range.start);
-            self.pending.push(&mut self.nodes, lane, front);
+            self.nodes[key].entry = self.backlog.add_part(entry, key, range.start - whole.start);
+            key = self.split(key, range.start);
         }
         if range.end < whole.end {
             let rest = self.split(key, range.end);
-            self.pending.push(&mut self.nodes, lane, rest);
+            self.nodes[rest].entry = self.backlog.add_part(entry, rest, whole.end - range.end);
         }
+        self.backlog.remove(entry);
         self.nodes[key].state = State::Held;
         key
     }
 
-    /// A stream's pending nodes, newest first.
-    pub(super) fn pending_in(&self, lane: usize) -> impl Iterator<Item = NodeKey> {
-        self.pending.keys(&self.nodes, lane)
-    }
-
-    pub(super) fn pending_bytes(&self) -> usize {
-        let lanes =
-            successors(self.pending.next_occupied(0), |lane| self.pending.next_occupied(lane + 1));
-        lanes.flat_map(|lane| self.pending_in(lane)).map(|key| self.nodes[key].len).sum()
+    /// The stream and the batch of a node, if it is pending.
+    #[inline]
+    pub(super) fn pending(&self, key: NodeKey) -> Option<&Entry> {
+        let node = Some(&self.nodes[key]).filter(|node| node.state == State::Pending)?;
+        self.backlog.get(node.entry)
     }
 
     pub(super) fn below(&self, key: NodeKey) -> Option<NodeKey> {
@@ -245,6 +236,7 @@ impl Placement {
 
     pub(super) fn heap_bytes(&self) -> usize {
         self.nodes.capacity() * size_of::<Node>()
+            + self.backlog.heap_bytes()
             + self.bins.iter().map(Lists::heap_bytes).sum::<usize>()
     }
 

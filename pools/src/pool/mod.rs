@@ -274,15 +274,10 @@ impl Core {
         stream: Option<&Stream>,
     ) -> Result<usize, PoolError> {
         self.recover(size, |is_pressed| {
-            if self.collect(is_pressed)? {
-                let behind_wait = |stream| self.alloc_behind_wait(stream, size, align);
-                if let Some(address) = self.alloc_held(size, align) {
-                    return Ok(address);
-                } else if let Some(address) = stream.map(behind_wait).transpose()?.flatten() {
-                    return Ok(address);
-                }
+            match self.alloc_from_pending(size, align, stream, is_pressed) {
+                Some(address) => Ok(address),
+                None => self.alloc_growing(size, align, is_pressed),
             }
-            self.alloc_growing(size, align, is_pressed)
         })
     }
 

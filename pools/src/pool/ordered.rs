@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use usmpool_providers::ProviderError;
 
-use super::pending::{Retired, Uses};
+use super::pending::{POLL_BUDGET, Retired, Uses};
 use super::{Core, Pool, check_request};
 use crate::class::Class;
 use crate::map::{Chunk, Role, Span};
@@ -60,20 +60,22 @@ impl Pool {
 impl Core {
     #[inline]
     fn reuse_own(&self, timeline: &Timeline, size: usize, align: usize) -> Option<usize> {
+        let class = self.classes.for_request(size, align);
         let mut lanes = timeline.lanes.lock();
         if !timeline.is_in_order || lanes.graph.is_some() {
             return None;
         }
         let lane = lanes.of(self.owner.pool)?;
-        let Some(class) = self.classes.for_request(size, align) else {
-            let large = self.large_for(size)?;
-            return large
-                .try_alloc_on(lane.key, large.block(size, align))
-                .map(|it| self.note_placed(it));
-        };
-        let (chunk, _) = lane.chunks.get_mut(&(class.number as usize))?.pop_back()?;
+        let Some(class) = class else { return self.reuse_own_large(lane.key, size, align) };
+        let (chunk, _) = lane.queue(class.number)?.pop_back()?;
         drop(lanes);
         Some(self.revive_chunk(class, chunk))
+    }
+
+    #[inline(never)]
+    fn reuse_own_large(&self, lane: usize, size: usize, align: usize) -> Option<usize> {
+        let large = self.large_for(size)?;
+        large.try_alloc_on(lane, large.block(size, align)).map(|it| self.note_placed(it))
     }
 
     #[inline]
@@ -106,8 +108,31 @@ impl Core {
         Ok(address)
     }
 
+    /// Serves a request from pending blocks: those whose work has finished, else behind a wait.
+    ///
+    /// One stream's failure does not stop the pool. Its blocks stay pending, nothing is made to wait
+    /// for them, and the error is reported if the pool cannot grow either.
+    pub(super) fn alloc_from_pending(
+        &self,
+        size: usize,
+        align: usize,
+        stream: Option<&Stream>,
+        is_pressed: bool,
+    ) -> Option<usize> {
+        let collected = self.collect(is_pressed);
+        if collected == Ok(false) {
+            return None;
+        }
+        // Blocks that others have finished with can move to the stream's own lane.
+        let own = || self.reuse_own(stream?.timeline(), size, align);
+        let borrowed = || self.alloc_behind_wait(stream?, size, align).ok()?;
+        self.alloc_held(size, align)
+            .or_else(own)
+            .or_else(|| collected.ok().and_then(|_| borrowed()))
+    }
+
     /// Takes a block that is pending elsewhere, and makes `stream` wait for its work.
-    pub(super) fn alloc_behind_wait(
+    fn alloc_behind_wait(
         &self,
         stream: &Stream,
         size: usize,
@@ -126,7 +151,10 @@ impl Core {
                 return Ok(address);
             }
         }
-        self.borrow_gated(stream, class, size, align)
+        match self.borrow_gated(stream, class, size, align)? {
+            None if class.is_none() => self.borrow_from_several(stream, size, align),
+            address => Ok(address),
+        }
     }
 
     /// One wait covers all of a class's chunks in a batch, so an in-order stream takes the older
@@ -137,14 +165,14 @@ impl Core {
         lender: &Arc<Timeline>,
         class: &Class,
     ) -> Result<Option<usize>, ProviderError> {
-        let (pool, number, own) = (self.owner.pool, class.number as usize, stream.timeline());
-        let oldest = || Some(lender.lanes.lock().of(pool)?.chunks.get(&number)?.front()?.1);
+        let (pool, number, own) = (self.owner.pool, class.number, stream.timeline());
+        let oldest = || Some(lender.lanes.lock().of(pool)?.queue(number)?.front()?.1);
         let Some(batch) = oldest() else { return Ok(None) };
         if !Gate::Batch(lender.clone(), batch).hold_back(stream)? {
             return Ok(None);
         }
         let mut lanes = lender.lanes.lock();
-        let Some(queue) = lanes.of(pool).and_then(|lane| lane.chunks.get_mut(&number)) else {
+        let Some(queue) = lanes.of(pool).and_then(|lane| lane.queue(number)) else {
             return Ok(None);
         };
         let covered = queue.partition_point(|(_, freed_in)| *freed_in <= batch);
@@ -177,7 +205,35 @@ impl Core {
         Ok(placed.map(|placed| self.note_placed(placed)))
     }
 
-    /// Takes a whole gated block of the request's class, or at most twice its size.
+    /// Moves neighbours that are pending on different streams to `stream`, where they merge.
+    fn borrow_from_several(
+        &self,
+        stream: &Stream,
+        size: usize,
+        align: usize,
+    ) -> Result<Option<usize>, ProviderError> {
+        let Some(large) = self.large_for(size) else { return Ok(None) };
+        let Some(pieces) = large.pieces_for(large.block(size, align)) else { return Ok(None) };
+        let (pool, own) = (self.owner.pool, stream.timeline());
+        for lender in self.pending.streams() {
+            let key = lender.lanes.lock().of(pool).map(|lane| lane.key);
+            let lent = || pieces.iter().filter(|piece| Some(piece.lane) == key);
+            let Some(batch) = lent().map(|piece| piece.batch).max() else { continue };
+            if !Gate::Batch(lender.clone(), batch).hold_back(stream)? {
+                return Ok(None);
+            }
+            let mut lanes = lender.lanes.lock();
+            let is_same_lane = lanes.of(pool).map(|lane| lane.key) == key;
+            let taken: Vec<_> =
+                lent().filter(|_| is_same_lane).filter_map(|it| large.take_piece(it)).collect();
+            drop(lanes);
+            taken.into_iter().for_each(|block| self.park_on(own, Retired::Large(block)));
+        }
+        self.borrow_large(stream, own, size, align)
+    }
+
+    /// Takes one of the first gated blocks whole, if it has the request's class or at most twice
+    /// its size.
     fn borrow_gated(
         &self,
         stream: &Stream,
@@ -193,8 +249,11 @@ impl Core {
             _ => false,
         };
         let mut gated = self.pending.gated.lock();
-        let found =
-            gated.iter().position(|(block, _)| suits(block)).and_then(|at| gated.remove(at));
+        let found = gated
+            .iter()
+            .take(POLL_BUDGET)
+            .position(|(block, _)| suits(block))
+            .and_then(|at| gated.remove(at));
         drop(gated);
         let Some((block, gates)) = found else { return Ok(None) };
         let is_ordered =
@@ -246,10 +305,39 @@ impl Core {
         let mut lanes = timeline.lanes.lock();
         if lanes.graph.is_some() {
             drop(lanes);
-            return self.park_after(Retired::Chunk(chunk), Uses::default(), After::Stream(stream));
+            return self.park_captured(chunk, stream);
         }
         let batch = lanes.batch;
         lanes.open(self.owner.pool, || self.pending.register(timeline)).push(chunk, batch);
+    }
+
+    #[cold]
+    fn park_captured(&self, chunk: Chunk, stream: &Stream) {
+        self.park_after(Retired::Chunk(chunk), Uses::default(), After::Stream(stream));
+    }
+
+    /// Frees on a stream what the probe missed: a large block, a marked one, or nothing.
+    #[inline(never)]
+    pub(super) fn free_on_slow(
+        &self,
+        span: &'static Span,
+        address: usize,
+        stream: &Stream,
+    ) -> Result<(), PoolError> {
+        if let (Role::Region, Some(large)) = (span.role(), &self.large) {
+            let timeline = stream.timeline();
+            let mut lanes = timeline.lanes.lock();
+            if lanes.graph.is_none() {
+                let batch = lanes.batch;
+                let lane = lanes.open(self.owner.pool, || self.pending.register(timeline));
+                if let Some(len) = large.free_on(span, address, (lane.key, batch))? {
+                    lane.newest = batch;
+                    self.note_freed(len);
+                    return Ok(());
+                }
+            }
+        }
+        self.free_after(span, address, After::Stream(stream))
     }
 
     /// Frees any block, marked or not, behind its recorded uses and `after`.

@@ -18,7 +18,7 @@ use crate::map::Chunk;
 use crate::stream::{Gate, Timeline};
 
 /// One collection stops polling after this many gated blocks that are not ready.
-const POLL_BUDGET: usize = 32;
+pub(super) const POLL_BUDGET: usize = 32;
 
 /// A block that is neither live nor free.
 #[derive(Clone, Copy)]
@@ -180,7 +180,7 @@ impl Core {
         let mut lanes = timeline.lanes.lock();
         let lane = lanes.of(self.owner.pool)?;
         let has_large = self.large.as_ref().is_some_and(|large| large.has_pending(lane.key));
-        if !has_large && lane.chunks.values().all(VecDeque::is_empty) {
+        if !has_large && lane.chunks().next().is_none() {
             // All of it was reused, so there is nothing to wait for.
             lane.newest = 0;
             return None;
@@ -223,8 +223,8 @@ impl Core {
     pub(super) fn for_each_pending(&self, mut visit: impl FnMut(Retired)) {
         for timeline in self.pending.streams() {
             let mut lanes = timeline.lanes.lock();
-            let queues = lanes.of(self.owner.pool).into_iter().flat_map(|it| it.chunks.values());
-            queues.flatten().for_each(|(chunk, _)| visit(Retired::Chunk(*chunk)));
+            let chunks = lanes.of(self.owner.pool).into_iter().flat_map(|lane| lane.chunks());
+            chunks.for_each(|chunk| visit(Retired::Chunk(chunk)));
         }
         self.pending.gated.lock().iter().for_each(|(block, _)| visit(*block));
         let holds = self.pending.held.lock();

@@ -92,7 +92,7 @@ impl Scope {
         }
         // SAFETY: the caller's promise is the same.
         let (core, span) = unsafe { self.find(address) }?;
-        core.free_after(span, address, After::Stream(stream))
+        core.free_on_slow(span, address, stream)
     }
 
     /// Frees a block after `event`, and after its [recorded uses](crate::Pool::record_use). It makes

@@ -2,7 +2,7 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::VecDeque;
 use std::sync::Arc;
 
 use crate::hold::HoldState;
@@ -16,26 +16,56 @@ pub(crate) struct Lane {
     pool: usize,
     /// The stream's key in the pool's list of streams.
     pub(crate) key: usize,
-    /// By class number. Direct blocks have a number of their own, which no request asks for.
-    pub(crate) chunks: BTreeMap<usize, Queue>,
+    /// Of the classes that have been freed here, which are few.
+    queues: Vec<Queue>,
+    /// By [`place`], the index of the class's queue, or one that is too high.
+    indices: Vec<u32>,
     /// The batch of the latest free.
     pub(crate) newest: u64,
+}
+
+/// Direct blocks have the highest number, and so come first.
+#[inline]
+fn place(class: u32) -> usize {
+    class.wrapping_add(1) as usize
 }
 
 impl Lane {
     #[inline]
     pub(crate) fn push(&mut self, chunk: Chunk, batch: u64) {
-        self.chunks.entry(chunk.span.class()).or_default().push_back((chunk, batch));
+        let class = chunk.span.class() as u32;
+        match self.queue(class) {
+            Some(queue) => queue.push_back((chunk, batch)),
+            None => self.add_queue(class, Queue::from([(chunk, batch)])),
+        }
         self.newest = batch;
     }
 
-    /// Takes out the chunks of batches up to `completed`.
+    #[cold]
+    fn add_queue(&mut self, class: u32, queue: Queue) {
+        self.indices.resize(self.indices.len().max(place(class) + 1), u32::MAX);
+        self.indices[place(class)] = self.queues.len() as u32;
+        self.queues.push(queue);
+    }
+
+    #[inline]
+    pub(crate) fn queue(&mut self, class: u32) -> Option<&mut Queue> {
+        self.queues.get_mut(*self.indices.get(place(class))? as usize)
+    }
+
+    pub(crate) fn chunks(&self) -> impl Iterator<Item = Chunk> {
+        self.queues.iter().flatten().map(|(chunk, _)| *chunk)
+    }
+
+    /// Takes out the chunks of batches up to `completed`, class by class.
     pub(crate) fn take_completed(&mut self, completed: u64) -> Vec<Chunk> {
-        let done = |queue: &mut Queue| {
-            let count = queue.partition_point(|(_, batch)| *batch <= completed);
-            queue.drain(..count).map(|(chunk, _)| chunk).collect::<Vec<_>>()
-        };
-        self.chunks.values_mut().flat_map(done).collect()
+        let mut done = Vec::new();
+        for queue in &mut self.queues {
+            while let Some((chunk, _)) = queue.pop_front_if(|(_, batch)| *batch <= completed) {
+                done.push(chunk);
+            }
+        }
+        done
     }
 }
 
@@ -66,11 +96,21 @@ impl Lanes {
     /// The pool's lane. For a new one, `register` gives the key.
     #[inline]
     pub(crate) fn open(&mut self, pool: usize, register: impl FnOnce() -> usize) -> &mut Lane {
-        let index = self.lanes.iter().position(|lane| lane.pool == pool).unwrap_or_else(|| {
-            self.lanes.push(Lane { pool, key: register(), chunks: BTreeMap::new(), newest: 0 });
-            self.lanes.len() - 1
-        });
+        let index = self.lanes.iter().position(|lane| lane.pool == pool);
+        let index = index.unwrap_or_else(|| self.add(pool, register));
         &mut self.lanes[index]
+    }
+
+    #[cold]
+    fn add(&mut self, pool: usize, register: impl FnOnce() -> usize) -> usize {
+        self.lanes.push(Lane {
+            pool,
+            key: register(),
+            queues: Vec::new(),
+            indices: Vec::new(),
+            newest: 0,
+        });
+        self.lanes.len() - 1
     }
 
     pub(crate) fn close(&mut self, pool: usize) {

@@ -8,6 +8,7 @@ mod gate;
 mod graph;
 mod lane;
 mod outcome;
+mod spin;
 mod timeline;
 
 use std::fmt;

@@ -12,6 +12,7 @@ use usmpool_providers::{DriverStream, ErrorKind, NoDriverCalls, ProviderError, S
 
 use super::lane::Lanes;
 use super::outcome::Outcome;
+use super::spin::SpinLock;
 use super::{Captures, Event};
 
 /// The batch that a dropped stream's last event ends.
@@ -20,7 +21,7 @@ const LAST_BATCH: u64 = u64::MAX;
 pub(crate) struct Timeline {
     pub(crate) is_in_order: bool,
     /// Never held across a driver call, so that a callback can take it.
-    pub(crate) lanes: Mutex<Lanes>,
+    pub(crate) lanes: SpinLock<Lanes>,
     /// The work of every batch up to this one has finished.
     completed: AtomicU64,
     fences: Mutex<Fences>,
@@ -50,7 +51,7 @@ impl Timeline {
     pub(super) fn new(driver: Arc<dyn DriverStream>, captures: Captures) -> Self {
         Self {
             is_in_order: driver.order() == StreamOrder::InOrder,
-            lanes: Mutex::new(Lanes::new()),
+            lanes: SpinLock::new(Lanes::new()),
             completed: AtomicU64::new(0),
             fences: Mutex::new(Fences { driver: Some(driver), events: VecDeque::new() }),
             captures,
@@ -79,7 +80,8 @@ impl Timeline {
     /// the stream is being captured, since the event would be captured too.
     pub(super) fn event(self: &Arc<Self>, batch: u64) -> Result<Option<Event>, ProviderError> {
         let mut fences = self.fences.lock();
-        if let Some(event) = fences.events.iter().find(|event| event.ends.1 >= batch) {
+        let earlier = fences.events.partition_point(|event| event.ends.1 < batch);
+        if let Some(event) = fences.events.get(earlier) {
             return Ok(Some(event.clone()));
         }
         let Some(driver) = &fences.driver else { return Ok(None) };

@@ -34,7 +34,10 @@ impl UsmPool {
     fn zero_on(&self, stream: &Stream, ptr: UsmPtr) -> Result<UsmPtr> {
         let size = self.0.context.pointer_info(ptr)?.size;
         // SAFETY: the block is new, and the stream's.
-        unsafe { stream.fill(ptr, size, &[0]).inspect_err(|_| drop(self.free_on(stream, ptr))) }?;
+        unsafe {
+            let zeroed = stream.fill(ptr, size, &[0]).and_then(|()| stream.barrier());
+            zeroed.inspect_err(|_| drop(self.free_on(stream, ptr)))?;
+        }
         Ok(ptr)
     }
 

@@ -4,7 +4,6 @@ use std::fmt;
 
 use bytemuck::Pod;
 use usmpool_pools::UseExtent;
-use usmpool_providers::StreamOrder;
 
 use super::{InFlight, NotQueued, Stream};
 use crate::buffer::bytes_of;
@@ -15,7 +14,8 @@ type Queued<T> = std::result::Result<InFlight<HostBuffer<T>>, NotQueued<HostBuff
 /// An array on a stream's device. Nothing here blocks, except where it says so.
 ///
 /// Its operations run in the order given, on an out-of-order stream too. It can be dropped at any
-/// time: its memory waits for all that is queued on the stream by then, kernels included.
+/// time: its memory waits for all that is queued on the stream by then, kernels included. On an
+/// out-of-order stream, a kernel needs a [barrier](Stream::barrier) before it.
 ///
 /// ```
 /// # use usmpool::{Context, HostBuffer, StreamBuffer, StreamOrder};
@@ -170,7 +170,9 @@ impl<T: Pod> StreamBuffer<T> {
     fn hand_over(&self, outcome: Result<()>, host: HostBuffer<T>) -> Queued<T> {
         match outcome {
             Ok(()) => Ok(InFlight::new(host, &self.stream)),
-            Err(error) => Err(NotQueued { error, buffer: Box::new(host) }),
+            // A driver can fail with a part of the copy queued, so the buffer may be in use.
+            Err(error @ Error::Provider(_)) => Err(NotQueued { error, buffer: None }),
+            Err(error) => Err(NotQueued { error, buffer: Some(Box::new(host)) }),
         }
     }
 
@@ -192,9 +194,7 @@ impl<T: Pod> StreamBuffer<T> {
         if self.bytes() == 0 {
             return Ok(());
         }
-        if self.stream.order() == StreamOrder::OutOfOrder {
-            self.stream.wait(&self.stream.record()?)?;
-        }
+        self.stream.barrier()?;
         work(self.bytes())
     }
 

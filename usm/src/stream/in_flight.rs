@@ -59,8 +59,9 @@ impl<B> InFlight<B> {
 pub struct NotQueued<B> {
     /// Why not.
     pub error: Error,
-    /// The buffer, unchanged.
-    pub buffer: Box<B>,
+    /// The buffer, unchanged. After a driver's error it is freed instead, since a part of the copy
+    /// may be queued.
+    pub buffer: Option<Box<B>>,
 }
 
 impl<B> fmt::Display for NotQueued<B> {

@@ -45,7 +45,8 @@ pub struct Event(Option<pools::Event>);
 /// allocated, freed or used on the scope's streams in that time can be freed whenever its owner
 /// likes, but nothing else gets its memory until the scope is dropped.
 ///
-/// Drop it when the graph's last launch has finished. It does not keep pools alive.
+/// Drop it when the graph's last launch has finished. It does not keep pools alive, though one that
+/// is dropped during the capture gives its memory back only at the end of that.
 #[derive(Debug)]
 pub struct GraphScope(pools::GraphScope);
 
@@ -139,6 +140,15 @@ impl Stream {
         }
     }
 
+    /// Makes all work queued from now on wait for all that is queued so far. On an in-order stream
+    /// it does nothing.
+    pub fn barrier(&self) -> Result<()> {
+        match self.order() {
+            StreamOrder::InOrder => Ok(()),
+            StreamOrder::OutOfOrder => self.wait(&self.record()?),
+        }
+    }
+
     /// Blocks until all work queued so far has finished.
     pub fn synchronize(&self) -> Result<()> {
         Ok(self.0.queue.as_ref().map_or(Ok(()), pools::Stream::synchronize)?)
@@ -158,7 +168,9 @@ impl Stream {
         Ok(queue.on_completion(Box::new(|outcome| callback(outcome.map_err(Error::from))))?)
     }
 
-    fn driver(&self) -> Option<&dyn DriverStream> {
+    /// The back end's stream. The pools do not see what is queued through it: that is as a kernel.
+    /// `None` where work completes at once.
+    pub fn driver(&self) -> Option<&dyn DriverStream> {
         self.0.queue.as_ref().map(pools::Stream::driver)
     }
 }
