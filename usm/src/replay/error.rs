@@ -7,7 +7,7 @@ use crate::trace::TraceError;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum ReplayError {
-    /// The memory is not to be had, or cannot be verified.
+    /// The memory is not to be had or cannot be verified, or the streams failed at the end.
     #[error(transparent)]
     Setup(Error),
     /// The trace could not be read.
@@ -47,6 +47,9 @@ pub enum Fault {
         /// The line of the other block's allocation.
         other_line: u64,
     },
+    /// The trace names more streams than a replay creates.
+    #[error("the trace has more than {0} streams")]
+    TooManyStreams(usize),
     /// The event's slot or size contradicts earlier events. A trace reader's never do.
     #[error("the event does not fit the events before it")]
     Inconsistent,

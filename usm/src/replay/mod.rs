@@ -16,6 +16,7 @@
 mod blocks;
 mod error;
 mod report;
+mod streams;
 mod tags;
 mod verify;
 
@@ -49,7 +50,8 @@ pub struct Replay<'a> {
 }
 
 impl<'a> Replay<'a> {
-    /// A replay that takes `memory` from `pool`, at the default alignment.
+    /// A replay that takes `memory` from `pool`, at the default alignment. Each stream label of the
+    /// trace gets an in-order stream, on the memory's device or for host memory on the first.
     pub fn new(pool: &'a UsmPool, memory: Memory) -> Self {
         Self { pool, memory, verify: false, on_progress: None }
     }

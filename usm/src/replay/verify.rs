@@ -9,7 +9,7 @@ use usmpool_providers::{AddressSpace, Backend, ErrorKind, ProviderError, Transfe
 use super::Fault;
 use super::blocks::Block;
 use super::tags::{TAG_BYTES, Tag, pieces, tags};
-use crate::{Error, Result};
+use crate::{Error, Result, Stream};
 
 /// 4 MiB.
 const STAGING_PAGES: usize = 1024;
@@ -43,12 +43,16 @@ impl<'a> Verifier<'a> {
         Ok(Self { access, live: BTreeMap::new() })
     }
 
-    /// Tags a new block.
+    /// Tags a new block, once the stream that it was allocated on has reached it.
     ///
     /// # Safety
     ///
     /// The block is a live one of this verifier's pool, and nothing else uses it.
-    pub(super) unsafe fn admit(&mut self, block: &Block) -> std::result::Result<(), Fault> {
+    pub(super) unsafe fn admit(
+        &mut self,
+        block: &Block,
+        stream: Option<&Stream>,
+    ) -> std::result::Result<(), Fault> {
         let start = block.ptr.address();
         if let Some((&other_start, other)) =
             self.live.range(..=start + (block.size - 1)).next_back()
@@ -57,22 +61,32 @@ impl<'a> Verifier<'a> {
             return Err(Fault::Overlap { other_line: other.line });
         }
         self.live.insert(start, *block);
+        stream.map_or(Ok(()), Stream::synchronize)?;
         // SAFETY: the caller's promise is the same.
         Ok(unsafe { self.access.write_tags(block) }.map_err(Error::from)?)
     }
 
-    /// Checks the tags of a block that is about to be freed.
+    /// Checks the tags of a block that is about to be freed on `stream`. It then queues a fill over
+    /// them there, which damages whoever gets the memory too early.
     ///
     /// # Safety
     ///
-    /// As for [`admit`](Self::admit), which has succeeded for the block.
-    pub(super) unsafe fn dismiss(&mut self, block: &Block) -> std::result::Result<(), Fault> {
+    /// As for [`admit`](Self::admit), which has succeeded for the block. It is freed next.
+    pub(super) unsafe fn dismiss(
+        &mut self,
+        block: &Block,
+        stream: Option<&Stream>,
+    ) -> std::result::Result<(), Fault> {
         self.live.remove(&block.ptr.address());
         // SAFETY: the caller's promise is the same.
-        match unsafe { self.access.find_damage(block) }.map_err(Error::from)? {
-            Some(offset) => Err(Fault::Overwritten { allocated_on: block.line, offset }),
-            None => Ok(()),
+        if let Some(offset) = unsafe { self.access.find_damage(block) }.map_err(Error::from)? {
+            return Err(Fault::Overwritten { allocated_on: block.line, offset });
         }
+        if let Some(queue) = stream.and_then(Stream::driver) {
+            // SAFETY: nothing else uses the block, and its free on this stream waits for the fill.
+            unsafe { queue.fill(block.ptr.address(), block.size, &[0]) }.map_err(Error::from)?;
+        }
+        Ok(())
     }
 }
 
