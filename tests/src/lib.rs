@@ -23,6 +23,7 @@ mod driver;
 mod native;
 pub mod pooled;
 mod sandbox;
+pub mod schedule;
 
 pub use checks::{assert_conformance, in_forked_child, kind_and_code};
 pub use control::{Block, Control};

@@ -1,0 +1,247 @@
+//! The steps of a schedule.
+
+// Every unsafe block here uses or frees a block of the schedule's own, in an order that it has set.
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+use std::ops::Range;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, mpsc};
+
+use fastrand::Rng;
+use usmpool::providers::Backend;
+use usmpool::{Context, Result, Stream, StreamOrder, UsmPool, UsmPtr};
+
+use super::watched::{Watch, Watched};
+use super::{Findings, Flaw, Rig, Schedule};
+
+const STREAMS: usize = 4;
+const MOST_LIVE: usize = 24;
+
+struct Block {
+    ptr: UsmPtr,
+    size: usize,
+    /// Its uses so far are all before the end of this stream.
+    stream: Stream,
+}
+
+struct Program<'a> {
+    schedule: &'a Schedule,
+    random: Rng,
+    watch: Arc<Watch>,
+    pool: UsmPool,
+    streams: Vec<Stream>,
+    blocks: Vec<Block>,
+    /// Gets the outcome of each free in a callback.
+    freed: mpsc::Sender<Result<()>>,
+    callbacks: usize,
+}
+
+pub(super) fn run(schedule: &Schedule, backend: Arc<dyn Backend>, rig: Arc<dyn Rig>) -> Findings {
+    let watch = Watch::new(rig, schedule.flaw);
+    let backend = Arc::new(Watched(backend, watch.clone()));
+    let context = Context::with_devices(backend, &[0], schedule.config.clone()).unwrap();
+    let (freed, outcomes) = mpsc::channel();
+    let mut program = Program {
+        schedule,
+        random: Rng::with_seed(schedule.seed),
+        watch: watch.clone(),
+        pool: context.default_pool().clone(),
+        streams: Vec::new(),
+        blocks: Vec::new(),
+        freed,
+        callbacks: 0,
+    };
+    program.streams = (0..STREAMS).map(|_| program.new_stream()).collect();
+    for _ in (0..schedule.steps).take_while(|_| watch.order().races.is_empty()) {
+        program.step();
+    }
+    watch.rig.stop_failing();
+    watch.rig.resume_all();
+    if watch.order().races.is_empty() {
+        program.finish(&outcomes);
+    }
+    let order = watch.order();
+    let inserted_waits = watch.inserted_waits.load(Relaxed);
+    Findings { races: order.races.clone(), handovers: order.handovers, inserted_waits }
+}
+
+impl Program<'_> {
+    fn step(&mut self) {
+        self.watch.fruitless_polls.store(0, Relaxed);
+        let (stream, rig) = (self.any_stream(), self.watch.rig.clone());
+        let handle = stream.native_handle().unwrap();
+        match self.random.u32(0..200) {
+            0..4 => {
+                rig.stop_failing();
+                self.watch.stall(handle);
+            }
+            4..6 => rig.resume_all(),
+            6..12 => rig.advance(handle, self.random.usize(1..40)),
+            12..15 => rig.inject(self.random.usize(1..30)),
+            15..17 => self.replace_stream(),
+            17 => self.retry(|| stream.synchronize()),
+            18..22 => drop(self.retry(|| stream.record()?.is_complete())),
+            22..24 => drop(self.pool.trim(self.random.usize(0..2) << 22)),
+            _ if self.random.usize(0..MOST_LIVE) >= self.blocks.len() => self.alloc(stream),
+            _ => {
+                let block = self.blocks.swap_remove(self.random.usize(..self.blocks.len()));
+                self.free(&block, &stream);
+            }
+        }
+    }
+
+    fn alloc(&mut self, stream: Stream) {
+        let size = match self.random.u32(0..16) {
+            0..6 => [64, 1000, 5000][self.random.usize(..3)],
+            6..8 => self.random.usize(2..100_000),
+            8..11 => 1 << 20,
+            11..15 => self.random.usize(100_000..3 << 20),
+            _ => self.random.usize(4 << 20..9 << 20),
+        };
+        let align = if self.random.u32(0..8) == 0 { 1 << self.random.u32(9..22) } else { 0 };
+        let (memory, is_plain) = (self.schedule.memory, self.random.u32(0..6) == 0);
+        self.watch.is_in_pool.store(true, Relaxed);
+        let outcome = self.retry(|| {
+            let outcome = match is_plain {
+                true => self.pool.alloc(memory, size, align),
+                false => self.pool.alloc_on(&stream, memory, size, align),
+            };
+            outcome.map(Some).or_else(|it| if it.is_out_of_memory() { Ok(None) } else { Err(it) })
+        });
+        self.watch.is_in_pool.store(false, Relaxed);
+        let Some(ptr) = outcome else { return };
+        assert!(ptr.address().is_multiple_of(align.max(1)));
+        if is_plain {
+            self.watch.order().use_on_host(ptr.address()..ptr.address() + size);
+        }
+        self.kernel(&stream, ptr, 0..size);
+        self.blocks.push(Block { ptr, size, stream });
+    }
+
+    /// Ends a block's life in one of the ways that the API allows.
+    fn free(&mut self, &Block { ptr, size, stream: ref own }: &Block, other: &Stream) {
+        let (pool, half) = (self.pool.clone(), size / 2);
+        match self.random.u32(0..14) {
+            0..5 => self.free_on(own, ptr),
+            5 => {
+                self.order_after(other, own);
+                self.kernel(other, ptr, 0..size);
+                self.free_on(other, ptr);
+            }
+            6 | 7 => self.retry(|| unsafe { pool.free_after(&own.record()?, ptr) }),
+            8 => {
+                self.record_use(own, ptr);
+                self.free_on(other, ptr);
+            }
+            9 => {
+                self.order_after(other, own);
+                self.order_after(own, own);
+                self.record_use(other, ptr);
+                self.kernel(other, ptr, 0..half);
+                self.kernel(own, ptr, half..size);
+                self.free_on(own, ptr);
+            }
+            10 => {
+                self.record_use(own, ptr);
+                self.retry(|| unsafe { pool.free(ptr) });
+            }
+            11 => {
+                self.order_after(other, own);
+                self.retry(|| unsafe { other.copy(ptr, ptr.offset(half), half.min(64)) });
+                self.retry(|| unsafe { pool.free(ptr) });
+            }
+            12 => {
+                self.order_after(other, own);
+                self.retry(|| unsafe { other.fill(ptr, half, &[2]) });
+                self.retry(|| unsafe { pool.free_after(&own.record()?, ptr) });
+            }
+            _ => {
+                self.retry(|| {
+                    let (pool, freed) = (pool.clone(), self.freed.clone());
+                    own.on_completion(move |outcome| {
+                        let outcome = outcome.and_then(|()| unsafe { pool.free(ptr) });
+                        drop(pool);
+                        drop(freed.send(outcome));
+                    })
+                });
+                self.callbacks += 1;
+            }
+        }
+    }
+
+    fn finish(mut self, outcomes: &mpsc::Receiver<Result<()>>) {
+        for block in std::mem::take(&mut self.blocks) {
+            self.free_on(&block.stream, block.ptr);
+        }
+        self.streams.clear();
+        let pool = &self.pool;
+        let (mut calls, mut left) = (0, pool.stats());
+        while calls < self.callbacks || left.pending() > 0 {
+            self.watch.rig.finish();
+            calls += outcomes.try_iter().inspect(|it| assert_eq!(*it, Ok(()))).count();
+            pool.trim(0).unwrap();
+            left = pool.stats();
+            std::thread::yield_now();
+        }
+        assert_eq!((left.used(), left.reserved()), (0, 0), "{left:?}");
+    }
+
+    fn new_stream(&mut self) -> Stream {
+        let is_in_order = self.random.u32(0..4) > 0;
+        let order = if is_in_order { StreamOrder::InOrder } else { StreamOrder::OutOfOrder };
+        self.retry(|| self.pool.context().create_stream(0, order))
+    }
+
+    fn any_stream(&mut self) -> Stream {
+        self.streams[self.random.usize(..STREAMS)].clone()
+    }
+
+    /// Drops a stream with its work queued, and passes its live blocks on.
+    fn replace_stream(&mut self) {
+        let (new, at) = (self.new_stream(), self.random.usize(..STREAMS));
+        let old = std::mem::replace(&mut self.streams[at], new.clone());
+        let mut is_ordered = false;
+        for at in 0..self.blocks.len() {
+            if self.blocks[at].stream == old {
+                if !std::mem::replace(&mut is_ordered, true) {
+                    self.order_after(&new, &old);
+                }
+                self.blocks[at].stream = new.clone();
+            }
+        }
+    }
+
+    /// Work that the pool does not see.
+    fn kernel(&self, stream: &Stream, ptr: UsmPtr, range: Range<usize>) {
+        let (driver, start) = (stream.driver().unwrap(), ptr.address() + range.start);
+        self.retry(|| Ok(unsafe { driver.fill(start, range.len(), &[1]) }?));
+    }
+
+    fn order_after(&self, later: &Stream, earlier: &Stream) {
+        self.retry(|| later.wait(&earlier.record()?));
+    }
+
+    fn record_use(&self, stream: &Stream, ptr: UsmPtr) {
+        if self.schedule.flaw != Some(Flaw::ForgetsUses) {
+            stream.record_use(ptr).unwrap();
+        }
+    }
+
+    fn free_on(&self, stream: &Stream, ptr: UsmPtr) {
+        match self.schedule.flaw {
+            // `sim` refuses what would reach the driver.
+            Some(Flaw::FreesAtOnce) => drop(unsafe { self.pool.free(ptr) }),
+            _ => unsafe { self.pool.free_on(stream, ptr) }.unwrap(),
+        }
+    }
+
+    /// A call that meets an injected failure has to work the next time.
+    #[track_caller]
+    fn retry<T>(&self, call: impl Fn() -> Result<T>) -> T {
+        let again = |_| {
+            self.watch.rig.stop_failing();
+            call()
+        };
+        call().or_else(again).unwrap()
+    }
+}

@@ -1,0 +1,96 @@
+//! Graph capture. `sim` reports any free during one, and any poll of a captured event.
+
+use usmpool::GraphScope;
+
+use crate::*;
+
+#[test]
+fn a_graphs_blocks_stay_out_of_reuse_until_its_scope_goes() {
+    on_each(ALL, |rig, size| {
+        let stream = rig.stream();
+        let [filled, freed] = [0; 2].map(|_| rig.alloc_on(&stream, size));
+        let mut scope = GraphScope::begin([&stream]).unwrap();
+        rig.sim.begin_capture(handle(&stream)).unwrap();
+        let inside = rig.alloc_on(&stream, size);
+        unsafe { stream.fill(filled, size, &[1]) }.unwrap();
+        [inside, freed].into_iter().for_each(|ptr| kernel(&stream, ptr, size, 1));
+        rig.free_on(&stream, freed);
+        let graph = rig.sim.end_capture(handle(&stream)).unwrap();
+        scope.end_capture();
+        [inside, filled].into_iter().for_each(|ptr| unsafe { rig.pool.free(ptr) }.unwrap());
+
+        stream.synchronize().unwrap();
+        rig.pool.trim(0).unwrap();
+        let others = [0; 4].map(|_| rig.alloc_on(&stream, size));
+        others.into_iter().for_each(|ptr| kernel(&stream, ptr, size, 2));
+        unsafe { rig.sim.launch(&graph, handle(&stream)) }.unwrap();
+        stream.synchronize().unwrap();
+        assert_eq!(others.map(|ptr| rig.contents(ptr)), [2; 4]);
+
+        drop(scope);
+        others.into_iter().for_each(|ptr| rig.free_on(&stream, ptr));
+        rig.assert_trim_leaves_nothing();
+    });
+}
+
+#[test]
+fn pressure_during_a_capture_frees_and_polls_nothing() {
+    for config in ["limit=16M", "vmm=off;limit=16M", "0;limit=16M", "1;0;limit=16M"] {
+        on_sim(config, |rig| {
+            let (captured, other) = (rig.stream(), rig.stream());
+            let plain = rig.pool.alloc(DEVICE, 4 * MIB, 0).unwrap();
+            let blocks = [&captured, &other].map(|stream| (stream, rig.alloc_on(stream, 4 * MIB)));
+            blocks.into_iter().for_each(|(stream, ptr)| rig.free_on(stream, ptr));
+            let mut scope = GraphScope::begin([&captured]).unwrap();
+            rig.sim.begin_capture(handle(&captured)).unwrap();
+            let (_, calls) = rig.calls_of(|| {
+                unsafe { rig.pool.free(plain) }.unwrap();
+                drop(other);
+                let error = rig.pool.alloc_on(&captured, DEVICE, 14 * MIB, 0).unwrap_err();
+                assert!(error.is_out_of_memory(), "{error}");
+                rig.pool.trim(0).unwrap();
+            });
+            let forbidden = [Call::Free, Call::Unmap, Call::Record, Call::Poll, Call::Wait];
+            assert_eq!(forbidden.map(|it| calls[it]), [0; 5], "{config}");
+            rig.sim.end_capture(handle(&captured)).unwrap();
+            scope.end_capture();
+            rig.alloc_on(&captured, 14 * MIB);
+        });
+    }
+}
+
+#[test]
+fn a_pool_dropped_during_a_capture_goes_back_after_it() {
+    on_each(ALL, |rig, size| {
+        let (stream, config) = (rig.stream(), rig.pool.config().clone());
+        let pool = UsmPool::new(&rig.pool.context(), config).unwrap();
+        let ptr = pool.alloc_on(&stream, DEVICE, size, 0).unwrap();
+        kernel(&stream, ptr, size, 1);
+        unsafe { stream.free(ptr) }.unwrap();
+        let mut scope = GraphScope::begin([&stream]).unwrap();
+        rig.sim.begin_capture(handle(&stream)).unwrap();
+        assert_eq!(rig.calls_of(|| drop(pool)).1.total(), 0);
+        rig.sim.end_capture(handle(&stream)).unwrap();
+        scope.end_capture();
+        assert_eq!(rig.sim.outstanding().bytes, 0);
+    });
+}
+
+#[test]
+fn a_capture_with_no_scope_is_refused_and_so_is_a_second_scope() {
+    on_sim("", |rig| {
+        let (stream, other) = (rig.stream(), rig.stream());
+        let ptr = rig.alloc_on(&stream, 100);
+        rig.sim.begin_capture(handle(&stream)).unwrap();
+        let refused = Some(ErrorKind::InvalidArgument);
+        assert_eq!(kind_of(rig.pool.alloc_on(&stream, DEVICE, 8 * MIB, 0)), refused);
+        assert_eq!(kind_of(unsafe { stream.fill(ptr, 100, &[0]) }), refused);
+        rig.sim.end_capture(handle(&stream)).unwrap();
+
+        let scope = GraphScope::begin([&stream, &stream]).unwrap();
+        assert_eq!(kind_of(GraphScope::begin([&other, &stream])), refused);
+        drop(scope);
+        rig.free_on(&stream, ptr);
+        rig.assert_trim_leaves_nothing();
+    });
+}

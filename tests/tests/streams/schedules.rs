@@ -1,0 +1,126 @@
+//! Random schedules under the happens-before checker.
+
+use usmpool::providers::sim::SimOptions;
+use usmpool::providers::{Backend, DriverStream, open_backend};
+use usmpool_tests::Control;
+use usmpool_tests::schedule::{Flaw, Rig, Schedule, assert_no_races};
+
+use crate::*;
+
+struct SimRig(Sim, Mutex<Vec<usize>>);
+
+impl Rig for SimRig {
+    fn stall(&self, stream: &dyn DriverStream) {
+        self.0.stall(stream.native_handle()).unwrap();
+        self.1.lock().unwrap().push(stream.native_handle());
+    }
+
+    fn resume_all(&self) {
+        self.1.lock().unwrap().drain(..).for_each(|stream| self.0.resume(stream).unwrap());
+    }
+
+    fn advance(&self, stream: usize, count: usize) {
+        self.0.advance(stream, count).unwrap();
+    }
+
+    fn finish(&self) {
+        self.0.finish_all();
+    }
+
+    fn inject(&self, nth: usize) {
+        self.0.clear_faults();
+        self.0.inject(Fault::nth(nth as u64, ErrorKind::Driver));
+    }
+
+    fn stop_failing(&self) {
+        self.0.clear_faults();
+    }
+}
+
+fn rigged(sim: &Sim) -> (Arc<dyn Backend>, Arc<dyn Rig>) {
+    (Arc::new(sim.clone()), Arc::new(SimRig(sim.clone(), Mutex::default())))
+}
+
+#[test]
+fn no_two_unordered_uses_share_a_byte_on_sim() {
+    let mut sims = Vec::new();
+    assert_no_races(0..48, 1500, |seed| {
+        sims.push(Sim::with_options(SimOptions::default().seed(seed)).unwrap());
+        rigged(&sims[seed as usize])
+    });
+    sims.iter().for_each(assert_all_returned);
+}
+
+#[test]
+fn the_checker_catches_a_pool_that_ignores_fences() {
+    for flaw in [Flaw::FreesAtOnce, Flaw::ForgetsUses, Flaw::SkipsWaits, Flaw::IgnoresPolls] {
+        // One for each strategy that pools.
+        for seed in 0..3 {
+            let (backend, rig) = rigged(&Sim::new());
+            let schedule = Schedule { flaw: Some(flaw), ..Schedule::numbered(seed, 1500) };
+            assert!(!schedule.run(backend, rig).races.is_empty(), "{flaw:?} in schedule {seed}");
+        }
+    }
+}
+
+struct VendorRig(Vendor, Control);
+
+impl Rig for VendorRig {
+    fn stall(&self, stream: &dyn DriverStream) {
+        self.1.stall(stream.native_handle());
+    }
+
+    fn resume_all(&self) {
+        self.1.resume_all();
+    }
+
+    /// HIP's frees wait for the whole device.
+    fn before_free(&self) {
+        if self.0 == Vendor::Hip {
+            self.1.resume_all();
+        }
+    }
+
+    fn finish(&self) {
+        self.1.drain();
+    }
+
+    fn inject(&self, nth: usize) {
+        let (functions, code) = match self.0 {
+            Vendor::Cuda => {
+                ("cuEventRecord|cuEventQuery|cuStreamWaitEvent|cuMemCreate|cuMemMap", 999)
+            }
+            Vendor::Hip => ("hipEventRecord|hipEventQuery|hipStreamWaitEvent|hipMemCreate", 999),
+            _ => ("zeCommandListAppendBarrier|zePhysicalMemCreate|zeVirtualMemMap", 0x7fff_fffe),
+        };
+        self.1.stop_failing();
+        self.1.fail_nth(functions, nth, code);
+    }
+
+    fn stop_failing(&self) {
+        self.1.stop_failing();
+    }
+}
+
+fn assert_no_races_on(vendor: Vendor) {
+    vendor.driver().lazy().run(|&control| {
+        let backend = open_backend(vendor.name()).unwrap();
+        assert_no_races(0..16, 500, |_| (backend.clone(), Arc::new(VendorRig(vendor, control))));
+        assert_eq!(control.outstanding_bytes(), 0);
+    });
+}
+
+#[test]
+fn no_two_unordered_uses_share_a_byte_on_cuda() {
+    assert_no_races_on(Vendor::Cuda);
+}
+
+#[test]
+fn no_two_unordered_uses_share_a_byte_on_hip() {
+    assert_no_races_on(Vendor::Hip);
+}
+
+#[test]
+fn no_two_unordered_uses_share_a_byte_on_level_zero() {
+    assert_no_races_on(Vendor::LevelZero);
+}
