@@ -6,7 +6,10 @@ mod thread_index;
 
 pub(crate) use per_thread::PerThread;
 
-use crate::map::Chunk;
+use crate::map::{Chunk, Claim};
+
+/// The classes that can have magazines. Having those inside the cache saves the fast path a load.
+pub(crate) const CACHED_CLASSES: usize = 64;
 
 /// One allocation in this many takes the slow path, where time is checked for decay.
 const ALLOCATIONS_PER_TICK: u64 = 1024;
@@ -17,6 +20,7 @@ pub(crate) struct Magazine {
     /// As many as the magazine may hold.
     places: Vec<Chunk>,
     len: usize,
+    chunk_size: usize,
     pub(crate) allocations: u64,
 }
 
@@ -30,8 +34,9 @@ impl Magazine {
     }
 
     /// `limit` is at least `len()`.
-    pub(crate) fn set_limit(&mut self, limit: usize) {
-        self.places.resize(limit, Chunk::PLACEHOLDER);
+    pub(crate) fn set_limit(&mut self, limit: usize, chunk_size: usize) {
+        self.places.resize(limit, Chunk::placeholder());
+        self.chunk_size = chunk_size;
     }
 
     /// Returns whether there was room.
@@ -81,22 +86,23 @@ impl Tally {
 }
 
 /// One thread's magazines for one pool.
+#[repr(C)]
 pub(crate) struct ThreadCache {
-    /// By class number. Larger classes are not cached.
-    pub(crate) magazines: Box<[Magazine]>,
     pub(crate) tally: Tally,
     pub(crate) thread: usize,
+    /// By class number. That of a class that is not cached has no room.
+    pub(crate) magazines: [Magazine; CACHED_CLASSES],
 }
 
 impl ThreadCache {
-    pub(crate) fn new(thread: usize, classes: usize) -> Self {
-        let magazines = (0..classes).map(|_| Magazine::default()).collect();
+    pub(crate) fn new(thread: usize) -> Self {
+        let magazines = std::array::from_fn(|_| Magazine::default());
         Self { magazines, tally: Tally::default(), thread }
     }
 
     pub(crate) fn heap_bytes(&self) -> usize {
         let places: usize = self.magazines.iter().map(|magazine| magazine.places.capacity()).sum();
-        size_of::<Self>() + size_of_val(&*self.magazines) + places * size_of::<Chunk>()
+        size_of::<Self>() + places * size_of::<Chunk>()
     }
 }
 
@@ -113,7 +119,7 @@ impl PerThread<ThreadCache> {
             }
             let chunk = magazine.pop()?;
             magazine.allocations = allocations;
-            cache.tally.add(chunk.size());
+            cache.tally.add(magazine.chunk_size);
             Some(chunk)
         };
         // SAFETY: the closure touches only the cache that it is given, and cannot panic.
@@ -122,10 +128,11 @@ impl PerThread<ThreadCache> {
 
     /// Puts a freed chunk in this thread's magazine, and returns whether it did.
     #[inline]
-    pub(crate) fn push(&self, chunk: Chunk) -> bool {
+    pub(crate) fn push(&self, claim: Claim) -> bool {
         let push = |cache: &mut ThreadCache| {
-            cache.magazines.get_mut(chunk.span.class())?.push(chunk).then_some(())?;
-            cache.tally.subtract(chunk.size());
+            let magazine = cache.magazines.get_mut(claim.class)?;
+            magazine.push(claim.chunk).then_some(())?;
+            cache.tally.subtract(magazine.chunk_size);
             Some(())
         };
         // SAFETY: the closure touches only the cache that it is given, and cannot panic.

@@ -10,6 +10,7 @@ use usmpool_providers::ProviderInfo;
 pub(crate) use slabs::{SlabMemory, SlabRecord, Slabs};
 
 use crate::PoolParams;
+use crate::cache::CACHED_CLASSES;
 use crate::util::{Ladder, align_up};
 
 /// No size, alignment or sum of the two overflows below this.
@@ -50,8 +51,6 @@ pub(crate) struct Classes {
     pub(crate) alignment: usize,
     /// The largest request that classes serve.
     pub(crate) max_size: usize,
-    /// How many of the first classes threads cache.
-    pub(crate) cached: usize,
     plain: Box<[Class]>,
     /// By the logarithm of the alignment.
     aligned: [OnceLock<Box<[Class]>>; usize::BITS as usize],
@@ -93,7 +92,6 @@ impl Classes {
             capacity: params.capacity,
         };
         let plain = shape.classes(0, shape.slab_align);
-        let cached = plain.iter().take_while(|class| class.max_cached > 0).count();
         let class_of = |index: usize| match u8::try_from(ladder.rung(index.saturating_mul(unit))) {
             Ok(class) if index < max_size / unit => class,
             _ => NOT_IN_TABLE,
@@ -103,7 +101,6 @@ impl Classes {
             unit_shift: unit.ilog2(),
             alignment: unit.min(shape.slab_align),
             max_size,
-            cached,
             plain,
             aligned: [const { OnceLock::new() }; usize::BITS as usize],
             shape,
@@ -155,7 +152,7 @@ impl Shape {
             let chunks_per_slab = u32::try_from(slab_len / size).unwrap_or(u32::MAX);
             let is_chunked = chunks_per_slab > 1;
             // A cached one-chunk slab is an empty slab, and one thread's could not serve another.
-            let is_cached = is_chunked && set == 0 && index < usize::from(NOT_IN_TABLE);
+            let is_cached = is_chunked && set == 0 && index < CACHED_CLASSES;
             let max_cached = (MAGAZINE_BYTES / size).clamp(2, MAGAZINE_CHUNKS);
             Class {
                 number: set << u16::BITS | index as u32,

@@ -133,7 +133,7 @@ impl Slabs {
             let record = &mut self.records[key];
             let (span, lane, taken) =
                 (record.span, record.lane.into(), count.min(record.free_count as usize));
-            record.free.take_smallest(taken, |index| sink(Chunk { span, index }));
+            record.free.take_smallest(taken, |index| sink(span.chunk(index)));
             record.free_count -= taken as u32;
             self.out += taken;
             count -= taken;
@@ -157,7 +157,7 @@ impl Slabs {
         for run in chunks.chunk_by(|a, b| std::ptr::eq(a.span, b.span)) {
             let key = run[0].span.record();
             let record = &mut self.records[key];
-            run.iter().for_each(|chunk| record.free.insert(chunk.index));
+            run.iter().for_each(|chunk| record.free.insert(chunk.index()));
             record.free_count += run.len() as u32;
             if record.free_count < class.chunks_per_slab {
                 self.relist(class, key);

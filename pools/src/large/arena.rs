@@ -3,6 +3,9 @@
 #![forbid(unsafe_code)]
 
 use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use slab::Slab;
 use usmpool_providers::Granule;
@@ -36,7 +39,8 @@ pub(super) struct Arena {
     pub(super) regions: Slab<Region>,
     pub(super) streak: Streak,
     pub(super) live_blocks: usize,
-    live_bytes: usize,
+    /// Written only under the books' lock, and read without it.
+    pub(super) live_bytes: Arc<AtomicUsize>,
     /// Wholly free granules and segments.
     pub(super) idle: usize,
     /// The part of `idle` that counts against the idle limit.
@@ -47,7 +51,7 @@ impl Arena {
     /// Lets the streak see a request, once.
     #[inline]
     pub(super) fn observe(&mut self, request: Request) {
-        self.streak.observe(request.size, self.live_bytes);
+        self.streak.observe(request.size, self.live_bytes.load(Relaxed));
     }
 
     /// The best fit, if it has memory behind it.
@@ -79,7 +83,7 @@ impl Arena {
             node.state = State::Live;
             self.regions[node.region as usize].starts.insert(node.start, key);
             self.live_blocks += 1;
-            self.live_bytes += node.len;
+            self.live_bytes.store(self.live_bytes.load(Relaxed) + node.len, Relaxed);
         }
         Placed { node: key, address: node.start, len: node.len }
     }
@@ -91,7 +95,7 @@ impl Arena {
         node.state = State::Held;
         self.regions[node.region as usize].starts.remove(node.start);
         self.live_blocks -= 1;
-        self.live_bytes -= node.len;
+        self.live_bytes.store(self.live_bytes.load(Relaxed) - node.len, Relaxed);
         Placed { node: key, address: node.start, len: node.len }
     }
 

@@ -18,6 +18,8 @@ mod streak;
 
 use std::cell::RefCell;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::{Mutex, ReentrantMutex};
 use usmpool_providers::ProviderError;
@@ -66,6 +68,7 @@ pub(crate) struct Totals {
 
 pub(crate) struct LargePool {
     arena: Mutex<Arena>,
+    live_bytes: Arc<AtomicUsize>,
     /// Reentrant, so that a provider that calls back into the pool is noticed and not deadlocked.
     growth: ReentrantMutex<RefCell<()>>,
     source: Arc<Source>,
@@ -101,8 +104,10 @@ impl LargePool {
         let granule = memory
             .map(|memory| memory.granularity().max(min_segment.next_power_of_two()))
             .filter(|&granule| granule.is_power_of_two() && granule <= source.info.max_allocation);
+        let arena = Arena::default();
         Self {
-            arena: Mutex::default(),
+            live_bytes: arena.live_bytes.clone(),
+            arena: Mutex::new(arena),
             alignment: unit.min(source.info.alignment).max(source.info.cache_line),
             growth: ReentrantMutex::default(),
             source,
@@ -193,6 +198,12 @@ impl LargePool {
 
     pub(crate) fn largest_free_block(&self) -> usize {
         self.arena.lock().largest_free_block()
+    }
+
+    /// What the live blocks take.
+    #[inline]
+    pub(crate) fn used(&self) -> usize {
+        self.live_bytes.load(Relaxed)
     }
 
     pub(crate) fn idle(&self) -> usize {

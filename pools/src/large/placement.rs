@@ -15,8 +15,10 @@ use crate::util::{Ladder, Linked, Links, Lists, align_up};
 
 /// Lengths in a bin differ by at most a 32nd.
 const BINS: Ladder = Ladder::new(512, 5);
-/// How many holes of a bin are compared.
+/// The holes of a bin are all compared if there are at most this many. A longer bin gets only a
+/// glance, since its nodes are unlikely to be in the CPU's cache.
 const SCAN: usize = 16;
+const GLANCE: usize = 2;
 const NONE: u32 = u32::MAX;
 
 /// Names a node for as long as it is not merged into the one below.
@@ -129,7 +131,8 @@ impl Placement {
             bin = bins.next_occupied(bin)?;
             let mut best = None;
             let mut best_rank = (usize::MAX, usize::MAX);
-            for hole in bins.keys(&self.nodes, bin).take(SCAN) {
+            let count = if bins.len(bin) <= SCAN { SCAN } else { GLANCE };
+            for hole in bins.keys(&self.nodes, bin).take(count) {
                 let node = &self.nodes[hole];
                 if (node.len, node.start) < best_rank
                     && let Some(start) = start_within(node.range(), size, align)

@@ -19,7 +19,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use parking_lot::Mutex;
 use usmpool_providers::{ErrorKind, ProviderError};
 
-pub(crate) use span::{Chunk, Fate, Owner, Role, Span};
+pub(crate) use span::{Chunk, Claim, Fate, Owner, Role, Span};
 use static_ref::{OptionalStaticRef, StaticRef};
 
 /// The logarithm of each tier's cell size.
@@ -72,7 +72,9 @@ impl CellId {
 
     #[inline]
     fn root(self) -> &'static OptionalStaticRef<Leaf> {
-        &ROOT[self.leaf_key().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - ROOT_BITS)]
+        // Neighbouring leaves get neighbouring slots, and each tier starts at a slot of its own.
+        let key = self.number >> LEAF_BITS;
+        &ROOT[(key ^ key >> ROOT_BITS ^ key >> (2 * ROOT_BITS) ^ self.tier << 10) % ROOT.len()]
     }
 
     #[inline]
@@ -164,7 +166,9 @@ impl Cell {
 #[inline]
 pub(crate) fn probe(address: usize) -> Option<&'static Span> {
     let cell = CellId::of(address, 0).get()?;
-    Some(cell.spans[usize::from(address >= cell.split.load(Relaxed))].load())
+    // Loading both keeps the choice from adding a load to the chain.
+    let [low, high] = cell.load();
+    Some(std::hint::select_unpredictable(address >= cell.split.load(Relaxed), high, low))
 }
 
 /// A span, and its owner at the time of the lookup.

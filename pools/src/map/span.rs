@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence};
 
 use parking_lot::Mutex;
 
-/// A state word is `FREE`, or a generation plus one of the other three.
+/// A state word is a generation plus one of these.
 const FREE: u16 = 0;
 const LIVE: u16 = 1;
 /// Freed, but queued work may still use it.
@@ -18,6 +18,7 @@ const PENDING: u16 = 2;
 /// Live, with uses on streams that its free has to look up.
 const MARKED: u16 = 3;
 const NEXT_GENERATION: u16 = 4;
+const GENERATION: u16 = !(NEXT_GENERATION - 1);
 
 const STATES_PER_LINE: usize = 32;
 
@@ -73,7 +74,17 @@ pub(crate) struct Span {
 #[derive(Clone, Copy)]
 pub(crate) struct Chunk {
     pub(crate) span: &'static Span,
-    pub(crate) index: usize,
+    address: usize,
+    state: &'static AtomicU16,
+}
+
+/// A chunk that a free has won, with what its span said before. Loads that follow the swap would
+/// have to wait for it.
+#[derive(Clone, Copy)]
+pub(crate) struct Claim {
+    pub(crate) chunk: Chunk,
+    pub(crate) owner: Owner,
+    pub(crate) class: usize,
 }
 
 /// What a free turns a live chunk into.
@@ -127,6 +138,7 @@ impl Span {
         span.chunk_size.store(chunk_size, Relaxed);
         span.reciprocal.store(reciprocal, Relaxed);
         span.next_generation();
+        span.free_all_chunks();
         span.len.store(chunk_size * chunks as usize, Release);
         Some(span)
     }
@@ -152,9 +164,17 @@ impl Span {
         SPARE.lock()[self.states.len().ilog2() as usize].push(self);
     }
 
-    /// Marks every chunk free, for a pool that is destroyed with blocks still live.
-    pub(crate) fn abandon_chunks(&self) {
-        self.states.iter().flat_map(|line| &line.0).for_each(|state| state.store(FREE, Relaxed));
+    /// Marks every chunk free, whatever it is now.
+    pub(crate) fn free_all_chunks(&self) {
+        let free = self.live.load(Relaxed) & GENERATION;
+        self.states.iter().flat_map(|line| &line.0).for_each(|state| state.store(free, Relaxed));
+    }
+
+    /// The chunk with this index.
+    #[inline]
+    pub(crate) fn chunk(&'static self, index: usize) -> Chunk {
+        let state = &self.states[index / STATES_PER_LINE].0[index % STATES_PER_LINE];
+        Chunk { span: self, address: self.base() + index * self.chunk_size(), state }
     }
 
     /// Takes the live chunk that starts at `address` out of use, if `accept` agrees to the owner.
@@ -165,44 +185,43 @@ impl Span {
         address: usize,
         fate: Fate,
         accept: impl FnOnce(Owner) -> bool,
-    ) -> Option<Chunk> {
-        let next = if fate == Fate::Free { None } else { Some(PENDING) };
-        self.swap_state(address, LIVE, next, accept)
+    ) -> Option<Claim> {
+        self.swap_state(address, LIVE, if fate == Fate::Free { FREE } else { PENDING }, accept)
     }
 
     /// Makes the live chunk that starts at `address` pending, and says whether it was marked.
     pub(crate) fn retire(&'static self, address: usize, pool: usize) -> Option<(Chunk, bool)> {
         [LIVE, MARKED].into_iter().find_map(|from| {
-            let chunk = self.swap_state(address, from, Some(PENDING), |it| it.pool == pool)?;
-            Some((chunk, from == MARKED))
+            let claim = self.swap_state(address, from, PENDING, |it| it.pool == pool)?;
+            Some((claim.chunk, from == MARKED))
         })
     }
 
     /// Marks the live chunk that holds `address`, and returns its start.
     pub(crate) fn mark(&'static self, address: usize, pool: usize) -> Option<usize> {
         let (base, _) = self.live_chunk_at(address, pool)?;
-        let swap = |from| self.swap_state(base, from, Some(MARKED), |it| it.pool == pool);
+        let swap = |from| self.swap_state(base, from, MARKED, |it| it.pool == pool);
         swap(LIVE).or_else(|| swap(MARKED)).map(|_| base)
     }
 
-    /// Changes the state of the chunk that starts at `address`. `None` stands for `FREE`.
+    /// Changes the state of the chunk that starts at `address`.
     #[inline]
     fn swap_state(
         &'static self,
         address: usize,
         from: u16,
-        to: Option<u16>,
+        to: u16,
         accept: impl FnOnce(Owner) -> bool,
-    ) -> Option<Chunk> {
+    ) -> Option<Claim> {
         let generation = self.live.load(Acquire) - LIVE;
-        let index = self.index_of(address).filter(|_| accept(self.owner()))?;
-        let to = to.map_or(FREE, |to| generation + to);
-        self.state(index)?.compare_exchange(generation + from, to, AcqRel, Relaxed).ok()?;
-        Some(Chunk { span: self, index })
+        let (owner, class) = (self.owner(), self.class());
+        let state = self.state(self.index_of(address).filter(|_| accept(owner))?)?;
+        state.compare_exchange(generation + from, generation + to, AcqRel, Relaxed).ok()?;
+        Some(Claim { chunk: Chunk { span: self, address, state }, owner, class })
     }
 
     /// The index of the chunk that would start at `address`. A state word past the last chunk is
-    /// always `FREE`, so the caller's check of that word also rejects an index that is too high.
+    /// always free, so the caller's check of that word also rejects an index that is too high.
     #[inline]
     fn index_of(&self, address: usize) -> Option<usize> {
         let offset = address.wrapping_sub(self.base());
@@ -235,7 +254,7 @@ impl Span {
     }
 
     #[inline]
-    fn state(&self, index: usize) -> Option<&AtomicU16> {
+    fn state(&self, index: usize) -> Option<&'static AtomicU16> {
         Some(&self.states.get(index / STATES_PER_LINE)?.0[index % STATES_PER_LINE])
     }
 
@@ -299,14 +318,16 @@ impl Span {
 
 impl Chunk {
     /// Fills unused places in a cache.
-    pub(crate) const PLACEHOLDER: Self = Self { span: &super::VACANT, index: 0 };
+    pub(crate) fn placeholder() -> Self {
+        static STATE: AtomicU16 = AtomicU16::new(FREE);
+        Self { span: &super::VACANT, address: 0, state: &STATE }
+    }
 
     /// Marks a free or pending chunk live, and returns its address.
     #[inline]
     pub(crate) fn activate(self) -> usize {
-        let address = self.span.base() + self.index * self.size();
-        self.set(self.span.live.load(Relaxed));
-        address
+        self.set(LIVE);
+        self.address
     }
 
     /// Marks a pending chunk free.
@@ -315,14 +336,18 @@ impl Chunk {
     }
 
     #[inline]
+    pub(crate) fn index(self) -> usize {
+        self.span.index_of(self.address).unwrap_or_default()
+    }
+
+    #[inline]
     pub(crate) fn size(self) -> usize {
         self.span.chunk_size()
     }
 
+    /// Only the holder of a chunk that is not live writes its word, so this needs no swap.
     #[inline]
-    fn set(self, word: u16) {
-        if let Some(state) = self.span.state(self.index) {
-            state.store(word, Release);
-        }
+    fn set(self, state: u16) {
+        self.state.store(self.state.load(Relaxed) & GENERATION | state, Release);
     }
 }

@@ -55,7 +55,7 @@ impl Core {
     ) -> Option<Chunk> {
         let live = slabs.out + 1 - magazine.len();
         let limit = self.next_limit(class, slabs, magazine, live, magazine.len());
-        magazine.set_limit(limit);
+        magazine.set_limit(limit, class.size);
         let mut first = None;
         slabs.take(class, key, 1 + (limit / 2).saturating_sub(magazine.len()), |chunk| {
             if first.is_none() {
@@ -103,7 +103,7 @@ impl Core {
                         slabs.put(class, it, &self.idle_limit, &mut surplus)
                     });
                 }
-                magazine.set_limit(limit);
+                magazine.set_limit(limit, class.size);
                 magazine.push(chunk)
             }
         });
@@ -141,9 +141,9 @@ impl Core {
         if class.max_cached == 0 {
             return None;
         }
-        let create = |thread| ThreadCache::new(thread, self.classes.cached);
-        self.caches
-            .with(create, |cache| work(&mut cache.magazines[class.number as usize], cache.thread))
+        self.caches.with(ThreadCache::new, |cache| {
+            work(&mut cache.magazines[class.number as usize], cache.thread)
+        })
     }
 
     /// Returns every thread's cached chunks to their classes.
@@ -158,7 +158,7 @@ impl Core {
                         magazine
                             .spill(0, |it| slabs.put(class, it, &self.idle_limit, &mut surplus));
                     }
-                    magazine.set_limit(0);
+                    magazine.set_limit(0, class.size);
                 }
             }
         });
@@ -264,7 +264,7 @@ impl Core {
             }
         }
         for record in self.classes.iter().flat_map(|it| it.slabs.lock().abandon(&self.idle_limit)) {
-            record.span.abandon_chunks();
+            record.span.free_all_chunks();
             map::unregister(record.span);
             if let SlabMemory::Provider(extent) = record.memory {
                 self.source.owe(Holding::Extent(extent));

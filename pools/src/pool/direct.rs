@@ -50,7 +50,7 @@ impl Core {
         match map::register(self.owner, Role::Direct, extent.address, size, 1) {
             Ok(span) => {
                 span.set_record(self.direct.lock().insert((span, extent)));
-                Ok(Chunk { span, index: 0 }.activate())
+                Ok(span.chunk(0).activate())
             }
             Err(error) => {
                 self.source.give_back(Holding::Extent(extent));
@@ -62,7 +62,7 @@ impl Core {
     /// Gives up every direct block, for a pool that is being dropped.
     pub(super) fn abandon_direct(&mut self) {
         for (span, extent) in self.direct.get_mut().drain() {
-            span.abandon_chunks();
+            span.free_all_chunks();
             map::unregister(span);
             self.source.owe(Holding::Extent(extent));
         }

@@ -172,8 +172,8 @@ impl Pool {
         let core = &*self.0;
         let is_ours = |owner: Owner| owner.pool == Arc::as_ptr(&self.0).addr();
         match map::probe(address).and_then(|span| span.claim(address, Fate::Free, is_ours)) {
-            Some(chunk) if core.caches.push(chunk) => Ok(()),
-            Some(chunk) => core.free_claimed(chunk),
+            Some(claim) if core.caches.push(claim) => Ok(()),
+            Some(claim) => core.free_claimed(claim.chunk),
             None => core.free_slow(address),
         }
     }
@@ -328,12 +328,12 @@ impl Core {
         if let (Role::Region, Some(large)) = (span.role(), &self.large) {
             self.tick();
             if let Some(len) = large.free(span, address)? {
-                self.note_freed(len);
+                self.note_large(-len.cast_signed());
                 return Ok(());
             }
-        } else if let Some(chunk) = span.claim(address, Fate::Free, |it| it.pool == self.owner.pool)
+        } else if let Some(claim) = span.claim(address, Fate::Free, |it| it.pool == self.owner.pool)
         {
-            return self.free_claimed(chunk);
+            return self.free_claimed(claim.chunk);
         }
         self.free_after(span, address, After::Nothing)
     }

@@ -358,7 +358,10 @@ impl Core {
                 (Retired::Chunk(chunk), is_marked)
             }
         };
-        self.note_freed(block.size());
+        match block {
+            Retired::Chunk(chunk) => self.note_freed(chunk.size()),
+            Retired::Large(block) => self.note_large(-block.len.cast_signed()),
+        }
         let uses = is_marked.then(|| self.pending.uses.lock().remove(&address)).flatten();
         self.park_after(block, uses.unwrap_or_default(), after);
         Ok(())

@@ -15,8 +15,8 @@ use crate::map::Span;
 use crate::source::Extent;
 use crate::{ClassStats, PoolStats};
 
-/// The used bytes, less what threads have tallied since their last slow path. Aligned to keep its
-/// writes away from what the fast path reads.
+/// The bytes of live chunks and direct blocks, less what threads have tallied since their last slow
+/// path. The large-block pool counts its own. Aligned to keep writes away from what the fast path reads.
 #[derive(Default)]
 #[repr(align(128))]
 pub(super) struct Usage {
@@ -25,9 +25,14 @@ pub(super) struct Usage {
 }
 
 impl Usage {
+    /// Adds a tally that was run up while large blocks took `large` bytes.
     #[inline]
-    fn add(&self, tally: Tally) {
-        let high = self.used.fetch_add(tally.net, Relaxed).wrapping_add(tally.high);
+    fn add(&self, tally: Tally, large: isize) {
+        let before = match tally.net {
+            0 => self.used.load(Relaxed),
+            net => self.used.fetch_add(net, Relaxed),
+        };
+        let high = before.wrapping_add(tally.high).wrapping_add(large);
         if high > self.peak.load(Relaxed) {
             self.peak.fetch_max(high, Relaxed);
         }
@@ -39,20 +44,33 @@ impl Core {
     pub(super) fn note_allocated(&self, bytes: usize) {
         let mut tally = self.caches.take_tally().unwrap_or_default();
         tally.add(bytes);
-        self.usage.add(tally);
+        self.usage.add(tally, self.large_used());
     }
 
     #[inline]
     pub(super) fn note_freed(&self, bytes: usize) {
         let mut tally = self.caches.take_tally().unwrap_or_default();
         tally.subtract(bytes);
-        self.usage.add(tally);
+        self.usage.add(tally, self.large_used());
     }
 
     #[inline]
     pub(super) fn note_placed(&self, block: Placed) -> usize {
-        self.note_allocated(block.len);
+        self.note_large(block.len.cast_signed());
         block.address
+    }
+
+    /// Keeps the peak right after the large-block pool's count has changed by `change`.
+    #[inline]
+    pub(super) fn note_large(&self, change: isize) {
+        let mut tally = self.caches.take_tally().unwrap_or_default();
+        tally.high = tally.high.max(tally.net.wrapping_add(change));
+        self.usage.add(tally, self.large_used().wrapping_sub(change));
+    }
+
+    #[inline]
+    fn large_used(&self) -> isize {
+        self.large.as_ref().map_or(0, |large| large.used().cast_signed())
     }
 
     pub(super) fn idle_slab_bytes(&self) -> usize {
@@ -73,7 +91,7 @@ impl Core {
             // Those that only freed go first, so that the sum never overshoots on its way.
             caches.sort_unstable_by_key(|cache| cache.tally.net);
             for cache in caches.iter_mut() {
-                self.usage.add(std::mem::take(&mut cache.tally));
+                self.usage.add(std::mem::take(&mut cache.tally), self.large_used());
                 stats.metadata += cache.heap_bytes();
             }
             for class in self.classes.iter() {
@@ -94,9 +112,10 @@ impl Core {
             + direct.iter().map(|(_, (span, _))| span.heap_bytes()).sum::<usize>();
         stats.reserved = self.source.reserved();
         stats.peak_reserved = self.source.peak_reserved().max(stats.reserved);
-        let bytes = |count: &AtomicIsize| usize::try_from(count.load(Relaxed)).unwrap_or(0);
-        stats.used = bytes(&self.usage.used).min(stats.reserved);
-        stats.peak_used = bytes(&self.usage.peak).clamp(stats.used, stats.peak_reserved);
+        let bytes = |count: isize| usize::try_from(count).unwrap_or(0);
+        stats.used = bytes(self.usage.used.load(Relaxed) + self.large_used()).min(stats.reserved);
+        stats.peak_used =
+            bytes(self.usage.peak.load(Relaxed)).clamp(stats.used, stats.peak_reserved);
         stats.calls = self.source.calls();
         stats
     }

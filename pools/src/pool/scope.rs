@@ -65,13 +65,13 @@ impl Scope {
     #[inline]
     pub unsafe fn free(self, address: usize) -> Result<(), PoolError> {
         let claim = |span: &'static Span| span.claim(address, Fate::Free, |owner| self.has(owner));
-        let Some(chunk) = map::probe(address).and_then(claim) else {
+        let Some(claim) = map::probe(address).and_then(claim) else {
             // SAFETY: the caller's promise is the same.
             return unsafe { self.free_slow(address) };
         };
         // SAFETY: the block was live and the caller's, so its pool is alive.
-        let core = unsafe { core_of(chunk.span.owner()) };
-        if core.caches.push(chunk) { Ok(()) } else { core.free_claimed(chunk) }
+        let core = unsafe { core_of(claim.owner) };
+        if core.caches.push(claim) { Ok(()) } else { core.free_claimed(claim.chunk) }
     }
 
     /// Frees a block after the work queued on `stream` so far, and after its
@@ -85,9 +85,9 @@ impl Scope {
     pub unsafe fn free_on(self, stream: &Stream, address: usize) -> Result<(), PoolError> {
         let claim =
             |span: &'static Span| span.claim(address, Fate::Pending, |owner| self.has(owner));
-        if let Some(chunk) = map::probe(address).and_then(claim) {
+        if let Some(claim) = map::probe(address).and_then(claim) {
             // SAFETY: the block was live and the caller's, so its pool is alive.
-            unsafe { core_of(chunk.span.owner()) }.free_claimed_on(chunk, stream);
+            unsafe { core_of(claim.owner) }.free_claimed_on(claim.chunk, stream);
             return Ok(());
         }
         // SAFETY: the caller's promise is the same.

@@ -37,10 +37,16 @@ pub(crate) trait Linked {
     fn links_mut(&mut self) -> &mut Links;
 }
 
+#[derive(Clone, Copy, Debug)]
+struct Head {
+    first: u32,
+    len: u32,
+}
+
 /// Numbered last-in, first-out lists.
 #[derive(Debug, Default)]
 pub(crate) struct Lists {
-    heads: Vec<u32>,
+    heads: Vec<Head>,
     occupied: BitSet,
 }
 
@@ -49,9 +55,11 @@ impl Lists {
     #[inline]
     pub(crate) fn push<T: Linked>(&mut self, items: &mut Slab<T>, list: usize, key: usize) {
         if list >= self.heads.len() {
-            self.heads.resize(list + 1, NONE);
+            self.heads.resize(list + 1, Head { first: NONE, len: 0 });
         }
-        let next = std::mem::replace(&mut self.heads[list], key as u32);
+        let head = &mut self.heads[list];
+        let next = std::mem::replace(&mut head.first, key as u32);
+        head.len += 1;
         *items[key].links_mut() = Links { list: list as u32, previous: NONE, next };
         match index(next) {
             Some(next) => items[next].links_mut().previous = key as u32,
@@ -64,9 +72,11 @@ impl Lists {
     pub(crate) fn unlink<T: Linked>(&mut self, items: &mut Slab<T>, key: usize) {
         let links = std::mem::replace(items[key].links_mut(), Links::UNLINKED);
         let Some(list) = links.list() else { return };
+        let head = &mut self.heads[list];
+        head.len -= 1;
         match index(links.previous) {
             Some(previous) => items[previous].links_mut().next = links.next,
-            None => self.heads[list] = links.next,
+            None => head.first = links.next,
         }
         match index(links.next) {
             Some(next) => items[next].links_mut().previous = links.previous,
@@ -77,7 +87,12 @@ impl Lists {
 
     #[inline]
     pub(crate) fn head(&self, list: usize) -> Option<usize> {
-        index(*self.heads.get(list)?)
+        index(self.heads.get(list)?.first)
+    }
+
+    #[inline]
+    pub(crate) fn len(&self, list: usize) -> usize {
+        self.heads.get(list).map_or(0, |head| head.len as usize)
     }
 
     /// The first list from `list` on that has an item.
@@ -97,7 +112,7 @@ impl Lists {
     }
 
     pub(crate) fn heap_bytes(&self) -> usize {
-        self.heads.capacity() * size_of::<u32>() + self.occupied.heap_bytes()
+        self.heads.capacity() * size_of::<Head>() + self.occupied.heap_bytes()
     }
 }
 
