@@ -1,7 +1,11 @@
 CARGO ?= cargo
 CLIENTS := $(CURDIR)/.clients
+DIST := $(CURDIR)/target/dist
+PREFIX ?= /usr/local
+# Not every shell expands the tilde in PREFIX=~/.local.
+DESTINATION = $(DESTDIR)$(if $(filter ~/%,$(firstword $(PREFIX))),$(HOME)$(PREFIX:~%=%),$(PREFIX))
 
-.PHONY: test clients test-clients ur-speed
+.PHONY: test clients test-clients ur-speed dist install test-dist
 
 # Needs only Rust and a C compiler.
 test:
@@ -21,3 +25,20 @@ ur-speed: clients
 	$(MAKE) -C bindings/umf
 	$(CARGO) build -p simdrv-level-zero
 	tests/clients/ur_speed.sh "$(CLIENTS)" "$(or $(CARGO_TARGET_DIR),$(CURDIR)/target)"
+
+# The C API, and the drop-in where the loader does not look unasked. PROFILE=dev builds faster.
+dist:
+	$(MAKE) -C bindings/c OUT="$(abspath $(DIST))"
+	$(MAKE) -C bindings/umf OUT="$(abspath $(DIST))/lib/usmpool"
+
+# `install` replaces a file instead of writing into it, which a running program survives.
+install: dist
+	find "$(DIST)" -type f -printf '%P\n' | while read -r file; do \
+	    case $$file in *.so.*) mode=755 ;; *) mode=644 ;; esac; \
+	    install -D -m $$mode "$(DIST)/$$file" "$(DESTINATION)/$$file" || exit; \
+	done
+	ln -sf libusmpool.so.1 "$(DESTINATION)/lib/libusmpool.so"
+
+# Installs into a temporary folder, and builds and runs the C and C++ examples against it.
+test-dist: clients
+	. "$(CLIENTS)/env" && bindings/c/tests/installed.sh

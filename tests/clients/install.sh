@@ -9,6 +9,7 @@ conda_packages=(
     cuda-driver-dev cuda-cudart-dev
     hip-runtime-amd
 )
+tools=(cmake pkg-config)
 debian_packages=(libze-dev libamdhip64-dev libamdhip64-5)
 # Bindings generated from HIP headers that are not packaged: 5.4, and 6.2 to 7.14.
 crates=(hip-runtime-sys@=0.1.2 cubecl-hip-sys@=7.14.6085002)
@@ -28,10 +29,14 @@ need() {
     exit 1
 }
 
-install_conda() {
-    need micromamba "it installs PoCL and the vendors' libraries from conda-forge"
-    micromamba create --yes --quiet --prefix "$root/conda" --override-channels -c conda-forge "$@"
+# from_conda_forge FOLDER PACKAGE...
+from_conda_forge() {
+    need micromamba "it installs PoCL, CMake and the vendors' libraries from conda-forge"
+    micromamba create --yes --quiet --prefix "$root/$1" --override-channels -c conda-forge "${@:2}"
 }
+
+install_conda() { from_conda_forge conda "$@"; }
+install_tools() { from_conda_forge tools "$@"; }
 
 # Also takes the dependencies that the system lacks. The arguments are options for apt.
 download_debian() {
@@ -88,6 +93,7 @@ ensure() {
 
 need c++ "it compiles the checks of the vendors' headers"
 ensure conda "${conda_packages[@]}"
+ensure tools "${tools[@]}"
 ensure debian "${debian_packages[@]}"
 ensure crates "${crates[@]}"
 ensure python "${python_packages[@]}"

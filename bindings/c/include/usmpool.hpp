@@ -1,0 +1,203 @@
+// usmpool for C++17: owning handles and a std::pmr::memory_resource over usmpool.h.
+// SPDX-License-Identifier: MIT OR Apache-2.0
+//
+// For any call that has no wrapper here, pass `handle.get()` to the C function, inside `check`.
+
+#ifndef USMPOOL_HPP
+#define USMPOOL_HPP
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <memory_resource>
+#include <new>
+#include <stdexcept>
+#include <utility>
+
+#include "usmpool.h"
+
+namespace usmpool {
+
+// A failed call, with this thread's last error as it was then.
+class error : public std::runtime_error {
+public:
+    explicit error(usmpool_result code)
+        : std::runtime_error(usmpool_last_error_message()),
+          code_(code),
+          native_code_(usmpool_last_error_native_code()) {}
+
+    usmpool_result code() const noexcept { return code_; }
+    std::int64_t native_code() const noexcept { return native_code_; }
+
+private:
+    usmpool_result code_;
+    std::int64_t native_code_;
+};
+
+// Throws `error` unless the result is a success.
+inline void check(usmpool_result result) {
+    if (result != USMPOOL_SUCCESS) throw error(result);
+}
+
+// One reference to a C handle, or none. A copy is another reference.
+template <class T, auto Retain, auto Release>
+class handle {
+public:
+    handle() noexcept = default;
+    handle(const handle &other) : raw_(other.raw_) {
+        if (raw_) check(Retain(raw_));
+    }
+    handle(handle &&other) noexcept : raw_(other.detach()) {}
+    handle &operator=(handle other) noexcept {
+        std::swap(raw_, other.raw_);
+        return *this;
+    }
+    ~handle() { reset(); }
+
+    // Calls a C function that makes a handle, with all of its arguments but the last.
+    template <class Function, class... Arguments>
+    static handle create(Function function, Arguments... arguments) {
+        handle made;
+        check(function(arguments..., &made.raw_));
+        return made;
+    }
+
+    // Takes over the caller's reference.
+    static handle attach(T *raw) noexcept {
+        handle owner;
+        owner.raw_ = raw;
+        return owner;
+    }
+
+    // Adds a reference of its own.
+    static handle share(T *raw) {
+        check(Retain(raw));
+        return attach(raw);
+    }
+
+    // Hands the reference to the caller.
+    [[nodiscard]] T *detach() noexcept { return std::exchange(raw_, nullptr); }
+
+    void reset() noexcept {
+        if (raw_) Release(detach());
+    }
+
+    T *get() const noexcept { return raw_; }
+    explicit operator bool() const noexcept { return raw_ != nullptr; }
+    friend bool operator==(const handle &a, const handle &b) noexcept { return a.raw_ == b.raw_; }
+    friend bool operator!=(const handle &a, const handle &b) noexcept { return a.raw_ != b.raw_; }
+
+private:
+    T *raw_ = nullptr;
+};
+
+using context = handle<usmpool_context, usmpool_context_retain, usmpool_context_release>;
+using limit = handle<usmpool_limit, usmpool_limit_retain, usmpool_limit_release>;
+using pool = handle<usmpool_pool, usmpool_pool_retain, usmpool_pool_release>;
+using stream = handle<usmpool_stream, usmpool_stream_retain, usmpool_stream_release>;
+using event = handle<usmpool_event, usmpool_event_retain, usmpool_event_release>;
+using graph_scope =
+    handle<usmpool_graph_scope, usmpool_graph_scope_retain, usmpool_graph_scope_release>;
+
+// A zeroed struct of the C API, with its struct_size set.
+template <class Struct>
+constexpr Struct sized() noexcept {
+    Struct value{};
+    value.struct_size = sizeof value;
+    return value;
+}
+
+// Opens a back end with all of its devices.
+inline context make_context(const char *backend) {
+    return context::create(usmpool_context_create, backend, nullptr);
+}
+
+// Makes a pool from a config string, or from the environment's.
+inline pool make_pool(const context &owner, const char *config = nullptr) {
+    auto desc = sized<usmpool_pool_desc>();
+    desc.config = config;
+    return pool::create(usmpool_pool_create, owner.get(), &desc);
+}
+
+// Frees a block. It holds a reference to the pool.
+struct deleter {
+    pool owner;
+    void operator()(void *ptr) const noexcept { usmpool_free(owner.get(), ptr); }
+};
+
+// An untyped block that frees itself.
+using block = std::unique_ptr<void, deleter>;
+
+namespace detail {
+
+inline usmpool_result alloc(const pool &from, usmpool_kind kind, std::size_t device,
+                            std::size_t size, std::size_t align, usmpool_flags flags, void **out) {
+    switch (kind) {
+    case USMPOOL_KIND_HOST:
+        return usmpool_alloc_host(from.get(), size, align, flags, out);
+    case USMPOOL_KIND_DEVICE:
+        return usmpool_alloc_device(from.get(), device, size, align, flags, out);
+    case USMPOOL_KIND_SHARED:
+        return usmpool_alloc_shared(from.get(), device, size, align, flags, out);
+    default:
+        usmpool_set_last_error(0, "the kind is not a usmpool_kind");
+        return USMPOOL_ERROR_INVALID_ARGUMENT;
+    }
+}
+
+}  // namespace detail
+
+// Allocates a block. Host memory ignores `device`.
+inline block make_block(pool from, usmpool_kind kind, std::size_t device, std::size_t size,
+                        std::size_t align = 0, usmpool_flags flags = 0) {
+    void *ptr = nullptr;
+    check(detail::alloc(from, kind, device, size, align, flags, &ptr));
+    return block(ptr, deleter{std::move(from)});
+}
+
+// Serves std::pmr containers from a pool's host or shared memory. Like any memory resource, it
+// must outlive them. It throws std::bad_alloc, and the last error says why.
+class memory_resource : public std::pmr::memory_resource {
+public:
+    explicit memory_resource(pool from, usmpool_kind kind = USMPOOL_KIND_HOST,
+                             std::size_t device = 0, usmpool_flags flags = 0)
+        : pool_(std::move(from)), kind_(kind), device_(device), flags_(flags) {
+        if (kind != USMPOOL_KIND_HOST && kind != USMPOOL_KIND_SHARED) {
+            usmpool_set_last_error(0, "a memory resource needs host or shared memory");
+            throw error(USMPOOL_ERROR_INVALID_ARGUMENT);
+        }
+    }
+
+private:
+    void *do_allocate(std::size_t size, std::size_t align) override {
+        void *ptr = nullptr;
+        if (detail::alloc(pool_, kind_, device_, size ? size : 1, align, flags_, &ptr)) {
+            throw std::bad_alloc();
+        }
+        return ptr;
+    }
+
+    void do_deallocate(void *ptr, std::size_t, std::size_t) override {
+        usmpool_free(pool_.get(), ptr);
+    }
+
+    // Equal resources trade buffers when a container moves, so the memory has to be alike too.
+    bool do_is_equal(const std::pmr::memory_resource &other) const noexcept override {
+#ifdef __cpp_rtti
+        auto *that = dynamic_cast<const memory_resource *>(&other);
+        return that && pool_ == that->pool_ && kind_ == that->kind_ && device_ == that->device_ &&
+               flags_ == that->flags_;
+#else
+        return this == &other;
+#endif
+    }
+
+    pool pool_;
+    usmpool_kind kind_;
+    std::size_t device_;
+    usmpool_flags flags_;
+};
+
+}  // namespace usmpool
+
+#endif  // USMPOOL_HPP

@@ -1,0 +1,78 @@
+// The C++ header.
+
+#include <usmpool.hpp>
+#include <vector>
+
+#include "api/check.h"
+
+template <class Exception, class Call>
+static Exception thrown_by(Call call) {
+    try {
+        call();
+    } catch (const Exception &exception) {
+        return exception;
+    }
+    CHECK(!"nothing was thrown");
+    abort();
+}
+
+static usmpool_kind kind_at(const usmpool::context &context, const void *ptr) {
+    auto info = usmpool::sized<usmpool_pointer_info>();
+    return usmpool_get_pointer_info(context.get(), ptr, &info) ? 0 : info.kind;
+}
+
+static void handles_count_references(const usmpool::context &context) {
+    auto pool = usmpool::make_pool(context);
+    auto *raw = pool.get();
+    auto copy = pool, moved = std::move(pool);
+    CHECK(!pool && copy == moved && copy != pool);
+    pool = usmpool::pool::share(raw);
+    copy = usmpool::pool::attach(moved.detach());
+    auto block = usmpool::make_block(pool, USMPOOL_KIND_DEVICE, 0, 64);
+    pool.reset();
+    copy.reset();
+    void *ptr = block.get();
+    CHECK(kind_at(context, ptr) == USMPOOL_KIND_DEVICE);
+    block.reset();
+    CHECK(kind_at(context, ptr) == 0);
+    block = usmpool::block();  // `reset` keeps the deleter.
+    FAILS(INVALID_HANDLE, usmpool_pool_retain(raw));
+
+    auto stream = usmpool::stream::create(usmpool_stream_create, context.get(), 0, USMPOOL_IN_ORDER);
+    OK(usmpool_event_synchronize(usmpool::event::create(usmpool_event_record, stream.get()).get()));
+}
+
+static void failures_throw(const usmpool::context &context) {
+    auto error = thrown_by<usmpool::error>([&] { usmpool::make_pool(context, "limt=1"); });
+    CHECK(error.code() == USMPOOL_ERROR_INVALID_CONFIG && strstr(error.what(), "limt"));
+    auto pool = usmpool::make_pool(context, "0");
+    error = thrown_by<usmpool::error>(
+        [&] { usmpool::make_block(pool, USMPOOL_KIND_DEVICE, 0, MIB * MIB); });
+    CHECK(error.code() == USMPOOL_ERROR_OUT_OF_MEMORY && error.native_code() == 2);
+    thrown_by<usmpool::error>([&] { usmpool::make_block(pool, 9, 0, 8); });
+    thrown_by<usmpool::error>([&] { usmpool::memory_resource{pool, USMPOOL_KIND_DEVICE}; });
+    thrown_by<std::bad_alloc>([&] { return usmpool::memory_resource(pool).allocate(MIB * MIB); });
+}
+
+static void the_resource_serves_containers(const usmpool::context &context) {
+    auto pool = usmpool::make_pool(context);
+    usmpool::memory_resource host(pool), twin(pool), shared(pool, USMPOOL_KIND_SHARED);
+    CHECK(host == twin && host != shared && host != *std::pmr::new_delete_resource());
+
+    std::pmr::vector<int> from(1000, 7, &host), to(&shared);
+    CHECK(kind_at(context, from.data()) == USMPOOL_KIND_HOST);
+    to = std::move(from);
+    CHECK(kind_at(context, to.data()) == USMPOOL_KIND_SHARED && to.back() == 7);
+
+    void *empty = host.allocate(0, 8192);
+    CHECK(reinterpret_cast<std::uintptr_t>(empty) % 8192 == 0 && kind_at(context, empty) != 0);
+    twin.deallocate(empty, 0, 8192);
+    CHECK(kind_at(context, empty) == 0);
+}
+
+int main() {
+    auto context = usmpool::make_context("sim");
+    handles_count_references(context);
+    failures_throw(context);
+    the_resource_serves_containers(context);
+}
