@@ -1,15 +1,11 @@
-//! The `op,id,size` format: its header and its rows.
+//! The rows of a CSV trace: `op,id,size` with its optional columns, or RMM's log.
 
 use super::error::excerpt;
+use super::header::{Layout, SEPARATORS, spells};
 use super::input::Text;
 use super::rows::{Rows, Span};
-use super::{MAX_TITLE_LINES, Op, Record, TraceError, TraceErrorKind, number};
-
-const SEPARATORS: [u8; 4] = *b",;\t|";
-
-/// Each column's name, then the other spellings of it, in letters only.
-const COLUMNS: [&[&str]; 4] =
-    [&["op", "operation"], &["id"], &["size", "bytes", "sizebytes", "sizeinbytes"], &["stream"]];
+use super::{MAX_TITLE_LINES, Op, Record, Skipped, TraceError, TraceErrorKind, number};
+use crate::config::PoolKind;
 
 const OPS: [(&str, Op); 7] = [
     ("a", Op::Alloc),
@@ -21,20 +17,13 @@ const OPS: [(&str, Op); 7] = [
     ("deallocate", Op::Free),
 ];
 
-/// Where the header puts each column.
-#[derive(Clone, Copy)]
-struct Layout {
-    separator: u8,
-    width: usize,
-    op: usize,
-    id: usize,
-    size: usize,
-    stream: Option<usize>,
-}
+const DAY_NS: u64 = 86_400_000_000_000;
 
 pub(super) struct CsvTrace<'a> {
     rows: Rows<'a>,
     layout: Layout,
+    /// The last time of an RMM log, whose clock starts again at midnight.
+    clock_ns: u64,
 }
 
 impl<'a> CsvTrace<'a> {
@@ -47,8 +36,11 @@ impl<'a> CsvTrace<'a> {
             if !rows.advance().map_err(|kind| kind.on_line(rows.line()))? {
                 break;
             }
-            match header(&mut rows) {
-                Some(Ok(layout)) => return Ok(Self { rows, layout }),
+            match Layout::read(&mut rows) {
+                Some(Ok(layout)) => {
+                    rows.allow_padding(layout.is_log());
+                    return Ok(Self { rows, layout, clock_ns: 0 });
+                }
                 Some(Err(kind)) => faulty_header = Some(kind.on_line(rows.line())),
                 None if resembles_event(&mut rows) => {
                     return Err(
@@ -61,23 +53,37 @@ impl<'a> CsvTrace<'a> {
         Err(faulty_header.unwrap_or(TraceErrorKind::NoHeader.in_whole()))
     }
 
-    pub(super) fn next_record(&mut self) -> Result<Option<Record>, TraceError> {
-        self.find_record().map_err(|kind| kind.on_line(self.rows.line()))
+    pub(super) fn next_record(
+        &mut self,
+        skipped: &mut Skipped,
+    ) -> Result<Option<Record>, TraceError> {
+        self.find_record(skipped).map_err(|kind| kind.on_line(self.rows.line()))
     }
 
-    fn find_record(&mut self) -> Result<Option<Record>, TraceErrorKind> {
+    fn find_record(&mut self, skipped: &mut Skipped) -> Result<Option<Record>, TraceErrorKind> {
         while self.rows.advance()? {
             // A line that starts with `#` is still an event if that is in a column of its own.
             let comment = self.rows.is_comment();
             let span = if comment { Span::OneLine } else { Span::ManyLines };
-            let op = self.rows.split(self.layout.separator, span).and_then(|()| self.op());
-            match op {
-                Ok(Some(op)) => return self.record(op).map(Some),
+            let split = self.rows.split(self.layout.separator, span);
+            if !comment && self.is_cut_short() {
+                skipped.cut_lines += 1;
+                continue;
+            }
+            match split.and_then(|()| self.op(skipped)) {
+                Ok(Some(op)) => match self.record(op)? {
+                    // RMM logs requests for no bytes, and their frees.
+                    Record { size: Some(0), .. } if self.layout.is_rmm => {
+                        skipped.empty_allocations += u64::from(op == Op::Alloc);
+                    }
+                    record => return Ok(Some(record)),
+                },
                 Ok(None) => {}
                 Err(_) if comment => {}
                 // Traces that were joined each bring their header.
                 Err(kind @ (TraceErrorKind::UnknownOp(_) | TraceErrorKind::MissingField(_))) => {
-                    self.layout = header(&mut self.rows).and_then(Result::ok).ok_or(kind)?;
+                    self.layout = Layout::read(&mut self.rows).and_then(Result::ok).ok_or(kind)?;
+                    self.rows.allow_padding(self.layout.is_log());
                 }
                 Err(kind) => return Err(kind),
             }
@@ -85,81 +91,111 @@ impl<'a> CsvTrace<'a> {
         Ok(None)
     }
 
-    /// `None` for a row of empty cells.
-    fn op(&self) -> Result<Option<Op>, TraceErrorKind> {
+    /// Whether this is a log's last line, and lacks a part that matters.
+    fn is_cut_short(&self) -> bool {
+        let Layout { width, stream, .. } = self.layout;
+        self.layout.is_log()
+            && self.rows.is_unended()
+            && (self.rows.width() < width
+                || stream == Some(width - 1)
+                    && self.number::<u64>(self.field(stream), "stream").is_err())
+    }
+
+    /// `None` for a row with no event.
+    fn op(&self, skipped: &mut Skipped) -> Result<Option<Op>, TraceErrorKind> {
         match self.rows.field(self.layout.op) {
             [] if self.rows.fields().all(<[u8]>::is_empty) => Ok(None),
             [] => Err(TraceErrorKind::MissingField("op")),
-            name => {
-                op_named(name).map(Some).ok_or_else(|| TraceErrorKind::UnknownOp(excerpt(name)))
-            }
+            name => match op_named(name) {
+                None if self.layout.is_rmm && spells(name, "allocate failure") => {
+                    skipped.failed_allocations += 1;
+                    Ok(None)
+                }
+                None => Err(TraceErrorKind::UnknownOp(excerpt(name))),
+                op => Ok(op),
+            },
         }
     }
 
-    fn record(&self, op: Op) -> Result<Record, TraceErrorKind> {
-        let Layout { width, id, size, stream, .. } = self.layout;
+    fn record(&mut self, op: Op) -> Result<Record, TraceErrorKind> {
+        let Layout { is_rmm, width, id, size, stream, alignment, .. } = self.layout;
         if (width..self.rows.width()).any(|index| !self.rows.field(index).is_empty()) {
             return Err(TraceErrorKind::TooManyFields);
         }
-        Ok(Record {
-            op,
-            id: self.number(id, "id")?.ok_or(TraceErrorKind::MissingField("id"))?,
-            size: self.number(size, "size")?,
-            stream: stream.map_or(Ok(None), |stream| self.number(stream, "stream"))?,
-            line: self.rows.line(),
-        })
+        let id_name = if is_rmm { "pointer" } else { "id" };
+        let id = self.number(self.field(Some(id)), id_name)?;
+        let id = id.ok_or(TraceErrorKind::MissingField(id_name))?;
+        let mut record = Record {
+            size: self.number(self.field(Some(size)), "size")?,
+            stream: self.number(self.field(stream), "stream")?,
+            time_ns: self.time(),
+            may_be_unmatched: is_rmm,
+            ..Record::new(op, id, self.rows.line())
+        };
+        if op == Op::Alloc {
+            (record.kind, record.device) = (self.kind()?, self.device()?);
+            record.alignment = self.number(self.field(alignment), "alignment")?.unwrap_or(0);
+            if !record.alignment.max(1).is_power_of_two() {
+                let (value, reason) = (excerpt(self.field(alignment)), "is not a power of two");
+                return Err(TraceErrorKind::BadNumber { column: "alignment", value, reason });
+            }
+        }
+        Ok(record)
+    }
+
+    fn field(&self, column: Option<usize>) -> &[u8] {
+        match column.map(|column| self.rows.field(column)) {
+            Some(field) if self.layout.is_rmm && field.eq_ignore_ascii_case(b"(nil)") => b"0",
+            field => field.unwrap_or_default(),
+        }
     }
 
     fn number<T: TryFrom<u64>>(
         &self,
-        index: usize,
+        field: &[u8],
         column: &'static str,
     ) -> Result<Option<T>, TraceErrorKind> {
-        let field = self.rows.field(index);
         number::read(field, self.layout.separator)
             .and_then(|value| value.map(T::try_from).transpose().map_err(|_| number::TOO_LARGE))
             .map_err(|reason| TraceErrorKind::BadNumber { column, value: excerpt(field), reason })
+    }
+
+    fn kind(&self) -> Result<Option<PoolKind>, TraceErrorKind> {
+        let field = self.field(self.layout.kind);
+        if field.is_empty() {
+            return Ok(None);
+        }
+        match PoolKind::ALL.into_iter().find(|kind| spells(field, kind.name())) {
+            None if number::read(field, self.layout.separator) != Ok(None) => {
+                Err(TraceErrorKind::UnknownKind(excerpt(field)))
+            }
+            kind => Ok(kind),
+        }
+    }
+
+    /// A number, perhaps after a name as in `cuda:1`.
+    fn device(&self) -> Result<usize, TraceErrorKind> {
+        let field = self.field(self.layout.device);
+        let name = field.iter().take_while(|byte| byte.is_ascii_alphabetic()).count();
+        let digits = field[name..].strip_prefix(b":").unwrap_or(field);
+        Ok(self.number(digits, "device")?.unwrap_or(0))
+    }
+
+    /// No replay depends on the time, so one that cannot be read is left out and is no error.
+    fn time(&mut self) -> Option<u64> {
+        let field = self.rows.field(self.layout.time?);
+        if !self.layout.is_rmm {
+            return number::read(field, self.layout.separator).ok()?;
+        }
+        let time = number::clock_ns(field)?;
+        let days = self.clock_ns.saturating_sub(time).saturating_add(DAY_NS / 2) / DAY_NS;
+        self.clock_ns = time.checked_add(days.checked_mul(DAY_NS)?)?;
+        Some(self.clock_ns)
     }
 }
 
 fn op_named(name: &[u8]) -> Option<Op> {
     OPS.iter().find(|(word, _)| name.eq_ignore_ascii_case(word.as_bytes())).map(|&(_, op)| op)
-}
-
-/// Reads the row as a header, if it names at least two columns.
-fn header(rows: &mut Rows) -> Option<Result<Layout, TraceErrorKind>> {
-    SEPARATORS.into_iter().find_map(|separator| {
-        rows.split(separator, Span::OneLine).ok()?;
-        let columns: Vec<_> = rows.fields().map(column_named).collect();
-        (columns.iter().flatten().count() >= 2).then(|| layout(separator, &columns))
-    })
-}
-
-/// The index in [`COLUMNS`] of a header's field.
-fn column_named(field: &[u8]) -> Option<usize> {
-    let letters = || field.iter().filter(|byte| byte.is_ascii_alphanumeric());
-    let spells = |name: &&str| letters().map(u8::to_ascii_lowercase).eq(name.bytes());
-    COLUMNS.iter().position(|names| names.iter().any(spells))
-}
-
-fn layout(separator: u8, columns: &[Option<usize>]) -> Result<Layout, TraceErrorKind> {
-    let optional = |column: usize| {
-        let mut places = (0..columns.len()).filter(|&place| columns[place] == Some(column));
-        match (places.next(), places.next()) {
-            (place, None) => Ok(place),
-            _ => Err(TraceErrorKind::DuplicateColumn(COLUMNS[column][0])),
-        }
-    };
-    let required =
-        |column| optional(column)?.ok_or(TraceErrorKind::MissingColumn(COLUMNS[column][0]));
-    Ok(Layout {
-        separator,
-        width: columns.len(),
-        op: required(0)?,
-        id: required(1)?,
-        size: required(2)?,
-        stream: optional(3)?,
-    })
 }
 
 /// Such a row above the header must not be passed over as a title.

@@ -3,7 +3,10 @@
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
-use super::{MAX_LINE_BYTES, MAX_TITLE_LINES};
+use super::{
+    MAX_LINE_BYTES, MAX_PICKLE_BYTES, MAX_PICKLE_DEPTH, MAX_PICKLE_MEMORY, MAX_SNAPSHOT_ENTRIES,
+    MAX_TITLE_LINES,
+};
 
 /// Why a trace, or one line of it, was refused.
 #[derive(Debug, thiserror::Error)]
@@ -12,11 +15,14 @@ pub enum TraceErrorKind {
     /// The source could not be read, or its compressed data is damaged.
     #[error("cannot read the trace: {0}")]
     Io(io::Error),
-    /// Compressed or UTF-16 data stops short of its end.
+    /// Compressed data, UTF-16 or a pickle stops short of its end.
     #[error("the data stops short of its end; the file is truncated or damaged")]
     Truncated,
     /// The content is the named other format.
-    #[error("this is {0}; a trace is CSV in UTF-8 or UTF-16, plain or compressed with xz or gzip")]
+    #[error(
+        "this is {0}; a trace is CSV in UTF-8 or UTF-16, or a PyTorch snapshot in a pickle of \
+         protocol 2 to 5, plain or compressed with xz or gzip"
+    )]
     UnsupportedFormat(&'static str),
     /// No header stands above the events.
     #[error(
@@ -48,6 +54,12 @@ pub enum TraceErrorKind {
     /// The op, which is given, is neither an allocation nor a free.
     #[error("unknown op `{0}`; expected `a` to allocate or `f` to free")]
     UnknownOp(String),
+    /// The kind, which is given, is not one of a pool's.
+    #[error(
+        "unknown kind `{0}`; expected host, device, shared or read_only_shared, or rename the \
+         column if it means something else"
+    )]
+    UnknownKind(String),
     /// A field is not plainly one whole number of 64 bits.
     #[error("the {column} `{value}` {reason}")]
     BadNumber {
@@ -81,6 +93,56 @@ pub enum TraceErrorKind {
         allocated: usize,
         /// The line of the allocation.
         allocated_on: u64,
+    },
+    /// A log goes on after NUL bytes, which only its end may have.
+    #[error("text follows NUL bytes; the file is damaged")]
+    TextAfterPadding,
+    /// The device that was [asked for](super::TraceReader::only_device) has no event.
+    #[error("the trace has no event of device {wanted}; its first is of device {found}")]
+    NoSuchDevice {
+        /// The device asked for.
+        wanted: usize,
+        /// The device of the trace's first event.
+        found: usize,
+    },
+    /// A pickle asks for a Python object to be looked up, called or built.
+    #[error("the pickle holds code or a Python object at byte {offset}; only plain data is read")]
+    PickleHasCode {
+        /// Where in the pickle, once it is decompressed.
+        offset: u64,
+    },
+    /// A pickle breaks the rules of its format.
+    #[error("the pickle cannot be read at byte {offset}: {reason}")]
+    BadPickle {
+        /// Where in the pickle, once it is decompressed.
+        offset: u64,
+        /// What is wrong there.
+        reason: &'static str,
+    },
+    /// A pickle nests deeper than [`MAX_PICKLE_DEPTH`].
+    #[error("the pickle nests deeper than the limit of {MAX_PICKLE_DEPTH} levels")]
+    PickleTooDeep,
+    /// A pickle passes [`MAX_PICKLE_BYTES`] or [`MAX_PICKLE_MEMORY`].
+    #[error(
+        "the pickle passes the limit of {} GiB in length or of {} GiB in memory; record fewer \
+         entries, with `max_entries`",
+        MAX_PICKLE_BYTES >> 30,
+        MAX_PICKLE_MEMORY >> 30
+    )]
+    PickleTooLarge,
+    /// A snapshot passes [`MAX_SNAPSHOT_ENTRIES`], or uses its lists over and over.
+    #[error(
+        "the snapshot passes the limit of {MAX_SNAPSHOT_ENTRIES} entries, or repeats its lists to \
+         stand for far more entries than it holds"
+    )]
+    TooManyEntries,
+    /// A pickle's data is not that of a PyTorch memory snapshot.
+    #[error("not a valid PyTorch memory snapshot: {place} {reason}")]
+    BadSnapshot {
+        /// The path to the value, such as `device_traces[0][17]`.
+        place: String,
+        /// What is wrong with it.
+        reason: &'static str,
     },
 }
 
@@ -135,6 +197,14 @@ impl TraceError {
                 | DuplicateColumn(_)
                 | LineTooLong
                 | UnclosedQuote
+                | TextAfterPadding
+                | NoSuchDevice { .. }
+                | PickleHasCode { .. }
+                | BadPickle { .. }
+                | PickleTooDeep
+                | PickleTooLarge
+                | TooManyEntries
+                | BadSnapshot { .. }
         )
     }
 

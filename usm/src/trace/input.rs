@@ -1,4 +1,4 @@
-//! Undoes compression and UTF-16, which are told by a source's first bytes.
+//! Undoes compression and UTF-16 and tells a pickle from text, all by a source's first bytes.
 
 use std::io::{self, BufRead, BufReader, Cursor, Read};
 
@@ -14,15 +14,16 @@ const XZ_MEMORY_KIB: u32 = 256 << 10;
 const XZ: &[u8] = b"\xfd7zXZ\0";
 const GZIP: &[u8] = b"\x1f\x8b";
 
-const OTHER_FORMATS: [(&[u8], &str); 10] = [
+const OTHER_FORMATS: [(&[u8], &str); 11] = [
     (XZ, "compressed twice"),
     (GZIP, "compressed twice"),
     (b"PK\x03\x04", "a zip archive or a spreadsheet"),
     (b"\xd0\xcf\x11\xe0", "a spreadsheet"),
     (b"\x28\xb5\x2f\xfd", "compressed with zstd"),
     (b"BZh", "compressed with bzip2"),
-    (b"\x80\x04\x95", "a Python pickle"),
-    (b"\x80\x05\x95", "a Python pickle"),
+    (b"(dp0\n", "a pickle of protocol 0"),
+    (b"}q\0", "a pickle of protocol 1"),
+    (b"{\"", "JSON"),
     (b"\xff\xfe\0\0", "UTF-32 text"),
     (b"\0\0\xfe\xff", "UTF-32 text"),
 ];
@@ -40,13 +41,19 @@ pub(super) fn decompress<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read 
 
 pub(super) type Text<'a> = BufReader<Box<dyn Read + 'a>>;
 
-/// Gives text in which ASCII characters are single bytes.
-pub(super) fn text<'a>(source: impl Read + 'a) -> Result<Text<'a>, TraceError> {
+pub(super) enum Content<'a> {
+    /// ASCII characters are single bytes in it.
+    Text(Text<'a>),
+    Pickle(Text<'a>),
+}
+
+pub(super) fn content<'a>(source: impl Read + 'a) -> Result<Content<'a>, TraceError> {
     let (start, source) = peek(source)?;
     if let Some((_, name)) = OTHER_FORMATS.iter().find(|(magic, _)| start.starts_with(magic)) {
         return Err(TraceErrorKind::UnsupportedFormat(name).in_whole());
     }
-    Ok(buffered(match start[..] {
+    Ok(Content::Text(buffered(match start[..] {
+        [0x80, 2..=8, ..] => return Ok(Content::Pickle(buffered(Box::new(source)))),
         [0xff, 0xfe, ..] | [1..=127, 0, 1..=127, 0, ..] => {
             Box::new(Utf16::new(source, u16::from_le_bytes))
         }
@@ -54,7 +61,7 @@ pub(super) fn text<'a>(source: impl Read + 'a) -> Result<Text<'a>, TraceError> {
             Box::new(Utf16::new(source, u16::from_be_bytes))
         }
         _ => Box::new(source),
-    }))
+    })))
 }
 
 fn buffered<R: Read>(source: R) -> BufReader<R> {

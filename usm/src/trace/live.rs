@@ -3,10 +3,11 @@
 use std::collections::hash_map::{Entry, HashMap};
 
 use super::{Event, Op, Record, TraceError, TraceErrorKind};
+use crate::config::PoolKind;
 
 #[derive(Default)]
 pub(super) struct LiveBlocks {
-    by_id: HashMap<u64, Block>,
+    by_id: HashMap<(usize, u64), Block>,
     vacant_slots: Vec<usize>,
 }
 
@@ -15,23 +16,28 @@ struct Block {
     slot: usize,
     size: usize,
     line: u64,
+    kind: Option<PoolKind>,
+    device: usize,
+    alignment: usize,
 }
 
 impl LiveBlocks {
     /// A record that is refused changes nothing.
     pub(super) fn apply(&mut self, record: &Record) -> Result<Event, TraceError> {
-        let &Record { op, id, stream, line, .. } = record;
+        let &Record { op, id, stream, line, time_ns, .. } = record;
         let block = match op {
             Op::Alloc => self.alloc(record),
             Op::Free => self.free(record),
         };
-        let Block { slot, size, .. } = block.map_err(|kind| kind.on_line(line))?;
-        Ok(Event { op, id, slot, size, stream, line })
+        let Block { slot, size, kind, device, alignment, .. } =
+            block.map_err(|kind| kind.on_line(line))?;
+        Ok(Event { op, id, slot, size, stream, line, kind, device, alignment, time_ns })
     }
 
-    fn alloc(&mut self, &Record { id, size, line, .. }: &Record) -> Result<Block, TraceErrorKind> {
+    fn alloc(&mut self, record: &Record) -> Result<Block, TraceErrorKind> {
+        let &Record { id_space, id, size, line, kind, device, alignment, .. } = record;
         let live = self.by_id.len();
-        match (size, self.by_id.entry(id)) {
+        match (size, self.by_id.entry((id_space, id))) {
             (None, _) => Err(TraceErrorKind::MissingField("size")),
             (Some(0), _) => Err(TraceErrorKind::ZeroSize),
             (_, Entry::Occupied(earlier)) => {
@@ -39,16 +45,19 @@ impl LiveBlocks {
             }
             (Some(size), Entry::Vacant(entry)) => {
                 let slot = self.vacant_slots.pop().unwrap_or(live);
-                Ok(*entry.insert(Block { slot, size, line }))
+                Ok(*entry.insert(Block { slot, size, line, kind, device, alignment }))
             }
         }
     }
 
-    fn free(&mut self, &Record { id, size, .. }: &Record) -> Result<Block, TraceErrorKind> {
-        let Entry::Occupied(entry) = self.by_id.entry(id) else {
+    fn free(
+        &mut self,
+        &Record { id_space, id, size, .. }: &Record,
+    ) -> Result<Block, TraceErrorKind> {
+        let Entry::Occupied(entry) = self.by_id.entry((id_space, id)) else {
             return Err(TraceErrorKind::UnknownId(id));
         };
-        let Block { slot, size: allocated, line: allocated_on } = *entry.get();
+        let Block { slot, size: allocated, line: allocated_on, .. } = *entry.get();
         // Some tools fill empty cells with 0.
         if let Some(freed) = size.filter(|&freed| freed != 0 && freed != allocated) {
             return Err(TraceErrorKind::SizeMismatch { freed, allocated, allocated_on });

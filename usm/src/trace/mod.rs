@@ -1,7 +1,7 @@
 //! Reads allocation traces as a stream of checked events.
 //!
-//! A trace is CSV with the columns `op`, `id`, `size` and optionally `stream`, plain or compressed
-//! with xz or gzip. `docs/traces.md` describes the format.
+//! A trace is CSV with the columns `op`, `id` and `size`, an RMM log or a PyTorch memory snapshot,
+//! plain or compressed with xz or gzip. `docs/traces.md` describes the formats.
 //!
 //! ```
 //! use usmpool::trace::{Op, TraceReader};
@@ -21,10 +21,13 @@
 
 mod csv;
 mod error;
+mod header;
 mod input;
 mod live;
 mod number;
+mod pickle;
 mod rows;
+mod torch;
 
 use std::fmt;
 use std::fs::File;
@@ -32,15 +35,30 @@ use std::io::{self, Read};
 use std::iter::FusedIterator;
 use std::path::{Path, PathBuf};
 
+use crate::config::PoolKind;
 use csv::CsvTrace;
 pub use error::{TraceError, TraceErrorKind};
+use input::Content;
 use live::LiveBlocks;
+use torch::TorchTrace;
 
 /// The longest line in bytes, counting all the lines that a quoted field joins.
 pub const MAX_LINE_BYTES: usize = 1 << 20;
 
 /// The most lines with text on them that may stand above the header.
 pub const MAX_TITLE_LINES: usize = 1000;
+
+/// The longest pickle in bytes, once it is decompressed.
+pub const MAX_PICKLE_BYTES: u64 = 2 << 30;
+
+/// The most bytes of memory that the values of a pickle may take.
+pub const MAX_PICKLE_MEMORY: usize = 1 << 30;
+
+/// How deep the containers of a pickle may nest. A snapshot needs 7 levels.
+pub const MAX_PICKLE_DEPTH: usize = 256;
+
+/// The most segments, blocks and history entries in a snapshot.
+pub const MAX_SNAPSHOT_ENTRIES: usize = 10_000_000;
 
 /// What an event does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -66,32 +84,109 @@ pub struct Event {
     pub size: usize,
     /// The label of the stream that the event is ordered on, if the trace gives one.
     pub stream: Option<u64>,
-    /// The line that the event starts on, from 1.
+    /// The line that the event starts on, from 1. A snapshot's events count as a line each.
     pub line: u64,
+    /// The block's kind of memory, if the trace gives one. On a free too.
+    pub kind: Option<PoolKind>,
+    /// The block's device in the recorded program, or 0 if the trace gives none. On a free too.
+    pub device: usize,
+    /// The block's alignment: a power of two, or 0 for the default. On a free too.
+    pub alignment: usize,
+    /// When it happened, in nanoseconds from any start, if the trace tells.
+    pub time_ns: Option<u64>,
+}
+
+/// How much of a trace is no event, and was passed over without an error.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Skipped {
+    /// Allocations that failed in the recorded program.
+    pub failed_allocations: u64,
+    /// Allocations of no bytes, in another tool's trace.
+    pub empty_allocations: u64,
+    /// Frees in an RMM log of blocks that it does not allocate.
+    pub unmatched_frees: u64,
+    /// 1 if the last line of a log was cut short.
+    pub cut_lines: u64,
+}
+
+impl fmt::Display for Skipped {
+    /// Lists the counts that are not 0.
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let counts = [
+            (self.failed_allocations, "allocation", "that failed"),
+            (self.empty_allocations, "allocation", "of no bytes"),
+            (self.unmatched_frees, "free", "with no allocation"),
+            (self.cut_lines, "last line", "cut short"),
+        ];
+        let mut comma = "";
+        for (count, noun, rest) in counts.into_iter().filter(|(count, ..)| *count > 0) {
+            write!(f, "{comma}{count} {noun}{} {rest}", if count == 1 { "" } else { "s" })?;
+            comma = ", ";
+        }
+        Ok(())
+    }
 }
 
 /// An event as a file format gives it, before its id is checked.
 struct Record {
     op: Op,
     id: u64,
+    /// Ids in different spaces name different blocks.
+    id_space: usize,
     size: Option<usize>,
     stream: Option<u64>,
     line: u64,
+    kind: Option<PoolKind>,
+    device: usize,
+    alignment: usize,
+    time_ns: Option<u64>,
+    /// Whether a free may be of a block from before the trace.
+    may_be_unmatched: bool,
 }
 
-/// An iterator over the events of a trace, in memory bounded by the live blocks.
+impl Record {
+    fn new(op: Op, id: u64, line: u64) -> Self {
+        Self {
+            op,
+            id,
+            id_space: 0,
+            size: None,
+            stream: None,
+            line,
+            kind: None,
+            device: 0,
+            alignment: 0,
+            time_ns: None,
+            may_be_unmatched: false,
+        }
+    }
+}
+
+enum Records<'a> {
+    Csv(Box<CsvTrace<'a>>),
+    Torch(TorchTrace),
+    Ended,
+}
+
+/// An iterator over the events of a trace. CSV is read in memory bounded by the live blocks.
 ///
 /// A bad line yields an error and has no other effect, so reading on finds the next one. An error
 /// that [is fatal](TraceError::is_fatal) is the last item.
 pub struct TraceReader<'a> {
-    /// `None` once the trace has ended.
-    records: Option<CsvTrace<'a>>,
+    records: Records<'a>,
     live: LiveBlocks,
+    skipped: Skipped,
+    kind: Option<PoolKind>,
+    device: Option<usize>,
+    has_given_event: bool,
+    /// The first device whose events were left out.
+    other_device: Option<usize>,
     path: Option<PathBuf>,
 }
 
 impl TraceReader<'static> {
-    /// Opens a file, or standard input for `-`, and reads up to its header. Errors name the file.
+    /// Opens a file, or standard input for `-`, as [`new`](Self::new) does. Errors name the file.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, TraceError> {
         let path = path.as_ref();
         if path.as_os_str() == "-" {
@@ -105,10 +200,70 @@ impl TraceReader<'static> {
 }
 
 impl<'a> TraceReader<'a> {
-    /// Reads `source` up to its header. The source needs no buffer of its own.
+    /// Reads CSV up to its header, or all of a snapshot. The source needs no buffer of its own.
     pub fn new(source: impl Read + 'a) -> Result<Self, TraceError> {
-        let records = CsvTrace::new(input::text(input::decompress(source)?)?)?;
-        Ok(Self { records: Some(records), live: LiveBlocks::default(), path: None })
+        let mut skipped = Skipped::default();
+        let records = match input::content(input::decompress(source)?)? {
+            Content::Text(text) => Records::Csv(Box::new(CsvTrace::new(text)?)),
+            Content::Pickle(bytes) => Records::Torch(
+                TorchTrace::new(bytes, &mut skipped).map_err(TraceErrorKind::in_whole)?,
+            ),
+        };
+        Ok(Self {
+            records,
+            live: LiveBlocks::default(),
+            skipped,
+            kind: None,
+            device: None,
+            has_given_event: false,
+            other_device: None,
+            path: None,
+        })
+    }
+
+    /// Gives every event this kind, whatever the trace says.
+    #[must_use]
+    pub fn with_kind(self, kind: impl Into<Option<PoolKind>>) -> Self {
+        Self { kind: kind.into(), ..self }
+    }
+
+    /// Leaves out the events of other devices. If that leaves none, the only item is an error.
+    #[must_use]
+    pub fn only_device(self, device: impl Into<Option<usize>>) -> Self {
+        Self { device: device.into(), ..self }
+    }
+
+    /// What has been passed over so far.
+    pub fn skipped(&self) -> Skipped {
+        self.skipped
+    }
+
+    fn next_event(&mut self) -> Result<Option<Event>, TraceError> {
+        while let Some(record) = match &mut self.records {
+            Records::Csv(csv) => csv.next_record(&mut self.skipped)?,
+            Records::Torch(torch) => torch.next_record(),
+            Records::Ended => return Ok(None),
+        } {
+            match self.live.apply(&record) {
+                Ok(event) if self.device.is_some_and(|device| device != event.device) => {
+                    self.other_device.get_or_insert(event.device);
+                }
+                Ok(event) => {
+                    self.has_given_event = true;
+                    return Ok(Some(Event { kind: self.kind.or(event.kind), ..event }));
+                }
+                Err(error) => match error.kind() {
+                    TraceErrorKind::UnknownId(_) if record.may_be_unmatched => {
+                        self.skipped.unmatched_frees += 1;
+                    }
+                    _ => return Err(error),
+                },
+            }
+        }
+        match self.device.zip(self.other_device).filter(|_| !self.has_given_event) {
+            Some((wanted, found)) => Err(TraceErrorKind::NoSuchDevice { wanted, found }.in_whole()),
+            None => Ok(None),
+        }
     }
 }
 
@@ -116,12 +271,11 @@ impl Iterator for TraceReader<'_> {
     type Item = Result<Event, TraceError>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        let record = self.records.as_mut()?.next_record().transpose();
-        if record.as_ref().is_none_or(|record| record.as_ref().is_err_and(TraceError::is_fatal)) {
-            self.records = None;
+        let event = self.next_event().transpose();
+        if event.as_ref().is_none_or(|event| event.as_ref().is_err_and(TraceError::is_fatal)) {
+            self.records = Records::Ended;
         }
-        let event = record?.and_then(|record| self.live.apply(&record));
-        Some(event.map_err(|error| error.in_file(self.path.as_deref())))
+        Some(event?.map_err(|error| error.in_file(self.path.as_deref())))
     }
 }
 

@@ -37,6 +37,17 @@ pub(super) fn read(field: &[u8], separator: u8) -> Result<Option<u64>, &'static 
     .map(Some)
 }
 
+/// `HH:MM:SS.ffffff` or plain seconds, in nanoseconds.
+pub(super) fn clock_ns(field: &[u8]) -> Option<u64> {
+    let text = str::from_utf8(field).ok()?;
+    let (whole, fraction) = text.split_once(['.', ',']).unwrap_or((text, "0"));
+    let seconds = whole
+        .split(':')
+        .try_fold(0u64, |sum, part| sum.checked_mul(60)?.checked_add(part.parse().ok()?))?;
+    let scale = 10u64.pow(9usize.checked_sub(fraction.len())? as u32);
+    seconds.checked_mul(1_000_000_000)?.checked_add(fraction.parse::<u64>().ok()? * scale)
+}
+
 fn digits(text: &str, radix: u32) -> Result<u64, &'static str> {
     match u64::from_str_radix(text, radix) {
         Ok(value) if !text.starts_with('+') => Ok(value),

@@ -26,6 +26,8 @@ pub(super) struct Rows<'a> {
     lines_read: u64,
     row_line: u64,
     after_carriage_return: bool,
+    allows_padding: bool,
+    is_unended: bool,
 }
 
 impl<'a> Rows<'a> {
@@ -37,7 +39,19 @@ impl<'a> Rows<'a> {
             lines_read: 0,
             row_line: 0,
             after_carriage_return: false,
+            allows_padding: false,
+            is_unended: false,
         }
+    }
+
+    /// Lets a run of NUL bytes end the text, as in a file that was sized ahead of its writer.
+    pub(super) fn allow_padding(&mut self, allow: bool) {
+        self.allows_padding = allow;
+    }
+
+    /// Whether the text ends in this row, with no line break.
+    pub(super) fn is_unended(&self) -> bool {
+        self.is_unended
     }
 
     /// Moves to the next line that is not blank. False at the end.
@@ -138,7 +152,14 @@ impl<'a> Rows<'a> {
         loop {
             let buffer = match self.text.fill_buf() {
                 Ok([]) if self.row.len() == start => return Ok(false),
-                Ok([]) => break,
+                Ok([]) => {
+                    self.is_unended = true;
+                    break;
+                }
+                Ok([0, ..]) if self.allows_padding => {
+                    self.skip_padding()?;
+                    continue;
+                }
                 Ok(buffer) => buffer,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => continue,
                 Err(error) => return Err(error.into()),
@@ -147,8 +168,9 @@ impl<'a> Rows<'a> {
                 self.text.consume(1);
                 continue;
             }
-            let end = buffer.iter().position(|&byte| byte == b'\n' || byte == b'\r');
-            let length = end.unwrap_or(buffer.len());
+            let padding = if self.allows_padding { 0 } else { b'\n' };
+            let stop = buffer.iter().position(|&it| it == b'\n' || it == b'\r' || it == padding);
+            let (length, end) = (stop.unwrap_or(buffer.len()), stop.filter(|&at| buffer[at] != 0));
             if self.row.len() + length > MAX_LINE_BYTES {
                 return Err(TraceErrorKind::LineTooLong);
             }
@@ -161,6 +183,20 @@ impl<'a> Rows<'a> {
         }
         self.lines_read += 1;
         Ok(true)
+    }
+
+    fn skip_padding(&mut self) -> Result<(), TraceErrorKind> {
+        loop {
+            let length = match self.text.fill_buf() {
+                Ok([]) => return Ok(()),
+                // An editor adds a line break at the end.
+                Ok(buffer) if buffer.iter().all(|byte| b"\0\r\n".contains(byte)) => buffer.len(),
+                Ok(_) => return Err(TraceErrorKind::TextAfterPadding),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
+                Err(error) => return Err(error.into()),
+            };
+            self.text.consume(length);
+        }
     }
 }
 

@@ -1,5 +1,4 @@
 //! Traces from files, compressed, in UTF-16, cut short and without end.
-#![cfg(feature = "trace")]
 
 use std::io::{self, Read, Write};
 
@@ -14,13 +13,13 @@ fn read(source: impl Read) -> Result<Vec<Event>, TraceError> {
     TraceReader::new(source)?.collect()
 }
 
-fn gzip(bytes: &[u8]) -> Vec<u8> {
+pub(crate) fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
     encoder.write_all(bytes).unwrap();
     encoder.finish().unwrap()
 }
 
-fn xz(bytes: &[u8]) -> Vec<u8> {
+pub(crate) fn xz(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = XzWriter::new(Vec::new(), XzOptions::with_preset(0)).unwrap();
     encoder.write_all(bytes).unwrap();
     encoder.finish().unwrap()
@@ -31,9 +30,9 @@ fn utf16(text: &str, bytes: fn(u16) -> [u8; 2]) -> Vec<u8> {
 }
 
 /// A pipe at its worst: one byte a read, and a signal between any two.
-struct Trickle<'a> {
-    bytes: &'a [u8],
-    interrupted: bool,
+pub(crate) struct Trickle<'a> {
+    pub(crate) bytes: &'a [u8],
+    pub(crate) interrupted: bool,
 }
 
 impl Read for Trickle<'_> {

@@ -1,5 +1,4 @@
 //! What the trace reader makes of text, good and bad.
-#![cfg(feature = "trace")]
 
 use std::collections::HashMap;
 

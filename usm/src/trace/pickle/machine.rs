@@ -1,0 +1,281 @@
+//! Python's unpickling machine, with the opcodes of protocols 2 to 5 that build plain data.
+
+use std::io::{self, BufRead, Read};
+
+use super::{Container, END, Item, Pickle, Result, Value};
+use crate::trace::input::Text;
+use crate::trace::{MAX_PICKLE_DEPTH, TraceErrorKind};
+
+/// Writers number the memo without gaps, so a far index is damage and not a reason to grow.
+const MEMO_GAP: usize = 1 << 16;
+const LONGEST_WORD: usize = 32;
+
+pub(super) struct Machine<'a> {
+    source: Text<'a>,
+    offset: u64,
+    /// Where the current opcode is.
+    opcode_offset: u64,
+    most_bytes: u64,
+    most_memory: usize,
+    pickle: Pickle,
+    stack: Vec<Value>,
+    marks: Vec<usize>,
+    memo: Vec<Option<Value>>,
+}
+
+impl<'a> Machine<'a> {
+    pub(super) fn new(
+        source: Text<'a>,
+        words: &'static [&'static str],
+        most_bytes: u64,
+        most_memory: usize,
+    ) -> Self {
+        Self {
+            source,
+            offset: 0,
+            opcode_offset: 0,
+            most_bytes,
+            most_memory,
+            pickle: Pickle { words, containers: Vec::new(), items: Vec::new() },
+            stack: Vec::new(),
+            marks: Vec::new(),
+            memo: Vec::new(),
+        }
+    }
+
+    pub(super) fn run(mut self) -> Result<(Pickle, Value)> {
+        let mut highest_stack = 0;
+        loop {
+            self.opcode_offset = self.offset;
+            match self.unsigned::<1>()? as u8 {
+                b'.' => {
+                    let root = self.top()?;
+                    // Only at its end does compressed data show whether it is whole.
+                    io::copy(
+                        &mut self.source.take(self.most_bytes - self.offset),
+                        &mut io::sink(),
+                    )?;
+                    return Ok((self.pickle, root));
+                }
+                opcode => self.step(opcode)?,
+            }
+            // Room is counted for the stack's values to move into a container.
+            highest_stack = self.stack.len().max(highest_stack);
+            let memory = highest_stack * (size_of::<Value>() + size_of::<Item>())
+                + size_of_val(&self.memo[..])
+                + size_of_val(&self.pickle.containers[..])
+                + size_of_val(&self.pickle.items[..]);
+            if memory > self.most_memory {
+                return Err(TraceErrorKind::PickleTooLarge);
+            }
+        }
+    }
+
+    fn step(&mut self, opcode: u8) -> Result<()> {
+        let value = match opcode {
+            // PROTO, FRAME, MARK
+            0x80 if self.unsigned::<1>()? <= 5 => return Ok(()),
+            0x80 => return Err(self.damaged("its protocol is newer than 5")),
+            0x95 => return self.unsigned::<8>().and_then(|len| self.check_room(len)),
+            b'(' if self.marks.len() == MAX_PICKLE_DEPTH => {
+                return Err(TraceErrorKind::PickleTooDeep);
+            }
+            b'(' => {
+                self.marks.push(self.stack.len());
+                return Ok(());
+            }
+            // POP, POP_MARK, DUP
+            b'0' => return self.last(1).map(|start| self.stack.truncate(start)),
+            b'1' => return self.marked().map(|start| self.stack.truncate(start)),
+            b'2' => self.top()?,
+            // NONE, NEWTRUE, NEWFALSE, BINFLOAT
+            b'N' | 0x88 | 0x89 => Value::Other,
+            b'G' => self.unsigned::<8>().map(|_| Value::Other)?,
+            // BININT1, BININT2, BININT, LONG1, LONG4
+            b'K' => Value::Number(self.unsigned::<1>()?),
+            b'M' => Value::Number(self.unsigned::<2>()?),
+            b'J' => self.signed(4)?,
+            0x8a => self.unsigned::<1>().and_then(|len| self.signed(len))?,
+            0x8b => self.unsigned::<4>().and_then(|len| self.signed(len))?,
+            // Strings, bytes and byte arrays, by the width of their length
+            0x8c | b'U' | b'C' => self.unsigned::<1>().and_then(|len| self.string(len))?,
+            b'X' | b'T' | b'B' => self.unsigned::<4>().and_then(|len| self.string(len))?,
+            0x8d | 0x8e | 0x96 => self.unsigned::<8>().and_then(|len| self.string(len))?,
+            // EMPTY_LIST, EMPTY_TUPLE, EMPTY_SET, EMPTY_DICT
+            b']' | b')' | 0x8f => Value::List(self.container()),
+            b'}' => Value::Dict(self.container()),
+            // TUPLE1 to TUPLE3; TUPLE, LIST, FROZENSET; DICT
+            0x85..=0x87 => {
+                self.last((opcode - 0x84).into()).and_then(|at| self.build(at, false))?
+            }
+            b't' | b'l' | 0x91 => self.marked().and_then(|start| self.build(start, false))?,
+            b'd' => self.marked().and_then(|start| self.build(start, true))?,
+            // APPEND; APPENDS, ADDITEMS; SETITEM; SETITEMS
+            b'a' => return self.last(1).and_then(|start| self.extend(start, false)),
+            b'e' | 0x90 => return self.marked().and_then(|start| self.extend(start, false)),
+            b's' => return self.last(2).and_then(|start| self.extend(start, true)),
+            b'u' => return self.marked().and_then(|start| self.extend(start, true)),
+            // BINPUT, LONG_BINPUT, MEMOIZE, BINGET, LONG_BINGET
+            b'q' => return self.unsigned::<1>().and_then(|index| self.remember(index as usize)),
+            b'r' => return self.unsigned::<4>().and_then(|index| self.remember(index as usize)),
+            0x94 => return self.remember(self.memo.len()),
+            b'h' => self.unsigned::<1>().and_then(|index| self.recall(index as usize))?,
+            b'j' => self.unsigned::<4>().and_then(|index| self.recall(index as usize))?,
+            // All that name, call or build a Python object
+            b'c' | b'R' | b'b' | b'i' | b'o' | b'P' | b'Q' | 0x81..=0x84 | 0x92 | 0x93 => {
+                return Err(TraceErrorKind::PickleHasCode { offset: self.opcode_offset });
+            }
+            _ => return Err(self.damaged("this is no opcode for plain data")),
+        };
+        self.stack.push(value);
+        Ok(())
+    }
+
+    fn damaged(&self, reason: &'static str) -> TraceErrorKind {
+        TraceErrorKind::BadPickle { offset: self.opcode_offset, reason }
+    }
+
+    fn check_room(&self, len: u64) -> Result<()> {
+        if len > self.most_bytes - self.offset {
+            Err(TraceErrorKind::PickleTooLarge)
+        } else {
+            Ok(())
+        }
+    }
+
+    fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {
+        self.check_room(bytes.len() as u64)?;
+        self.offset += bytes.len() as u64;
+        Ok(self.source.read_exact(bytes)?)
+    }
+
+    fn skip(&mut self, mut len: u64) -> Result<Value> {
+        self.check_room(len)?;
+        self.offset += len;
+        while len > 0 {
+            let count = match self.source.fill_buf() {
+                Ok([]) => return Err(TraceErrorKind::Truncated),
+                Ok(buffer) => len.min(buffer.len() as u64),
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
+                Err(error) => return Err(error.into()),
+            };
+            self.source.consume(count as usize);
+            len -= count;
+        }
+        Ok(Value::Other)
+    }
+
+    fn unsigned<const LEN: usize>(&mut self) -> Result<u64> {
+        let mut bytes = [0; 8];
+        self.fill(&mut bytes[..LEN])?;
+        Ok(u64::from_le_bytes(bytes))
+    }
+
+    fn signed(&mut self, len: u64) -> Result<Value> {
+        let mut bytes = [0; 16];
+        let Some(digits) = bytes.get_mut(..len as usize) else { return self.skip(len) };
+        self.fill(digits)?;
+        let is_negative = digits.last().is_some_and(|high| *high >= 0x80);
+        let number = u64::try_from(u128::from_le_bytes(bytes)).ok().filter(|_| !is_negative);
+        Ok(number.map_or(Value::Other, Value::Number))
+    }
+
+    fn string(&mut self, len: u64) -> Result<Value> {
+        let mut bytes = [0; LONGEST_WORD];
+        let Some(text) = bytes.get_mut(..len as usize) else { return self.skip(len) };
+        self.fill(text)?;
+        let word = self.pickle.words.iter().position(|word| word.as_bytes() == text);
+        Ok(word.map_or(Value::Other, |word| Value::Word(word as u8)))
+    }
+
+    fn container(&mut self) -> u32 {
+        let containers = &mut self.pickle.containers;
+        containers.push(Container { first: END, last: END, len: 0, depth: 1, has_gaps: false });
+        containers.len() as u32 - 1
+    }
+
+    /// Where the last `count` values of the stack start.
+    fn last(&self, count: usize) -> Result<usize> {
+        let floor = self.marks.last().copied().unwrap_or(0);
+        let start = self.stack.len().checked_sub(count).filter(|&start| start >= floor);
+        start.ok_or_else(|| self.damaged("a value is missing"))
+    }
+
+    fn top(&self) -> Result<Value> {
+        self.last(1).map(|at| self.stack[at])
+    }
+
+    /// Removes the last mark, and returns where the values after it start.
+    fn marked(&mut self) -> Result<usize> {
+        self.marks.pop().ok_or_else(|| self.damaged("a mark is missing"))
+    }
+
+    /// Moves the values from `start` on into a new container.
+    fn build(&mut self, start: usize, is_dict: bool) -> Result<Value> {
+        let container = self.container();
+        self.pour(start, container, is_dict)?;
+        Ok(if is_dict { Value::Dict(container) } else { Value::List(container) })
+    }
+
+    /// Moves the values from `start` on into the container below them.
+    fn extend(&mut self, start: usize, is_dict: bool) -> Result<()> {
+        match (self.stack[self.last(self.stack.len() - start + 1)?], is_dict) {
+            (Value::List(container), false) | (Value::Dict(container), true) => {
+                self.pour(start, container, is_dict)
+            }
+            _ => Err(self.damaged("values are added to what cannot hold them")),
+        }
+    }
+
+    fn pour(&mut self, start: usize, container: u32, is_dict: bool) -> Result<()> {
+        let (values, pickle) = (&self.stack[start..], &mut self.pickle);
+        match values.as_chunks() {
+            _ if !is_dict => values.iter().try_for_each(|&it| pickle.append(container, it))?,
+            (pairs, []) => {
+                pairs.iter().try_for_each(|&[key, it]| pickle.set(container, key, it))?
+            }
+            _ => return Err(self.damaged("a key has no value")),
+        }
+        self.stack.truncate(start);
+        Ok(())
+    }
+
+    fn remember(&mut self, index: usize) -> Result<()> {
+        if index > self.memo.len() + MEMO_GAP {
+            return Err(self.damaged("a memo index is far beyond the others"));
+        }
+        self.memo.resize(self.memo.len().max(index + 1), None);
+        self.memo[index] = Some(self.top()?);
+        Ok(())
+    }
+
+    fn recall(&self, index: usize) -> Result<Value> {
+        let value = self.memo.get(index).copied().flatten();
+        value.ok_or_else(|| self.damaged("it refers to a value that it never stored"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The real limits take seconds to reach.
+    #[test]
+    fn endless_pickles_end_at_the_limits() {
+        for (unit, most_bytes, most_memory) in [
+            (&b"N0"[..], 10_000, usize::MAX),
+            (b"N", u64::MAX, 10_000),
+            (b"]0", u64::MAX, 10_000),
+            (b"\x94", u64::MAX, 10_000),
+            (b"]a", u64::MAX, 10_000),
+        ] {
+            let read = |count: usize| {
+                let bytes = [b"]", &unit.repeat(count)[..], b"."].concat();
+                let source = Text::new(Box::new(io::Cursor::new(bytes)));
+                Machine::new(source, &[], most_bytes, most_memory).run().map(drop)
+            };
+            assert!(read(100).is_ok());
+            assert!(matches!(read(10_000), Err(TraceErrorKind::PickleTooLarge)), "{unit:?}");
+        }
+    }
+}

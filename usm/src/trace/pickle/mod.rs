@@ -1,0 +1,134 @@
+//! Reads a pickle as data. Nothing in it is looked up or called.
+//!
+//! The crates that read pickles copy what the memo shares, or drop their trees by recursion. Here
+//! containers are numbered in one table, so sharing costs nothing and no step recurses. Only what
+//! the caller's vocabulary names is kept, which leaves out the stack frames that fill a snapshot.
+
+mod machine;
+
+use super::input::Text;
+use super::{MAX_PICKLE_BYTES, MAX_PICKLE_DEPTH, MAX_PICKLE_MEMORY, TraceErrorKind};
+use machine::Machine;
+
+type Result<T> = std::result::Result<T, TraceErrorKind>;
+
+const END: u32 = u32::MAX;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Value {
+    /// A whole number from 0 to 2^64 − 1.
+    Number(u64),
+    /// A string, by its place in the vocabulary.
+    Word(u8),
+    /// A list, a tuple or a set.
+    List(u32),
+    Dict(u32),
+    /// Any other number or string, bytes, a boolean or `None`.
+    Other,
+}
+
+#[derive(Clone, Copy)]
+struct Container {
+    first: u32,
+    last: u32,
+    len: u32,
+    depth: u16,
+    /// Whether a list was given something that is not kept.
+    has_gaps: bool,
+}
+
+/// A member of a list, or an entry of a dict.
+struct Item {
+    value: Value,
+    next: u32,
+    key: u8,
+}
+
+/// The containers of a pickle. A dict keeps the entries whose keys are words. A list keeps lists,
+/// and dicts with such an entry.
+pub(super) struct Pickle {
+    words: &'static [&'static str],
+    containers: Vec<Container>,
+    items: Vec<Item>,
+}
+
+impl Pickle {
+    /// Reads up to the end of the first pickle in `source`, and returns its outermost value.
+    pub(super) fn read(source: Text, words: &'static [&'static str]) -> Result<(Self, Value)> {
+        Machine::new(source, words, MAX_PICKLE_BYTES, MAX_PICKLE_MEMORY).run()
+    }
+
+    /// How many members and entries are kept in all.
+    pub(super) fn items(&self) -> usize {
+        self.items.len()
+    }
+
+    pub(super) fn get(&self, dict: Value, key: &str) -> Option<Value> {
+        let Value::Dict(dict) = dict else { return None };
+        let mut entries = self.chain(dict).map(|at| &self.items[at]);
+        entries.find(|entry| self.words[usize::from(entry.key)] == key).map(|entry| entry.value)
+    }
+
+    pub(super) fn word(&self, value: Value) -> Option<&'static str> {
+        let Value::Word(word) = value else { return None };
+        Some(self.words[usize::from(word)])
+    }
+
+    /// The length and the members of a list, if all of them were kept.
+    pub(super) fn members(&self, list: Value) -> Option<(usize, impl Iterator<Item = Value>)> {
+        let Value::List(list) = list else { return None };
+        let Container { len, has_gaps, .. } = self.containers[list as usize];
+        (!has_gaps).then(|| (len as usize, self.chain(list).map(|at| self.items[at].value)))
+    }
+
+    fn chain(&self, container: u32) -> impl Iterator<Item = usize> {
+        let place = |at: u32| (at != END).then_some(at as usize);
+        let first = place(self.containers[container as usize].first);
+        std::iter::successors(first, move |&at| place(self.items[at].next))
+    }
+
+    /// Notes that `container` holds `value`, whether or not that is kept.
+    fn nest(&mut self, container: u32, value: Value) -> Result<()> {
+        if let Value::List(inner) | Value::Dict(inner) = value {
+            let depth = self.containers[inner as usize].depth + 1;
+            if usize::from(depth) > MAX_PICKLE_DEPTH {
+                return Err(TraceErrorKind::PickleTooDeep);
+            }
+            let outer = &mut self.containers[container as usize].depth;
+            *outer = depth.max(*outer);
+        }
+        Ok(())
+    }
+
+    fn link(&mut self, container: u32, key: u8, value: Value) {
+        let (at, container) = (self.items.len() as u32, &mut self.containers[container as usize]);
+        match std::mem::replace(&mut container.last, at) {
+            END => container.first = at,
+            last => self.items[last as usize].next = at,
+        }
+        container.len += 1;
+        self.items.push(Item { value, next: END, key });
+    }
+
+    fn append(&mut self, list: u32, value: Value) -> Result<()> {
+        match value {
+            Value::List(_) => self.link(list, 0, value),
+            Value::Dict(dict) if self.containers[dict as usize].len > 0 => {
+                self.link(list, 0, value);
+            }
+            _ => self.containers[list as usize].has_gaps = true,
+        }
+        self.nest(list, value)
+    }
+
+    fn set(&mut self, dict: u32, key: Value, value: Value) -> Result<()> {
+        if let Value::Word(word) = key {
+            let earlier = self.chain(dict).find(|&at| self.items[at].key == word);
+            match earlier {
+                Some(at) => self.items[at].value = value,
+                None => self.link(dict, word, value),
+            }
+        }
+        self.nest(dict, key).and_then(|()| self.nest(dict, value))
+    }
+}

@@ -1,0 +1,7 @@
+//! Reading traces in each format.
+#![cfg(feature = "trace")]
+
+mod csv;
+mod logs;
+mod snapshots;
+mod sources;

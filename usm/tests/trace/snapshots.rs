@@ -1,0 +1,169 @@
+//! PyTorch's memory snapshots, and pickles that are something else.
+
+use std::io::Read;
+
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
+use usmpool::trace::Op::{Alloc, Free};
+use usmpool::trace::{Event, MAX_PICKLE_DEPTH, TraceError, TraceErrorKind, TraceReader};
+
+use crate::sources::{Trickle, gzip, xz};
+
+/// `pickles/write.py` makes them.
+const PICKLES: [&[u8]; 4] = [
+    include_bytes!("pickles/protocol2.pickle"),
+    include_bytes!("pickles/protocol3.pickle"),
+    include_bytes!("pickles/protocol4.pickle"),
+    include_bytes!("pickles/protocol5.pickle"),
+];
+
+fn read(source: impl Read) -> Result<Vec<Event>, TraceError> {
+    TraceReader::new(source)?.collect()
+}
+
+fn pickle(parts: &[&[u8]]) -> Vec<u8> {
+    [b"\x80\x04", &parts.concat()[..], b"."].concat()
+}
+
+fn refusal(parts: &[&[u8]]) -> String {
+    let error = read(&pickle(parts)[..]).unwrap_err();
+    assert!(error.is_fatal());
+    error.to_string()
+}
+
+fn text(text: &str) -> Vec<u8> {
+    [&[0x8c, text.len() as u8], text.as_bytes()].concat()
+}
+
+/// A history entry at address 1.
+fn entry(action: &str, size: &[u8]) -> Vec<u8> {
+    let keys = ["action", "addr", "size"].map(text);
+    [b"}(", &keys[0][..], &text(action), &keys[1], b"K\x01", &keys[2], size, b"u"].concat()
+}
+
+#[test]
+fn every_protocol_gives_the_blocks_from_before_and_the_history() {
+    let expected = [
+        // One block that the history never mentions, and one that it only frees.
+        (Alloc, 0, 0, 100, Some(0), None),
+        (Alloc, 0, 512, 300, Some(7), None),
+        (Alloc, 0, 1024, 1000, Some(7), Some(3000)),
+        (Free, 0, 512, 300, Some(7), Some(4000)),
+        (Alloc, 2, 0, 5 << 30, Some(7), Some(5000)),
+        (Alloc, 0, 512, 200, Some(7), Some(6000)),
+        // Of two frees that are only requested, the segments show this one to be over.
+        (Free, 0, 512, 200, Some(7), Some(7000)),
+    ];
+    let meaning = |e: &Event| (e.op, e.device, e.id - (0x7f << 40), e.size, e.stream, e.time_ns);
+    for pickle in PICKLES {
+        for bytes in [pickle.to_vec(), gzip(pickle), xz(pickle)] {
+            let events = read(Trickle { bytes: &bytes, interrupted: false }).unwrap();
+            assert_eq!(Vec::from_iter(events.iter().map(meaning)), expected);
+        }
+        assert_eq!(TraceReader::new(pickle).unwrap().skipped().failed_allocations, 1);
+    }
+}
+
+#[test]
+fn a_pickle_cut_anywhere_is_an_error() {
+    for bytes in [PICKLES[0].to_vec(), PICKLES[2].to_vec(), gzip(PICKLES[2])] {
+        for length in 2..bytes.len() {
+            let error = read(&bytes[..length]).unwrap_err();
+            assert!(matches!(error.kind(), TraceErrorKind::Truncated), "{length}: {error}");
+        }
+    }
+}
+
+#[test]
+fn objects_are_refused() {
+    let message = "the pickle holds code or a Python object at byte";
+    assert!(refusal(&[b"ccollections\nOrderedDict\n)R"]).starts_with(&format!("{message} 2;")));
+    assert!(refusal(&[&text("builtins"), &text("print"), b"\x93)R"]).starts_with(message));
+    for opcode in b"RbioPQ\x81\x82\x83\x84\x92" {
+        assert!(refusal(&[b"NN", &[*opcode]]).starts_with(message), "{opcode}");
+    }
+}
+
+#[test]
+fn nesting_has_a_limit() {
+    let forms: [fn(usize) -> Vec<u8>; 3] = [
+        |depth| [b"]".repeat(depth), b"a".repeat(depth - 1)].concat(),
+        |depth| [b"N".to_vec(), b"\x85".repeat(depth)].concat(),
+        |depth| [b"(".repeat(depth), b"l".repeat(depth)].concat(),
+    ];
+    for nested in forms {
+        let within = [b"}(", &text("segments")[..], b"]u", &text("other")].concat();
+        let fits = pickle(&[&within, &nested(MAX_PICKLE_DEPTH - 1), b"s"]);
+        assert_eq!(read(&fits[..]).unwrap(), []);
+        for depth in [MAX_PICKLE_DEPTH, 100_000] {
+            assert!(refusal(&[&within, &nested(depth), b"s"]).contains("nests deeper"));
+        }
+    }
+}
+
+#[test]
+fn lengths_are_not_believed() {
+    let huge = (3u64 << 30).to_le_bytes();
+    for opcode in [0x8d, 0x8e, 0x95, 0x96] {
+        assert!(refusal(&[&[opcode], &huge]).contains("passes the limit of 2 GiB"));
+    }
+    assert!(refusal(&[b"X\xff\xff\xff\x7e"]).contains("truncated"));
+    assert!(refusal(&[b"Nr\xff\xff\xff\x00"]).contains("at byte 3: a memo index is far beyond"));
+}
+
+#[test]
+fn shared_references_do_not_multiply() {
+    let traces = text("device_traces");
+    // 2^200 leaves, were the references followed.
+    let doubled = [b"]", &b"2\x86".repeat(200)[..]].concat();
+    let ignored = pickle(&[b"}(", &traces, b"]", &text("frames"), &doubled, b"u"]);
+    assert_eq!(read(&ignored[..]).unwrap(), []);
+    assert!(refusal(&[b"}", &traces, b"]2", b"2a", b"0s"]).contains("[0][0] has no `action`"));
+
+    let pair = [&entry("alloc", b"K\x08")[..], b"\x94", &entry("free", b"K\x08"), b"\x94"].concat();
+    let history = [b"(", &pair[..], &b"h\x00h\x01".repeat(999), b"l"].concat();
+    let devices = |count: usize| [b"(", &history[..], &b"2".repeat(count - 1), b"l"].concat();
+    assert_eq!(read(&pickle(&[b"}", &traces, &devices(2), b"s"])[..]).unwrap().len(), 4000);
+    assert!(refusal(&[b"}", &traces, &devices(5000), b"s"]).contains("repeats its lists"));
+}
+
+#[test]
+fn other_data_is_refused_with_its_place() {
+    let (alloc, free) = (entry("alloc", b"K\x08"), entry("free_completed", b"K\x08"));
+    for (history, message) in [
+        ([&alloc[..], &alloc].concat(), "device_traces[0][1] allocates a live address"),
+        ([&free[..], &free].concat(), "device_traces[0][1] frees an address twice"),
+        (entry("alloc", b"J\xff\xff\xff\xff"), "device_traces[0][0] has no valid `size`"),
+        (
+            [&alloc[..], b"N"].concat(),
+            "device_traces[0] is not a list of what a snapshot has there",
+        ),
+    ] {
+        let found = refusal(&[b"}", &text("device_traces"), b"(", &history, b"l\x85s"]);
+        assert_eq!(found, format!("not a valid PyTorch memory snapshot: {message}"));
+    }
+    assert!(refusal(&[b"K\x01"]).ends_with("has neither `segments` nor `device_traces`"));
+    assert!(refusal(&[b"h\x05"]).ends_with("a value that it never stored"));
+    assert!(read(&b"(dp0\nVsegments\n"[..]).unwrap_err().to_string().contains("protocol 0"));
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig {
+        cases: 2000,
+        rng_seed: RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..ProptestConfig::default()
+    })]
+
+    #[test]
+    fn a_damaged_snapshot_is_refused_whole_or_is_consistent(
+        changes in prop::collection::vec((2..PICKLES[2].len(), any::<u8>()), 1..4),
+    ) {
+        let mut bytes = PICKLES[2].to_vec();
+        changes.into_iter().for_each(|(at, byte)| bytes[at] = byte);
+        match TraceReader::new(&bytes[..]) {
+            Ok(mut reader) => prop_assert!(reader.all(|event| event.is_ok())),
+            Err(error) => prop_assert!(error.is_fatal()),
+        }
+    }
+}
