@@ -1,12 +1,15 @@
 //! Arguments that subcommands share.
 
-use std::fmt;
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::{env, fmt};
 
 use anyhow::Context;
 use clap::builder::PossibleValuesParser;
+use usmpool::config::PoolKind;
 use usmpool::providers::{BACKEND_NAMES, Backend, open_backend};
-use usmpool::{Config, Defaults};
+use usmpool::trace::{TraceError, TraceReader};
+use usmpool::{Config, Defaults, MemoryKind};
 
 /// The values of `--defaults`.
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
@@ -33,6 +36,63 @@ pub(crate) fn config_string(text: &str) -> Result<String, &'static str> {
     match text.strip_prefix("--") {
         Some(name) if name.starts_with(char::is_alphabetic) => Err("there is no such option"),
         _ => Ok(text.into()),
+    }
+}
+
+/// The config that `--config` and `--defaults` give, with the environment for what they leave open.
+pub(crate) fn config(text: Option<&str>, defaults: Option<DefaultsName>) -> anyhow::Result<Config> {
+    const VARIABLE: &str = "USMPOOL_CONFIG";
+    match (text, defaults) {
+        (Some(text), defaults) => Ok(Config::parse(text, defaults.unwrap_or_default().into())?),
+        (None, Some(defaults)) => {
+            let text = env::var_os(VARIABLE).unwrap_or_default();
+            Config::parse(&text.to_string_lossy(), defaults.into()).context(VARIABLE)
+        }
+        (None, None) => Ok(Config::from_env()?),
+    }
+}
+
+/// Which trace to read, and what of it.
+#[derive(clap::Args)]
+pub(crate) struct TraceArgs {
+    /// CSV with the columns op, id and size, an RMM log or a PyTorch memory snapshot: plain, xz or
+    /// gzip, or - for standard input
+    #[arg(value_name = "TRACE")]
+    pub(crate) path: PathBuf,
+    /// The kind of memory for every block [default: what the trace says, else device]
+    #[arg(long, value_enum)]
+    kind: Option<Kind>,
+    /// Take only the events of this device of the trace [default: all]
+    #[arg(long, value_name = "N")]
+    trace_device: Option<usize>,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Kind {
+    Device,
+    Shared,
+    Host,
+    #[value(name = "read_only_shared", alias = "read-only-shared")]
+    ReadOnlyShared,
+}
+
+impl TraceArgs {
+    pub(crate) fn open(&self) -> Result<TraceReader<'static>, TraceError> {
+        let kind = self.kind.map(|kind| match kind {
+            Kind::Device => PoolKind::Device,
+            Kind::Shared => PoolKind::Shared,
+            Kind::Host => PoolKind::Host,
+            Kind::ReadOnlyShared => PoolKind::ReadOnlyShared,
+        });
+        Ok(TraceReader::open(&self.path)?.with_kind(kind).only_device(self.trace_device))
+    }
+
+    pub(crate) fn memory_kind(&self) -> MemoryKind {
+        match self.kind {
+            None | Some(Kind::Device) => MemoryKind::Device,
+            Some(Kind::Shared | Kind::ReadOnlyShared) => MemoryKind::Shared,
+            Some(Kind::Host) => MemoryKind::Host,
+        }
     }
 }
 

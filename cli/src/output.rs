@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use anyhow::Context;
 use serde::Serialize;
+use usmpool::pools::ProviderCalls;
 
 /// Prints `text` and a line break. A reader that has gone, as `head` does, is no failure.
 pub(crate) fn line(text: impl Display) -> anyhow::Result<()> {
@@ -17,6 +18,10 @@ pub(crate) fn line(text: impl Display) -> anyhow::Result<()> {
 
 pub(crate) fn json(value: &impl Serialize) -> anyhow::Result<()> {
     line(serde_json::to_string_pretty(value)?)
+}
+
+pub(crate) fn calls_json(calls: &ProviderCalls) -> serde_json::Map<String, serde_json::Value> {
+    calls.by_type().map(|(name, count)| (name.to_owned(), count.into())).collect()
 }
 
 /// A size for people. It has decimals unless it is a whole number of its unit.

@@ -1,5 +1,6 @@
 //! What a pool reports about itself, as plain data.
 
+use std::ops::AddAssign;
 use std::time::Duration;
 
 /// A pool's statistics. Sizes are in bytes.
@@ -79,7 +80,35 @@ pub struct ProviderCalls {
     pub release: u64,
 }
 
+impl AddAssign for ProviderCalls {
+    fn add_assign(&mut self, other: Self) {
+        self.alloc += other.alloc;
+        self.free += other.free;
+        self.reserve += other.reserve;
+        self.unreserve += other.unreserve;
+        self.create += other.create;
+        self.map += other.map;
+        self.unmap += other.unmap;
+        self.release += other.release;
+    }
+}
+
 impl ProviderCalls {
+    /// Each count, with the name of its field.
+    pub fn by_type(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
+        [
+            ("alloc", self.alloc),
+            ("free", self.free),
+            ("reserve", self.reserve),
+            ("unreserve", self.unreserve),
+            ("create", self.create),
+            ("map", self.map),
+            ("unmap", self.unmap),
+            ("release", self.release),
+        ]
+        .into_iter()
+    }
+
     /// All calls.
     pub fn total(&self) -> u64 {
         let ranges = self.reserve + self.unreserve;

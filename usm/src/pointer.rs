@@ -5,6 +5,7 @@ use std::fmt;
 use usmpool_providers::{AllocFlags, MemoryKind};
 
 use crate::UsmPool;
+use crate::config::PoolKind;
 
 /// The address of device, shared or host memory. It owns nothing, and safe code cannot follow it.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -115,6 +116,16 @@ impl Memory {
     /// The flags.
     pub const fn flags(self) -> AllocFlags {
         self.flags
+    }
+
+    /// Whose settings it follows.
+    pub(crate) const fn pool_kind(self) -> PoolKind {
+        match self.kind {
+            MemoryKind::Host => PoolKind::Host,
+            MemoryKind::Device => PoolKind::Device,
+            MemoryKind::Shared if self.flags.read_only => PoolKind::ReadOnlyShared,
+            MemoryKind::Shared => PoolKind::Shared,
+        }
     }
 }
 

@@ -96,6 +96,40 @@ fn a_missing_device_is_an_error_before_any_event() {
     assert!(matches!(outcome, Err(ReplayError::Setup(usmpool::Error::NoSuchDevice { .. }))));
 }
 
+fn recording(rows: &str) -> TraceReader<'static> {
+    let text = format!("op,id,size,kind,device,alignment\n{rows}");
+    TraceReader::new(std::io::Cursor::new(text)).unwrap()
+}
+
+#[test]
+fn alignment_is_honoured() {
+    let context = context(Sim::new(), "");
+    let replay = Replay::new(context.default_pool(), Memory::device(0));
+    let report = replay.run(recording("a,1,8,,,4096\na,2,8,,,\n")).unwrap();
+    assert_eq!(report.stats.used, 4096 + 512);
+}
+
+#[test]
+fn each_device_of_a_trace_has_its_own_pool_on_the_next_device() {
+    let sim = Sim::with_options(SimOptions::default().devices(2)).unwrap();
+    let context = context(sim.clone(), "");
+    let rows = "a,1,2097152,,7,\nf,1\na,1,4194304,,0,\nf,1\na,1,8388608,,5,\nf,1\na,1,1,,7,\n";
+    let taken = |device| sim.memory_usage(device).map(|it| it.total.unwrap() - it.free.unwrap());
+    let mut on_devices = [0; 2];
+    let report = Replay::new(context.default_pool(), Memory::device(0))
+        .on_progress(|_| on_devices = [0, 1].map(|device| taken(device).unwrap() >> 20))
+        .run(recording(rows))
+        .unwrap();
+    let pools = report.pools.iter().map(|it| (it.device, it.stats.peak_reserved >> 20));
+    assert_eq!(Vec::from_iter(pools), [(Some(7), 2), (Some(0), 4), (Some(5), 8)]);
+    assert_eq!((report.peak_live_bytes >> 20, report.stats.peak_reserved >> 20), (8, 14));
+    assert_eq!(on_devices, [2 + 8, 4]);
+
+    let rows = String::from_iter((0..300).map(|device| format!("a,{device},1,,{device},\n")));
+    let outcome = Replay::new(context.default_pool(), Memory::device(0)).run(recording(&rows));
+    assert_eq!(fault(outcome), (258, 256, Fault::TooManyDevices(256)));
+}
+
 #[test]
 fn altered_events_are_refused() {
     let context = context(Sim::new(), "");

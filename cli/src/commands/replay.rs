@@ -1,29 +1,24 @@
 //! `usmpool replay`: runs a trace through a pool.
 
+use std::fs;
 use std::io::{self, IsTerminal};
-use std::path::{Path, PathBuf};
-use std::{env, fs};
 
 use anyhow::{Context, anyhow};
 use serde::Serialize;
-use usmpool::pools::ProviderCalls;
-use usmpool::replay::{Replay, ReplayError, Report};
-use usmpool::trace::TraceReader;
-use usmpool::{Config, Memory, MemoryKind};
+use usmpool::replay::{PoolReport, Replay, ReplayError, Report};
+use usmpool::trace::Skipped;
+use usmpool::{Config, Memory};
 
-use crate::options::{self, DefaultsName, Device, Target};
+use crate::options::{self, DefaultsName, Device, Target, TraceArgs};
 use crate::output::{self, Table};
 use crate::progress;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
-    /// CSV with the columns op, id and size: plain, xz or gzip, or - for standard input
-    trace: PathBuf,
+    #[command(flatten)]
+    trace: TraceArgs,
     #[command(flatten)]
     target: Target,
-    /// The kind of memory
-    #[arg(long, value_enum, default_value = "device")]
-    kind: Kind,
     /// The defaults that the config string is applied on top of [default: tuned]
     #[arg(long, value_enum)]
     defaults: Option<DefaultsName>,
@@ -39,66 +34,44 @@ pub(crate) struct Args {
     json: bool,
 }
 
-#[derive(Clone, Copy, clap::ValueEnum)]
-enum Kind {
-    Device,
-    Shared,
-    Host,
-}
-
-impl From<Kind> for MemoryKind {
-    fn from(kind: Kind) -> Self {
-        match kind {
-            Kind::Device => Self::Device,
-            Kind::Shared => Self::Shared,
-            Kind::Host => Self::Host,
-        }
-    }
-}
-
-impl Args {
-    fn config(&self) -> anyhow::Result<Config> {
-        const VARIABLE: &str = "USMPOOL_CONFIG";
-        match (&self.config, self.defaults) {
-            (Some(text), defaults) => Ok(Config::parse(text, defaults.unwrap_or_default().into())?),
-            (None, Some(defaults)) => {
-                let text = env::var_os(VARIABLE).unwrap_or_default();
-                Config::parse(&text.to_string_lossy(), defaults.into()).context(VARIABLE)
-            }
-            (None, None) => Ok(Config::from_env()?),
-        }
-    }
-}
-
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
-    let (config, kind) = (args.config()?, args.kind.into());
-    let trace = TraceReader::open(&args.trace)?;
+    let config = options::config(args.config.as_deref(), args.defaults)?;
+    let mut trace = args.trace.open()?;
     let device = args.target.open()?;
     let context = device.context(config.clone()).with_context(|| device.to_string())?;
 
     let bar = progress::events(count_events(&args.trace));
-    let outcome = Replay::new(context.default_pool(), Memory::of_kind(kind, 0))
+    let outcome = Replay::new(context.default_pool(), Memory::of_kind(args.trace.memory_kind(), 0))
         .verify(args.verify)
         .on_progress(|report| bar.set_position(report.events))
-        .run(trace);
+        .run(&mut trace);
     drop(bar);
     let report = outcome.map_err(|error| match error {
         ReplayError::Trace(error) => anyhow!(error),
-        error => anyhow!(error).context(format!("replaying {} on {device}", args.trace.display())),
+        error => {
+            anyhow!(error).context(format!("replaying {} on {device}", args.trace.path.display()))
+        }
     })?;
 
-    let summary = Summary { device, kind, config, report, resident: peak_resident_bytes() };
+    let summary = Summary {
+        device,
+        config,
+        report,
+        skipped: trace.skipped(),
+        resident: peak_resident_bytes(),
+    };
     if args.json { output::json(&summary.json()) } else { output::line(summary.table()) }
 }
 
 /// Reads a file once more, to give the bar a length. A compressed trace is read in such large
 /// pieces that the position in it would not do.
-fn count_events(path: &Path) -> Option<u64> {
+fn count_events(trace: &TraceArgs) -> Option<u64> {
+    let path = &trace.path;
     if !io::stderr().is_terminal() || path.as_os_str() == "-" || !path.is_file() {
         return None;
     }
     let _spinner = progress::spinner("counting events");
-    Some(TraceReader::open(path).ok()?.take_while(Result::is_ok).count() as u64)
+    Some(trace.open().ok()?.take_while(Result::is_ok).count() as u64)
 }
 
 /// Unlike `getrusage`, this leaves out what the parent process had before `exec`.
@@ -110,40 +83,44 @@ fn peak_resident_bytes() -> Option<usize> {
 
 struct Summary {
     device: Device,
-    kind: MemoryKind,
     config: Config,
     report: Report,
+    skipped: Skipped,
     resident: Option<usize>,
 }
 
-fn calls_by_type(calls: &ProviderCalls) -> [(&'static str, u64); 8] {
-    [
-        ("alloc", calls.alloc),
-        ("free", calls.free),
-        ("reserve", calls.reserve),
-        ("unreserve", calls.unreserve),
-        ("create", calls.create),
-        ("map", calls.map),
-        ("unmap", calls.unmap),
-        ("release", calls.release),
-    ]
-}
-
 impl Summary {
+    /// The kind of all blocks, if they have only one.
+    fn kind(&self) -> &'static str {
+        match &self.report.pools[..] {
+            [first, rest @ ..] if rest.iter().all(|it| it.kind == first.kind) => first.kind.name(),
+            _ => "mixed",
+        }
+    }
+
     fn table(&self) -> Table {
         let Self { report, .. } = self;
         let (stats, calls) = (&report.stats, &report.stats.calls);
         let mut table = Table::default();
-        let mut row = |label, value: String| table.row(label, [value]);
+        let mut row = |label: &str, value: String| table.row(label, [value]);
         row("back end", self.device.to_string());
-        row("kind", self.kind.to_string());
+        row("kind", self.kind().into());
         row("events", report.events.to_string());
         row("allocations", report.allocations.to_string());
+        if self.skipped != Skipped::default() {
+            row("left out", self.skipped.to_string());
+        }
         row("peak live", output::bytes(report.peak_live_bytes));
         let ratio = report.footprint_ratio().map(|ratio| format!(" ({ratio:.3} x peak live)"));
         row("peak reserved", output::bytes(stats.peak_reserved) + &ratio.unwrap_or_default());
+        for pool in report.pools.iter().filter(|_| report.pools.len() > 1) {
+            let [live, reserved] =
+                [pool.peak_live_bytes, pool.stats.peak_reserved].map(output::bytes);
+            let device = pool.device.map(|device| format!(" {device}")).unwrap_or_default();
+            row(&format!("  {}{device}", pool.kind), format!("{reserved} (peak live {live})"));
+        }
         row("driver allocations", calls.allocations().to_string());
-        let made = calls_by_type(calls).into_iter().filter(|(_, count)| *count > 0);
+        let made = calls.by_type().filter(|(_, count)| *count > 0);
         let made: Vec<_> = made.map(|(name, count)| format!("{count} {name}")).collect();
         row("driver calls", if made.is_empty() { "none".into() } else { made.join(", ") });
         row("modelled driver time", format!("{:.1?}", calls.modelled_time()));
@@ -166,12 +143,18 @@ impl Summary {
     fn json(&self) -> ReplayJson<'_> {
         let Self { report, device, .. } = self;
         let calls = &report.stats.calls;
-        let by_type = calls_by_type(calls).map(|(name, count)| (name.to_owned(), count.into()));
+        let pool = |pool: &PoolReport| PoolJson {
+            kind: pool.kind.name(),
+            device: pool.device,
+            peak_live_bytes: pool.peak_live_bytes,
+            peak_reserved_bytes: pool.stats.peak_reserved,
+            provider_allocations: pool.stats.calls.allocations(),
+        };
         ReplayJson {
             backend: device.backend.name(),
             device: device.number,
             device_name: device.name(),
-            kind: self.kind.to_string(),
+            kind: self.kind(),
             config: self.config.to_string(),
             verified: report.verified,
             events: report.events,
@@ -179,12 +162,19 @@ impl Summary {
             peak_live_bytes: report.peak_live_bytes,
             peak_reserved_bytes: report.stats.peak_reserved,
             provider_allocations: calls.allocations(),
-            provider_calls: by_type.into_iter().collect(),
+            provider_calls: output::calls_json(calls),
             modelled_driver_time_us: calls.modelled_time().as_micros(),
             metadata_bytes: report.peak_metadata_bytes,
             pointer_map_bytes: report.pointer_map_bytes,
             peak_resident_bytes: self.resident,
             ns_per_event: report.ns_per_event(),
+            pools: report.pools.iter().map(pool).collect(),
+            skipped: SkippedJson {
+                failed_allocations: self.skipped.failed_allocations,
+                empty_allocations: self.skipped.empty_allocations,
+                unmatched_frees: self.skipped.unmatched_frees,
+                cut_lines: self.skipped.cut_lines,
+            },
         }
     }
 }
@@ -195,7 +185,7 @@ struct ReplayJson<'a> {
     backend: &'a str,
     device: usize,
     device_name: &'a str,
-    kind: String,
+    kind: &'static str,
     config: String,
     verified: bool,
     events: u64,
@@ -209,4 +199,23 @@ struct ReplayJson<'a> {
     pointer_map_bytes: usize,
     peak_resident_bytes: Option<usize>,
     ns_per_event: Option<f64>,
+    pools: Vec<PoolJson>,
+    skipped: SkippedJson,
+}
+
+#[derive(Serialize)]
+struct PoolJson {
+    kind: &'static str,
+    device: Option<usize>,
+    peak_live_bytes: usize,
+    peak_reserved_bytes: usize,
+    provider_allocations: u64,
+}
+
+#[derive(Serialize)]
+struct SkippedJson {
+    failed_allocations: u64,
+    empty_allocations: u64,
+    unmatched_frees: u64,
+    cut_lines: u64,
 }

@@ -45,11 +45,15 @@ fn json_of(command: &mut Command) -> serde_json::Value {
     serde_json::from_str(&succeeds(command.arg("--json"))).unwrap()
 }
 
-/// Replays `rows`, which have to fit a pipe's buffer, from standard input.
 fn replay_rows(rows: &str, args: &[&str]) -> Command {
+    piped("replay", format!("op,id,size\n{rows}"), args)
+}
+
+/// Gives a subcommand `trace`, which has to fit a pipe's buffer, on standard input.
+fn piped(subcommand: &str, trace: impl AsRef<[u8]>, args: &[&str]) -> Command {
     let (reader, mut writer) = io::pipe().unwrap();
-    write!(writer, "op,id,size\n{rows}").unwrap();
-    let mut command = usmpool(&["replay", "-"]);
+    writer.write_all(trace.as_ref()).unwrap();
+    let mut command = usmpool(&[subcommand, "-"]);
     command.args(args).stdin(reader);
     command
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{fails, json, json_of, replay_rows, succeeds, usmpool};
+use crate::{fails, json, json_of, piped, replay_rows, succeeds, usmpool};
 
 const SIM: [&str; 2] = ["--backend", "sim"];
 
@@ -32,6 +32,42 @@ fn json_has_the_counts_of_the_provider() {
     }
     assert!(report["ns_per_event"].is_f64());
     assert!(number(&report, "metadata_bytes") > number(&report, "pointer_map_bytes"));
+}
+
+const RECORDING: &str = "op,id,size,stream,kind,device,alignment,time_ns\n\
+                         a,64,1024,,host,,0,1\n\
+                         a,128,2048,5,device,3,0,2\n\
+                         f,128,,5,,,,3\n\
+                         a,128,4096,5,device,1,0,4\n\
+                         a,192,8192,,read_only_shared,1,0,5\n\
+                         a,256,16\0\0\0";
+
+#[test]
+fn a_recording_keeps_its_kinds_and_devices_unless_told() {
+    let pools = |flags: &[&str]| {
+        let report = json_of(piped("replay", RECORDING, &SIM).args(flags).arg("--verify"));
+        assert_eq!(report["skipped"]["cut_lines"], 1);
+        let pools = report["pools"].as_array().unwrap().iter();
+        let pools = pools.map(|it| json!([it["kind"], it["device"], it["peak_live_bytes"]]));
+        json!([report["kind"], Vec::from_iter(pools)])
+    };
+    let on_1 = [json!(["device", 1, 4096]), json!(["read_only_shared", 1, 8192])];
+    assert_eq!(
+        pools(&[]),
+        json!(["mixed", [["device", 3, 2048], ["host", null, 1024], on_1[0], on_1[1]]])
+    );
+    assert_eq!(pools(&["--trace-device", "1"]), json!(["mixed", on_1]));
+    assert_eq!(pools(&["--kind", "host"]), json!(["host", [["host", null, 13312]]]));
+    let table = succeeds(&mut piped("replay", RECORDING, &SIM));
+    assert!(table.contains("\n  device 3            2 MiB (peak live 2 KiB)\n"), "{table}");
+    assert!(table.contains("\nleft out              1 last line cut short\n"), "{table}");
+}
+
+#[test]
+fn a_snapshot_is_told_by_its_content() {
+    let pickle = include_bytes!("../../../usm/tests/trace/pickles/protocol4.pickle");
+    let report = json_of(&mut piped("replay", pickle, &SIM));
+    assert_eq!(number(&report, "peak_live_bytes"), (5 << 30) + 1300);
 }
 
 #[test]

@@ -8,7 +8,6 @@ use usmpool_pools::{Limit, Pool, PoolError, PoolOptions, PoolParams};
 use usmpool_providers::{AllocFlags, MemoryKind, Placement, ProviderInfo};
 
 use super::{PoolState, UsmPool};
-use crate::config::PoolKind;
 use crate::{Memory, Result};
 
 /// Plain and write-combined.
@@ -118,12 +117,7 @@ impl PoolState {
     }
 
     fn params(&self, memory: Memory) -> PoolParams {
-        let mut params = self.config.params(match memory.kind {
-            MemoryKind::Host => PoolKind::Host,
-            MemoryKind::Device => PoolKind::Device,
-            MemoryKind::Shared if memory.flags.read_only => PoolKind::ReadOnlyShared,
-            MemoryKind::Shared => PoolKind::Shared,
-        });
+        let mut params = self.config.params(memory.pool_kind());
         let descriptor = &self.descriptor;
         params.max_poolable_size = descriptor.max_poolable_size.unwrap_or(params.max_poolable_size);
         params.slab_min_size = descriptor.min_driver_allocation.unwrap_or(params.slab_min_size);

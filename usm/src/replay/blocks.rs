@@ -1,7 +1,6 @@
 //! The live blocks of a replay.
 
-use super::streams::Streams;
-use super::verify::Verifier;
+use super::targets::{Site, Targets};
 use super::{Fault, ReplayError};
 use crate::trace::{Event, Op};
 use crate::{Memory, UsmPool, UsmPtr};
@@ -15,38 +14,44 @@ pub(super) struct Block {
     pub(super) line: u64,
 }
 
-/// Owns the blocks in its slots, and frees them on drop.
-pub(super) struct Blocks<'a> {
-    pool: &'a UsmPool,
-    memory: Memory,
-    verifier: Option<Verifier<'a>>,
-    /// Each block, with the label of the stream that it was allocated on.
-    slots: Vec<Option<(Block, Option<u64>)>>,
-    streams: Streams,
+#[derive(Clone, Copy)]
+struct Slot {
+    block: Block,
+    target: usize,
+    /// The label of the stream that it was allocated on.
+    origin: Option<u64>,
 }
 
-impl<'a> Blocks<'a> {
-    pub(super) fn new(pool: &'a UsmPool, memory: Memory, verifier: Option<Verifier<'a>>) -> Self {
-        let streams = Streams::new(pool.context(), memory.device_number().unwrap_or(0));
-        Self { pool, memory, verifier, slots: Vec::new(), streams }
+/// Owns the blocks in its slots, and frees them on drop.
+pub(crate) struct Blocks {
+    pub(crate) targets: Targets,
+    slots: Vec<Option<Slot>>,
+}
+
+impl Blocks {
+    pub(crate) fn new(pool: &UsmPool, memory: Memory, verify: bool) -> Result<Self, ReplayError> {
+        let targets = Targets::new(pool, memory, verify).map_err(ReplayError::Setup)?;
+        Ok(Self { targets, slots: Vec::new() })
     }
 
-    /// Adds the slot and the stream that `event` will need.
-    pub(super) fn make_room(&mut self, event: &Event) -> Result<(), ReplayError> {
+    /// Adds the slot, the pool and the stream that `event` will need, and returns its target.
+    pub(crate) fn make_room(&mut self, event: &Event) -> Result<usize, ReplayError> {
+        let at = |fault: Fault| fault.at(event.line, event.id);
         let missing = event.slot.saturating_add(1).saturating_sub(self.slots.len());
-        self.slots
-            .try_reserve(missing)
-            .map_err(|_| Fault::Inconsistent.at(event.line, event.id))?;
+        self.slots.try_reserve(missing).map_err(|_| at(Fault::Inconsistent))?;
         self.slots.resize(self.slots.len() + missing, None);
-        self.streams.add(event.stream).map_err(|fault| fault.at(event.line, event.id))
+        let target = self.targets.route(event).map_err(at)?;
+        let site = self.targets.all[target].site;
+        self.targets.sites[site].streams.add(event.stream).map_err(at)?;
+        Ok(target)
     }
 
     #[inline]
-    pub(super) fn apply(&mut self, event: &Event) -> Result<(), ReplayError> {
+    pub(crate) fn apply(&mut self, event: &Event, target: usize) -> Result<(), ReplayError> {
         let outcome = match (event.op, self.slots[event.slot]) {
-            (Op::Alloc, None) => self.alloc(event),
-            (Op::Free, Some((block, origin))) if block.size == event.size => {
-                self.free(event.slot, &block, origin, event.stream)
+            (Op::Alloc, None) => self.alloc(event, target),
+            (Op::Free, Some(slot)) if (slot.block.size, slot.target) == (event.size, target) => {
+                self.free(event.slot, &slot, event.stream)
             }
             _ => Err(Fault::Inconsistent),
         };
@@ -55,64 +60,64 @@ impl<'a> Blocks<'a> {
 
     /// Checks and frees the blocks that the trace left live.
     pub(super) fn finish(mut self) -> Result<(), ReplayError> {
-        (0..self.slots.len()).try_for_each(|slot| match self.slots[slot] {
-            Some((block, origin)) => {
-                self.free(slot, &block, origin, origin).map_err(|it| it.at(block.line, block.id))
+        (0..self.slots.len()).try_for_each(|index| match self.slots[index] {
+            Some(slot @ Slot { block, origin, .. }) => {
+                self.free(index, &slot, origin).map_err(|it| it.at(block.line, block.id))
             }
             None => Ok(()),
         })?;
-        self.streams.synchronize().map_err(ReplayError::Setup)
+        let mut sites = self.targets.sites.iter();
+        sites.try_for_each(|site| site.streams.synchronize()).map_err(ReplayError::Setup)
     }
 
     #[inline]
-    fn alloc(&mut self, event: &Event) -> Result<(), Fault> {
-        let stream = self.streams.get(event.stream);
+    fn alloc(&mut self, event: &Event, number: usize) -> Result<(), Fault> {
+        let target = &mut self.targets.all[number];
+        let Site { pool, streams, .. } = &self.targets.sites[target.site];
+        let stream = streams.get(event.stream);
         let ptr = match stream {
-            Some(stream) => self.pool.alloc_on(stream, self.memory, event.size, 0)?,
-            None => self.pool.alloc(self.memory, event.size, 0)?,
+            Some(stream) => pool.alloc_on(stream, target.memory, event.size, event.alignment)?,
+            None => pool.alloc(target.memory, event.size, event.alignment)?,
         };
         let block = Block { ptr, size: event.size, id: event.id, line: event.line };
-        self.slots[event.slot] = Some((block, event.stream));
+        self.slots[event.slot] = Some(Slot { block, target: number, origin: event.stream });
         // SAFETY: the block is new, and of the verifier's pool.
-        self.verifier.as_mut().map_or(Ok(()), |it| unsafe { it.admit(&block, stream) })
+        target.verifier.as_mut().map_or(Ok(()), |it| unsafe { it.admit(&block, stream) })
     }
 
-    /// Frees on the stream `label` a block that was allocated on `origin`.
+    /// Frees the block in the slot `index` on the stream `label`.
     #[inline]
-    fn free(
-        &mut self,
-        slot: usize,
-        block: &Block,
-        origin: Option<u64>,
-        label: Option<u64>,
-    ) -> Result<(), Fault> {
-        let (first, stream) = (self.streams.get(origin), self.streams.get(label));
-        if let Some(verifier) = &mut self.verifier {
+    fn free(&mut self, index: usize, slot: &Slot, label: Option<u64>) -> Result<(), Fault> {
+        let (Slot { block, origin, .. }, target) = (slot, &mut self.targets.all[slot.target]);
+        let Site { pool, streams, .. } = &self.targets.sites[target.site];
+        let (first, stream) = (streams.get(*origin), streams.get(label));
+        if let Some(verifier) = &mut target.verifier {
             // SAFETY: the block is live, and was admitted, or the replay would have ended.
             unsafe { verifier.dismiss(block, stream) }?;
         }
         // A trace does not say how the program ordered the two streams, so the pool has to.
-        if let Some(first) = first.filter(|_| origin != label) {
+        if let Some(first) = first.filter(|_| *origin != label) {
             first.record_use(block.ptr)?;
         }
         // SAFETY: the slot owns the block, and is emptied with it.
         unsafe {
             match stream {
-                Some(stream) => self.pool.free_on(stream, block.ptr),
-                None => self.pool.free(block.ptr),
+                Some(stream) => pool.free_on(stream, block.ptr),
+                None => pool.free(block.ptr),
             }
         }?;
-        self.slots[slot] = None;
+        self.slots[index] = None;
         Ok(())
     }
 }
 
-impl Drop for Blocks<'_> {
+impl Drop for Blocks {
     fn drop(&mut self) {
-        for (block, origin) in self.slots.iter().flatten() {
-            let _ = self.streams.get(*origin).map(|stream| stream.record_use(block.ptr));
+        for Slot { block, target, origin } in self.slots.iter().flatten() {
+            let Site { pool, streams, .. } = &self.targets.sites[self.targets.all[*target].site];
+            let _ = streams.get(*origin).map(|stream| stream.record_use(block.ptr));
             // SAFETY: the slot owns the block. One that is refused goes back with the pool.
-            let _ = unsafe { self.pool.free(block.ptr) };
+            let _ = unsafe { pool.free(block.ptr) };
         }
     }
 }

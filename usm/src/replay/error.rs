@@ -50,7 +50,10 @@ pub enum Fault {
     /// The trace names more streams than a replay creates.
     #[error("the trace has more than {0} streams")]
     TooManyStreams(usize),
-    /// The event's slot or size contradicts earlier events. A trace reader's never do.
+    /// The trace names more devices than a replay makes pools for.
+    #[error("the trace has more than {0} devices")]
+    TooManyDevices(usize),
+    /// The event's slot, size or memory contradicts earlier events. A trace reader's never do.
     #[error("the event does not fit the events before it")]
     Inconsistent,
 }

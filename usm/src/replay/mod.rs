@@ -18,20 +18,19 @@ mod error;
 mod report;
 mod streams;
 mod tags;
+mod targets;
 mod verify;
 
 use std::fmt;
 use std::time::Instant;
 
-use usmpool_pools::pointer_map_bytes;
-
 pub use error::{Fault, ReplayError};
-pub use report::Report;
+pub use report::{PoolReport, Report};
 
 use crate::trace::{Event, TraceError};
 use crate::{Memory, UsmPool};
-use blocks::Blocks;
-use verify::Verifier;
+pub(crate) use blocks::Blocks;
+use report::Counts;
 
 /// Events are read this many at a time, so that the clock can leave the reading out.
 const BATCH_EVENTS: usize = 4096;
@@ -50,8 +49,12 @@ pub struct Replay<'a> {
 }
 
 impl<'a> Replay<'a> {
-    /// A replay that takes `memory` from `pool`, at the default alignment. Each stream label of the
-    /// trace gets an in-order stream, on the memory's device or for host memory on the first.
+    /// A replay that takes `memory` from `pool`, or on that device the kind that an event names.
+    /// Each stream label of the trace gets an in-order stream, on the memory's device or for host
+    /// memory on the first.
+    ///
+    /// That is for host memory and the first device that the trace names. Each further one gets a
+    /// new pool with the same config, on the back end's next device in turn.
     pub fn new(pool: &'a UsmPool, memory: Memory) -> Self {
         Self { pool, memory, verify: false, on_progress: None }
     }
@@ -75,11 +78,8 @@ impl<'a> Replay<'a> {
         mut self,
         events: impl IntoIterator<Item = Result<Event, TraceError>>,
     ) -> Result<Report, ReplayError> {
-        // Made before the clock starts, and even for a trace with no events.
-        let member = self.pool.pool_for(self.memory).map_err(ReplayError::Setup)?;
-        let verifier = self.verify.then(|| Verifier::new(member, self.pool.context().backend()));
-        let verifier = verifier.transpose().map_err(ReplayError::Setup)?;
-        let mut blocks = Blocks::new(self.pool, self.memory, verifier);
+        let mut blocks = Blocks::new(self.pool, self.memory, self.verify)?;
+        let mut counts = Vec::new();
         let mut report = Report { verified: self.verify, ..Report::default() };
 
         let batch_len = if self.verify { VERIFIED_BATCH_EVENTS } else { BATCH_EVENTS };
@@ -89,17 +89,18 @@ impl<'a> Replay<'a> {
             batch.clear();
             let reading = events.by_ref().take(batch_len).try_for_each(|event| {
                 let event = event?;
-                blocks.make_room(&event).map(|()| batch.push(event))
+                blocks.make_room(&event).map(|target| batch.push((event, target)))
             });
 
             let start = Instant::now();
-            batch.iter().try_for_each(|event| blocks.apply(event))?;
+            batch.iter().try_for_each(|(event, target)| blocks.apply(event, *target))?;
             report.elapsed += start.elapsed();
             // Only now, so that the error is the one on the earliest line.
             reading?;
 
-            batch.iter().for_each(|event| report.count(event));
-            report.observe(member.stats(), pointer_map_bytes());
+            counts.resize(blocks.targets.all.len(), Counts::default());
+            batch.iter().for_each(|(event, target)| report.count(event, &mut counts[*target]));
+            report.observe(&blocks.targets, &counts).map_err(ReplayError::Setup)?;
             if let Some(handler) = &mut self.on_progress {
                 handler(&report);
             }

@@ -2,8 +2,11 @@
 
 use std::time::Duration;
 
-use usmpool_pools::PoolStats;
+use usmpool_pools::{PoolStats, pointer_map_bytes};
 
+use super::targets::Targets;
+use crate::Result;
+use crate::config::PoolKind;
 use crate::trace::{Event, Op};
 
 /// The outcome of a replay, or of its events so far.
@@ -23,12 +26,36 @@ pub struct Report {
     /// Whether blocks were verified. If so, `elapsed` includes writing and checking their tags.
     pub verified: bool,
     /// The statistics of the pool that served the events. They count from that pool's creation, so
-    /// only a new pool gives the figures of the trace alone.
+    /// only a new pool gives the figures of the trace alone. For several [`pools`](Self::pools),
+    /// each figure is their sum, peaks included, and their classes follow one another.
     pub stats: PoolStats,
+    /// One entry for each kind and device of the trace.
+    pub pools: Vec<PoolReport>,
     /// The most host memory spent on bookkeeping after any batch of events, the pointer map included.
     pub peak_metadata_bytes: usize,
     /// The pointer map's part of that. All pools of the process share the map.
     pub pointer_map_bytes: usize,
+}
+
+/// The part of a [`Report`] for one kind of memory on one device.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PoolReport {
+    /// The kind.
+    pub kind: PoolKind,
+    /// The device's number in the trace, or `None` for host memory.
+    pub device: Option<usize>,
+    /// The most bytes live at once, as they were asked for.
+    pub peak_live_bytes: usize,
+    /// The statistics of its pool.
+    pub stats: PoolStats,
+}
+
+/// The live bytes of one pool.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Counts {
+    live: usize,
+    peak: usize,
 }
 
 impl Report {
@@ -43,24 +70,57 @@ impl Report {
             .then(|| self.stats.peak_reserved as f64 / self.peak_live_bytes as f64)
     }
 
-    /// Counts an event that has been replayed.
-    pub(super) fn count(&mut self, event: &Event) {
+    /// Counts an event that has been replayed, here and for its pool.
+    pub(super) fn count(&mut self, event: &Event, pool: &mut Counts) {
         self.events += 1;
         match event.op {
             Op::Alloc => {
                 self.allocations += 1;
                 self.live_bytes += event.size;
                 self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
+                pool.live += event.size;
+                pool.peak = pool.peak.max(pool.live);
             }
-            Op::Free => self.live_bytes -= event.size,
+            Op::Free => {
+                self.live_bytes -= event.size;
+                pool.live -= event.size;
+            }
         }
     }
 
-    pub(super) fn observe(&mut self, stats: PoolStats, pointer_map_bytes: usize) {
-        if stats.metadata + pointer_map_bytes > self.peak_metadata_bytes {
-            self.peak_metadata_bytes = stats.metadata + pointer_map_bytes;
-            self.pointer_map_bytes = pointer_map_bytes;
+    pub(super) fn observe(&mut self, targets: &Targets, counts: &[Counts]) -> Result<()> {
+        self.pools.clear();
+        for (target, counts) in targets.all.iter().zip(counts) {
+            if counts.peak > 0 || self.allocations == 0 {
+                self.pools.push(PoolReport {
+                    kind: target.memory.pool_kind(),
+                    device: targets.label(target),
+                    peak_live_bytes: counts.peak,
+                    stats: targets.member(target)?.stats(),
+                });
+            }
         }
-        self.stats = stats;
+        self.stats = PoolStats::default();
+        self.pools.iter().for_each(|pool| add(&mut self.stats, &pool.stats));
+        let map = pointer_map_bytes();
+        if self.stats.metadata + map > self.peak_metadata_bytes {
+            self.peak_metadata_bytes = self.stats.metadata + map;
+            self.pointer_map_bytes = map;
+        }
+        Ok(())
     }
+}
+
+fn add(sum: &mut PoolStats, part: &PoolStats) {
+    sum.used += part.used;
+    sum.peak_used += part.peak_used;
+    sum.reserved += part.reserved;
+    sum.peak_reserved += part.peak_reserved;
+    sum.idle += part.idle;
+    sum.cached += part.cached;
+    sum.pending += part.pending;
+    sum.live_blocks += part.live_blocks;
+    sum.metadata += part.metadata;
+    sum.calls += part.calls;
+    sum.classes.extend(&part.classes);
 }

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use usmpool_pools::Pool;
-use usmpool_providers::{AddressSpace, Backend, ErrorKind, ProviderError, Transfer};
+use usmpool_providers::{
+    AddressSpace, Backend, ErrorKind, MemoryProvider, ProviderError, Transfer,
+};
 
 use super::Fault;
 use super::blocks::Block;
@@ -20,27 +22,35 @@ enum Access<'a> {
     /// A call for each tag. `sim` keeps what is written, so whole blocks would not fit in RAM.
     Sparse(&'a dyn Transfer),
     /// A call for each piece of a block, since one costs microseconds on a real driver.
-    Staged(&'a dyn Transfer, Vec<u8>),
+    Staged(&'a dyn Transfer, &'a mut Vec<u8>),
 }
 
-pub(super) struct Verifier<'a> {
-    access: Access<'a>,
+pub(super) struct Verifier {
+    provider: Arc<dyn MemoryProvider>,
+    is_sparse: bool,
+    staging: Vec<u8>,
     /// By address. Tags alone would miss a small block that lies between two of a large one's.
     live: BTreeMap<usize, Block>,
 }
 
-impl<'a> Verifier<'a> {
-    pub(super) fn new(pool: &'a Pool, backend: &Arc<dyn Backend>) -> Result<Self> {
-        let access = match pool.provider().transfer() {
-            _ if pool.info().address_space == AddressSpace::Host => Access::Cpu,
-            Some(transfer) if backend.name() == "sim" => Access::Sparse(transfer),
-            Some(transfer) => Access::Staged(transfer, Vec::new()),
+impl Verifier {
+    pub(super) fn new(pool: &Pool, backend: &Arc<dyn Backend>) -> Result<Self> {
+        let (provider, is_sparse) = (pool.provider().clone(), backend.name() == "sim");
+        let mut verifier = Self { provider, is_sparse, staging: Vec::new(), live: BTreeMap::new() };
+        verifier.access()?;
+        Ok(verifier)
+    }
+
+    fn access(&mut self) -> Result<Access<'_>> {
+        match self.provider.transfer() {
+            _ if self.provider.info().address_space == AddressSpace::Host => Ok(Access::Cpu),
+            Some(transfer) if self.is_sparse => Ok(Access::Sparse(transfer)),
+            Some(transfer) => Ok(Access::Staged(transfer, &mut self.staging)),
             None => {
                 let why = "cannot verify memory that the provider cannot copy";
-                return Err(ProviderError::new(ErrorKind::Unsupported, why).into());
+                Err(ProviderError::new(ErrorKind::Unsupported, why).into())
             }
-        };
-        Ok(Self { access, live: BTreeMap::new() })
+        }
     }
 
     /// Tags a new block, once the stream that it was allocated on has reached it.
@@ -63,7 +73,7 @@ impl<'a> Verifier<'a> {
         self.live.insert(start, *block);
         stream.map_or(Ok(()), Stream::synchronize)?;
         // SAFETY: the caller's promise is the same.
-        Ok(unsafe { self.access.write_tags(block) }.map_err(Error::from)?)
+        Ok(unsafe { self.access()?.write_tags(block) }.map_err(Error::from)?)
     }
 
     /// Checks the tags of a block that is about to be freed on `stream`. It then queues a fill over
@@ -79,7 +89,7 @@ impl<'a> Verifier<'a> {
     ) -> std::result::Result<(), Fault> {
         self.live.remove(&block.ptr.address());
         // SAFETY: the caller's promise is the same.
-        if let Some(offset) = unsafe { self.access.find_damage(block) }.map_err(Error::from)? {
+        if let Some(offset) = unsafe { self.access()?.find_damage(block) }.map_err(Error::from)? {
             return Err(Fault::Overwritten { allocated_on: block.line, offset });
         }
         if let Some(queue) = stream.and_then(Stream::driver) {
