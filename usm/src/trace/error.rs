@@ -31,7 +31,10 @@ pub enum TraceErrorKind {
     )]
     NoHeader,
     /// The header lacks the named column.
-    #[error("the header has no `{0}` column; it needs op, id and size (in bytes)")]
+    #[error(
+        "the header has no `{0}` column; it needs op, id and size (in bytes), or as in \
+         an RMM log action, pointer and size"
+    )]
     MissingColumn(&'static str),
     /// The header has the named column twice.
     #[error("the header has two `{0}` columns; rename or remove one")]
@@ -52,7 +55,7 @@ pub enum TraceErrorKind {
     #[error("the {0} is missing")]
     MissingField(&'static str),
     /// The op, which is given, is neither an allocation nor a free.
-    #[error("unknown op `{0}`; expected `a` to allocate or `f` to free")]
+    #[error("unknown op `{0}`; expected `a` or `allocate`, or `f` or `free`")]
     UnknownOp(String),
     /// The kind, which is given, is not one of a pool's.
     #[error(

@@ -48,7 +48,7 @@ impl Layout {
             let count = |found: &[Option<usize>], first: usize| {
                 (0..first).filter(|&column| found.contains(&Some(column))).count()
             };
-            if count(&ours, 2) < 2 && count(&rmm, 2) == 2 {
+            if count(&rmm, 2) > count(&ours, 2) && count(&rmm, 4) >= 2 {
                 Some(Self::new(true, separator, &rmm))
             } else {
                 (count(&ours, 4) >= 2).then(|| Self::new(false, separator, &ours))

@@ -129,6 +129,11 @@ fn an_rmm_log_cut_anywhere_gives_no_wrong_size() {
 fn our_columns_come_before_those_of_rmm() {
     let (events, _) = read(&b"action,pointer,op,id,size\nfree,0x10,a,1,8\n"[..]).unwrap();
     assert_eq!((events[0].op, events[0].id), (Alloc, 1));
-    let error = read(&b"Thread,Time,Action,Pointer\n1,2,free,0x10\n"[..]).unwrap_err();
-    assert!(error.to_string().starts_with("line 1: the header has no `size`"), "{error}");
+    for (header, missing) in [("Time,Action,Pointer", "size"), ("Time,Pointer,Size", "action")] {
+        let message = read(header.as_bytes()).unwrap_err().to_string();
+        assert!(
+            message.starts_with(&format!("line 1: the header has no `{missing}`")),
+            "{message}"
+        );
+    }
 }
