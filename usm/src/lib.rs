@@ -51,7 +51,7 @@ pub use config::{Config, ConfigError, Defaults};
 pub use context::Context;
 pub use error::{Error, Result};
 pub use pointer::{Memory, PointerInfo, UsmPtr};
-pub use pool::{Leak, PoolDescriptor, UsmPool, UsmStats};
+pub use pool::{Leak, PoolDescriptor, PoolSnapshot, Snapshot, UsmPool, UsmStats};
 pub use stream::{Event, GraphScope, InFlight, NotQueued, Stream, StreamBuffer};
 
 /// Runs the manual's examples.

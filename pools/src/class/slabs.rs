@@ -41,6 +41,15 @@ impl SlabRecord {
         Self { span, memory, free, free_count, lane: 0, links: Links::UNLINKED }
     }
 
+    /// Whether the chunk is neither live, cached nor pending.
+    pub(crate) fn is_free(&self, index: usize) -> bool {
+        self.free.next(index) == Some(index)
+    }
+
+    pub(crate) fn is_empty(&self, class: &Class) -> bool {
+        self.free_count == class.chunks_per_slab
+    }
+
     /// What keeping the slab costs.
     pub(crate) fn bytes(&self, class: &Class) -> usize {
         match &self.memory {
@@ -80,6 +89,10 @@ pub(crate) struct Slabs {
 impl Slabs {
     pub(crate) fn count(&self) -> usize {
         self.records.len()
+    }
+
+    pub(crate) fn records(&self) -> impl Iterator<Item = &SlabRecord> {
+        self.records.iter().map(|(_, record)| record)
     }
 
     pub(crate) fn free_chunks(&self, class: &Class) -> usize {

@@ -15,6 +15,7 @@ mod pending;
 mod placement;
 mod region;
 mod streak;
+mod survey;
 
 use std::cell::RefCell;
 use std::sync::Arc;

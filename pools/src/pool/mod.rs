@@ -13,6 +13,7 @@ mod pending;
 mod recovery;
 mod report;
 mod scope;
+mod survey;
 
 use std::fmt;
 use std::sync::{Arc, Weak};

@@ -43,6 +43,8 @@ pub enum Defaults {
 
 /// The pools that have settings of their own.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+#[cfg_attr(feature = "serde", serde(rename_all = "snake_case"))]
 pub enum PoolKind {
     /// Host memory that devices can reach.
     Host,

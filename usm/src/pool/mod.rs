@@ -3,6 +3,7 @@
 mod descriptor;
 mod members;
 mod report;
+mod snapshot;
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use usmpool_providers::AllocFlags;
 
 pub use descriptor::PoolDescriptor;
 pub use report::{Leak, UsmStats};
+pub use snapshot::{PoolSnapshot, Snapshot};
 
 use crate::context::{ContextState, Place};
 use crate::{Config, Context, Memory, Result, UsmPtr};

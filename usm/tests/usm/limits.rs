@@ -154,7 +154,7 @@ fn the_callback_comes_last_and_may_free_memory() {
             drop(take(pool, DEVICE, 32 * MIB));
             let filled = [0; 4].map(|_| take(pool, DEVICE, 8 * MIB));
             cache.lock().unwrap().extend(filled);
-            assert_eq!(*retries.lock().unwrap(), []);
+            assert_eq!(*retries.lock().unwrap(), [0_usize; 0]);
 
             let _held = take(pool, DEVICE, 16 * MIB);
             assert_eq!(exhaustion(pool, DEVICE, 24 * MIB).retries, 2);

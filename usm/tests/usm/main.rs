@@ -13,6 +13,7 @@ mod limits;
 mod operations;
 mod placement;
 mod resizing;
+mod snapshots;
 
 use std::sync::Arc;
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use fastrand::Rng;
-use usmpool_pools::{Block, PoolError};
+use usmpool_pools::{Block, PoolError, Run, RunState};
 
 use super::{MIB, Subject, try_free};
 
@@ -129,6 +129,31 @@ impl<'a> Model<'a> {
         let expected = (self.used, self.peak_used, self.len());
         assert_eq!((stats.used, stats.peak_used, stats.live_blocks), expected);
         self.subject.assert_books_agree();
+        self.assert_ranges_agree();
+    }
+
+    /// The pool lists all that it holds once, and in it the model's blocks and no others.
+    #[track_caller]
+    fn assert_ranges_agree(&self) {
+        let (pool, mut live, mut end) = (&self.subject.pool, Vec::new(), 0);
+        let (ranges, stats) = (pool.held_ranges(), pool.stats());
+        for range in &ranges {
+            assert!(range.address >= end, "{range:x?} overlaps the range before it");
+            end = range.address;
+            for run in &range.runs {
+                let starts = (end..end + run.bytes()).step_by(run.size);
+                live.extend(
+                    starts.filter(|_| run.state == RunState::Live).map(|at| (at, run.size)),
+                );
+                end += run.bytes();
+            }
+            assert_eq!(end, range.address + range.len);
+        }
+        assert_eq!(live, Vec::from_iter(self.blocks.iter().map(|(at, (size, _))| (*at, *size))));
+        let runs = ranges.iter().flat_map(|range| &range.runs);
+        let cached = runs.clone().filter(|run| run.state == RunState::Cached);
+        assert_eq!(cached.map(Run::bytes).sum::<usize>(), stats.cached);
+        assert_eq!(runs.map(Run::bytes).sum::<usize>(), stats.reserved);
     }
 }
 
