@@ -3,6 +3,7 @@
 //! Locks are taken in this order: a stream's lanes, thread caches, one class, the large-block pool's books, the
 //! pointer map. None of them is held across a provider call.
 
+mod borrow;
 mod chunks;
 mod decay;
 mod direct;
@@ -14,6 +15,7 @@ mod recovery;
 mod report;
 mod scope;
 mod survey;
+mod uses;
 
 use std::fmt;
 use std::sync::{Arc, Weak};

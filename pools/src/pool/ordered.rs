@@ -4,13 +4,12 @@
 
 use std::sync::Arc;
 
-use usmpool_providers::ProviderError;
-
-use super::pending::{POLL_BUDGET, Retired, Uses};
+use super::pending::Retired;
+use super::uses::Uses;
 use super::{Core, Pool, check_request};
-use crate::class::Class;
+use crate::cache::CACHED_CLASSES;
 use crate::map::{Chunk, Role, Span};
-use crate::stream::{Gate, Timeline};
+use crate::stream::Timeline;
 use crate::{Event, Hold, PoolError, Stream};
 
 /// How long a stream may use a block.
@@ -38,11 +37,15 @@ impl Pool {
     /// stream's blocks when their work has finished, or behind a wait if the pool would have to grow.
     #[inline]
     pub fn alloc_on(&self, stream: &Stream, size: usize, align: usize) -> Result<usize, PoolError> {
-        let (core, align) = (&*self.0, check_request(size, align)?);
-        match core.reuse_own(stream.timeline(), size, align) {
-            Some(address) => Ok(address),
-            None => core.alloc_on_slow(stream, size, align),
+        let core = &*self.0;
+        if align <= core.classes.alignment
+            && align & align.wrapping_sub(1) == 0
+            && let Some(class) = core.classes.quick_number(size).filter(|&it| it < CACHED_CLASSES)
+            && let Some(address) = core.reuse_own_chunk(stream.timeline(), class as u32)
+        {
+            return Ok(address);
         }
+        core.alloc_on_slow(stream, size, align)
     }
 
     /// Notes that `stream` uses the live block that holds `address`. However the block is freed, its
@@ -58,33 +61,42 @@ impl Pool {
 }
 
 impl Core {
-    #[inline]
+    /// Serves a valid request from what was freed on the same stream.
     fn reuse_own(&self, timeline: &Timeline, size: usize, align: usize) -> Option<usize> {
-        let class = self.classes.for_request(size, align);
-        let mut lanes = timeline.lanes.lock();
-        if !timeline.is_in_order || lanes.graph.is_some() {
-            return None;
+        if let Some(class) = self.classes.for_request(size, align) {
+            return self.reuse_own_chunk(timeline, class.number);
         }
-        let lane = lanes.of(self.owner.pool)?;
-        let Some(class) = class else { return self.reuse_own_large(lane.key, size, align) };
-        let (chunk, _) = lane.queue(class.number)?.pop_back()?;
+        let large = self.large_for(size)?;
+        let mut lanes = timeline.lanes.lock();
+        let lane = lanes.reusable(self.owner.pool).filter(|_| timeline.is_in_order)?;
+        let placed = large.try_alloc_on(lane.key, large.block(size, align))?;
         drop(lanes);
-        Some(self.revive_chunk(class, chunk))
+        Some(self.note_placed(placed))
+    }
+
+    #[inline]
+    fn reuse_own_chunk(&self, timeline: &Timeline, class: u32) -> Option<usize> {
+        let mut lanes = timeline.lanes.lock();
+        let lane = lanes.reusable(self.owner.pool).filter(|_| timeline.is_in_order)?;
+        let (chunk, _) = lane.queue(class)?.pop_back()?;
+        drop(lanes);
+        Some(self.revive_chunk(chunk))
+    }
+
+    #[inline]
+    pub(super) fn revive_chunk(&self, chunk: Chunk) -> usize {
+        if !self.caches.count_allocation(chunk) {
+            self.count_uncached(chunk);
+        }
+        chunk.activate()
     }
 
     #[inline(never)]
-    fn reuse_own_large(&self, lane: usize, size: usize, align: usize) -> Option<usize> {
-        let large = self.large_for(size)?;
-        large.try_alloc_on(lane, large.block(size, align)).map(|it| self.note_placed(it))
-    }
-
-    #[inline]
-    fn revive_chunk(&self, class: &Class, chunk: Chunk) -> usize {
-        if !self.caches.count_allocation(chunk) {
+    fn count_uncached(&self, chunk: Chunk) {
+        if let Some(class) = self.classes.by_number(chunk.span.class()) {
             class.slabs.lock().allocations += 1;
             self.note_allocated(class.size);
         }
-        chunk.activate()
     }
 
     #[inline(never)]
@@ -94,6 +106,10 @@ impl Core {
         size: usize,
         align: usize,
     ) -> Result<usize, PoolError> {
+        let align = check_request(size, align)?;
+        if let Some(address) = self.reuse_own(stream.timeline(), size, align) {
+            return Ok(address);
+        }
         self.tick();
         let address = match self.alloc_held(size, align) {
             Some(address) => address,
@@ -131,154 +147,12 @@ impl Core {
             .or_else(|| collected.ok().and_then(|_| borrowed()))
     }
 
-    /// Takes a block that is pending elsewhere, and makes `stream` wait for its work.
-    fn alloc_behind_wait(
-        &self,
-        stream: &Stream,
-        size: usize,
-        align: usize,
-    ) -> Result<Option<usize>, ProviderError> {
-        if !self.source.may_give_back() {
-            return Ok(None);
-        }
-        let class = self.classes.for_request(size, align);
-        for timeline in self.pending.streams() {
-            let address = match class {
-                Some(class) => self.borrow_chunks(stream, &timeline, class)?,
-                None => self.borrow_large(stream, &timeline, size, align)?,
-            };
-            if address.is_some() {
-                return Ok(address);
-            }
-        }
-        match self.borrow_gated(stream, class, size, align)? {
-            None if class.is_none() => self.borrow_from_several(stream, size, align),
-            address => Ok(address),
-        }
-    }
-
-    /// One wait covers all of a class's chunks in a batch, so an in-order stream takes the older
-    /// half of them, and finds the next ones without a driver call.
-    fn borrow_chunks(
-        &self,
-        stream: &Stream,
-        lender: &Arc<Timeline>,
-        class: &Class,
-    ) -> Result<Option<usize>, ProviderError> {
-        let (pool, number, own) = (self.owner.pool, class.number, stream.timeline());
-        let oldest = || Some(lender.lanes.lock().of(pool)?.queue(number)?.front()?.1);
-        let Some(batch) = oldest() else { return Ok(None) };
-        if !Gate::Batch(lender.clone(), batch).hold_back(stream)? {
-            return Ok(None);
-        }
-        let mut lanes = lender.lanes.lock();
-        let Some(queue) = lanes.of(pool).and_then(|lane| lane.queue(number)) else {
-            return Ok(None);
-        };
-        let covered = queue.partition_point(|(_, freed_in)| *freed_in <= batch);
-        let count = if own.is_in_order { covered.div_ceil(2) } else { covered.min(1) };
-        let mut taken: Vec<_> = queue.drain(..count).map(|(chunk, _)| chunk).collect();
-        drop(lanes);
-        let first = taken.pop();
-        taken.into_iter().for_each(|chunk| self.park_on(own, Retired::Chunk(chunk)));
-        Ok(first.map(|chunk| self.revive_chunk(class, chunk)))
-    }
-
-    fn borrow_large(
-        &self,
-        stream: &Stream,
-        lender: &Arc<Timeline>,
-        size: usize,
-        align: usize,
-    ) -> Result<Option<usize>, ProviderError> {
-        let Some(large) = self.large_for(size) else { return Ok(None) };
-        let (pool, request) = (self.owner.pool, large.block(size, align));
-        // A lane's key is the stream's only while its lock is held.
-        let needed =
-            lender.lanes.lock().of(pool).and_then(|it| large.batch_needed(it.key, request));
-        let Some(batch) = needed else { return Ok(None) };
-        if !Gate::Batch(lender.clone(), batch).hold_back(stream)? {
-            return Ok(None);
-        }
-        let placed =
-            lender.lanes.lock().of(pool).and_then(|it| large.alloc_after(it.key, batch, request));
-        Ok(placed.map(|placed| self.note_placed(placed)))
-    }
-
-    /// Moves neighbours that are pending on different streams to `stream`, where they merge.
-    fn borrow_from_several(
-        &self,
-        stream: &Stream,
-        size: usize,
-        align: usize,
-    ) -> Result<Option<usize>, ProviderError> {
-        let Some(large) = self.large_for(size) else { return Ok(None) };
-        let Some(pieces) = large.pieces_for(large.block(size, align)) else { return Ok(None) };
-        let (pool, own) = (self.owner.pool, stream.timeline());
-        for lender in self.pending.streams() {
-            let key = lender.lanes.lock().of(pool).map(|lane| lane.key);
-            let lent = || pieces.iter().filter(|piece| Some(piece.lane) == key);
-            let Some(batch) = lent().map(|piece| piece.batch).max() else { continue };
-            if !Gate::Batch(lender.clone(), batch).hold_back(stream)? {
-                return Ok(None);
-            }
-            let mut lanes = lender.lanes.lock();
-            let is_same_lane = lanes.of(pool).map(|lane| lane.key) == key;
-            let taken: Vec<_> =
-                lent().filter(|_| is_same_lane).filter_map(|it| large.take_piece(it)).collect();
-            drop(lanes);
-            taken.into_iter().for_each(|block| self.park_on(own, Retired::Large(block)));
-        }
-        self.borrow_large(stream, own, size, align)
-    }
-
-    /// Takes one of the first gated blocks whole, if it has the request's class or at most twice
-    /// its size.
-    fn borrow_gated(
-        &self,
-        stream: &Stream,
-        class: Option<&Class>,
-        size: usize,
-        align: usize,
-    ) -> Result<Option<usize>, ProviderError> {
-        let suits = |block: &Retired| match (block, class) {
-            (Retired::Chunk(chunk), Some(class)) => chunk.span.class() == class.number as usize,
-            (Retired::Large(block), None) => {
-                (size..=size * 2).contains(&block.len) && block.address.is_multiple_of(align)
-            }
-            _ => false,
-        };
-        let mut gated = self.pending.gated.lock();
-        let found = gated
-            .iter()
-            .take(POLL_BUDGET)
-            .position(|(block, _)| suits(block))
-            .and_then(|at| gated.remove(at));
-        drop(gated);
-        let Some((block, gates)) = found else { return Ok(None) };
-        let is_ordered =
-            gates.iter().try_fold(true, |all, gate| Ok(all && gate.hold_back(stream)?));
-        match (is_ordered, block, class, &self.large) {
-            (Ok(true), Retired::Chunk(chunk), Some(class), _) => {
-                Ok(Some(self.revive_chunk(class, chunk)))
-            }
-            (Ok(true), Retired::Large(block), _, Some(large)) => {
-                Ok(Some(self.note_placed(large.revive(block.node))))
-            }
-            (outcome, ..) => {
-                self.pending.gated.lock().push_front((block, gates));
-                outcome.map(|_| None)
-            }
-        }
-    }
-
     fn record_use(&self, address: usize, timeline: &Arc<Timeline>, extent: UseExtent) -> bool {
         let lanes = timeline.lanes.lock();
-        let (batch, graph) =
-            ((extent == UseExtent::Queued).then_some(lanes.batch), lanes.graph.clone());
+        let (batch, graph) = (lanes.batch, lanes.graph.clone());
         drop(lanes);
         self.mark(address, |uses| {
-            uses.add_stream(timeline, batch);
+            uses.add_stream(timeline, batch, extent);
             uses.add_hold(graph);
         })
     }
@@ -332,7 +206,8 @@ impl Core {
                 let lane = lanes.open(self.owner.pool, || self.pending.register(timeline));
                 if let Some(len) = large.free_on(span, address, (lane.key, batch))? {
                     lane.newest = batch;
-                    self.note_freed(len);
+                    drop(lanes);
+                    self.note_large(-len.cast_signed());
                     return Ok(());
                 }
             }
@@ -369,16 +244,14 @@ impl Core {
 
     fn park_after(&self, block: Retired, mut uses: Uses, after: After<'_>) {
         if let After::Stream(stream) = after {
-            let graph = stream.timeline().lanes.lock().graph.clone();
-            if graph.is_none() && uses.streams.is_empty() && uses.holds.is_empty() {
-                return self.park_on(stream.timeline(), block);
-            }
-            uses.add_stream(stream.timeline(), None);
-            uses.add_hold(graph);
+            let timeline = stream.timeline();
+            uses.add_stream(timeline, timeline.batch(), UseExtent::UntilFreed);
         }
         let mut waits = uses.into_waits();
         if let After::Event(event) = after {
-            waits.gates.push(Gate::Event(event.clone()));
+            let (gate, graph) = event.gate();
+            waits.gates.push(gate);
+            waits.holds.extend(graph);
         }
         self.park(block, waits);
     }

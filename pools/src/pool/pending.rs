@@ -12,6 +12,7 @@ use slab::Slab;
 use usmpool_providers::ProviderError;
 
 use super::Core;
+use super::uses::Uses;
 use crate::hold::HoldState;
 use crate::large::Placed;
 use crate::map::Chunk;
@@ -43,17 +44,10 @@ pub(super) struct Waits {
     pub(super) holds: Vec<Arc<HoldState>>,
 }
 
-/// The recorded uses of a live block.
-#[derive(Default)]
-pub(super) struct Uses {
-    /// Each stream, with the batch of the last use, or `None` if it may use the block until the free.
-    pub(super) streams: Vec<(Arc<Timeline>, Option<u64>)>,
-    pub(super) holds: Vec<Arc<HoldState>>,
-}
-
 type HeldBlocks = (Arc<HoldState>, Vec<(Retired, Waits)>);
 
-/// Its locks come after a stream's lanes, and before the large-block pool's books.
+/// Its locks come before the large-block pool's books. `uses` comes before a stream's lanes, and the
+/// others after.
 #[derive(Default)]
 pub(super) struct Pending {
     /// Whether a block has ever been pending.
@@ -69,6 +63,10 @@ pub(super) struct Pending {
 }
 
 impl Pending {
+    pub(super) fn is_used(&self) -> bool {
+        self.is_used.load(Relaxed)
+    }
+
     pub(super) fn streams(&self) -> Vec<Arc<Timeline>> {
         self.streams.lock().iter().map(|(_, timeline)| timeline.clone()).collect()
     }
@@ -137,7 +135,7 @@ impl Core {
     /// Frees the pending blocks whose work has finished, and returns whether any could have been
     /// pending. It polls the driver where that is allowed, and goes on after an error.
     pub(super) fn collect(&self, is_thorough: bool) -> Result<bool, ProviderError> {
-        if !self.pending.is_used.load(Relaxed) {
+        if !self.pending.is_used() {
             return Ok(false);
         }
         let released: Vec<_> =
@@ -241,32 +239,5 @@ impl Core {
         let in_use = pending.uses.into_inner().into_values().map(Uses::into_waits);
         gates.extend(held.map(|(_, waits)| waits).chain(in_use).flat_map(|waits| waits.gates));
         gates
-    }
-}
-
-impl Uses {
-    /// What a free of the block has to wait for, as of now.
-    pub(super) fn into_waits(self) -> Waits {
-        let gate = |(timeline, batch): (Arc<Timeline>, Option<u64>)| {
-            let batch = batch.unwrap_or_else(|| timeline.batch());
-            Gate::Batch(timeline, batch)
-        };
-        Waits { gates: self.streams.into_iter().map(gate).collect(), holds: self.holds }
-    }
-
-    /// Notes a use on a stream: up to `batch`, or with `None` until the free.
-    pub(super) fn add_stream(&mut self, timeline: &Arc<Timeline>, batch: Option<u64>) {
-        // A long-lived block would otherwise keep every stream that it ever met.
-        self.streams.retain(|(known, last)| known.completed() < last.unwrap_or(u64::MAX));
-        match self.streams.iter_mut().find(|(known, _)| Arc::ptr_eq(known, timeline)) {
-            Some((_, last)) => *last = last.zip(batch).map(|(last, batch)| last.max(batch)),
-            None => self.streams.push((timeline.clone(), batch)),
-        }
-    }
-
-    pub(super) fn add_hold(&mut self, hold: Option<Arc<HoldState>>) {
-        let Some(hold) = hold else { return };
-        self.holds.retain(|known| !known.is_released() && !Arc::ptr_eq(known, &hold));
-        self.holds.push(hold);
     }
 }

@@ -61,11 +61,20 @@ impl Core {
         attempt: impl Fn() -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
         const PAUSE: Duration = Duration::from_micros(50);
-        if !self.source.may_give_back() {
+        let is_used =
+            self.pending.is_used() || self.siblings().iter().any(|it| it.pending.is_used());
+        if !is_used || !self.source.may_give_back() {
             return outcome;
         }
+        let retry = || {
+            self.trim_self();
+            self.trim_siblings();
+            attempt()
+        };
         let mut gates = self.closed_gates();
         gates.extend(self.siblings().iter().flat_map(|pool| pool.closed_gates()));
+        // What another thread has collected since the last attempt has no gate.
+        outcome = retry();
         // A stream that is being captured gives no event, and would never be seen to finish.
         let mut events: Vec<_> =
             gates.iter().filter_map(|it| it.event().transpose()).collect::<Result<_, _>>()?;
@@ -80,9 +89,7 @@ impl Core {
             if unfinished.len() == events.len() {
                 std::thread::sleep(PAUSE);
             } else {
-                self.trim_self();
-                self.trim_siblings();
-                outcome = attempt();
+                outcome = retry();
             }
             events = unfinished;
         }

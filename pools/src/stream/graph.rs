@@ -96,7 +96,7 @@ impl GraphScope {
     /// Says that the driver's capture has ended. The streams and the pools work as usual again.
     pub fn end_capture(&mut self) {
         for stream in &self.capturing {
-            stream.timeline().lanes.lock().graph = None;
+            stream.timeline().lanes.lock().end_capture();
             stream.timeline().captures.end_one();
         }
         self.capturing.clear();

@@ -74,18 +74,38 @@ pub(crate) struct Lanes {
     pub(crate) batch: u64,
     /// The hold of the graph that the stream's work is being captured into.
     pub(crate) graph: Option<Arc<HoldState>>,
+    /// The holds of earlier captures, each with the batch that it ended in.
+    past_graphs: Vec<(Arc<HoldState>, u64)>,
     lanes: Vec<Lane>,
 }
 
 impl Lanes {
     pub(super) fn new() -> Self {
-        Self { batch: 1, graph: None, lanes: Vec::new() }
+        Self { batch: 1, graph: None, past_graphs: Vec::new(), lanes: Vec::new() }
     }
 
     /// Opens a new batch, and returns the one that it closes.
     pub(super) fn next_batch(&mut self) -> u64 {
         self.batch += 1;
         self.batch - 1
+    }
+
+    pub(super) fn end_capture(&mut self) {
+        let batch = self.next_batch();
+        self.past_graphs.retain(|(hold, _)| !hold.is_released());
+        self.past_graphs.extend(self.graph.take().map(|hold| (hold, batch)));
+    }
+
+    /// The holds of the live graphs that were captured in `batch` or later, or are being captured.
+    pub(crate) fn graphs_since(&self, batch: u64) -> impl Iterator<Item = &Arc<HoldState>> {
+        let past = self.past_graphs.iter().filter(move |(_, ended_in)| *ended_in >= batch);
+        past.map(|(hold, _)| hold).filter(|hold| !hold.is_released()).chain(&self.graph)
+    }
+
+    /// The pool's lane, except in a capture: a graph runs in no order with the work before it.
+    #[inline]
+    pub(crate) fn reusable(&mut self, pool: usize) -> Option<&mut Lane> {
+        if self.graph.is_some() { None } else { self.of(pool) }
     }
 
     #[inline]

@@ -16,6 +16,8 @@ use std::sync::Arc;
 
 use usmpool_providers::{Callback, DriverEvent, DriverStream, ProviderError};
 
+use crate::hold::HoldState;
+
 pub(crate) use gate::Gate;
 pub use graph::{Captures, GraphScope};
 pub(crate) use timeline::Timeline;
@@ -55,8 +57,10 @@ impl Stream {
 
     /// Returns an event that completes when all work queued so far has.
     pub fn record(&self) -> Result<Event, ProviderError> {
-        let batch = self.timeline().close_batch();
-        Ok(Event { driver: self.driver().record()?, ends: batch })
+        let timeline = self.timeline();
+        let captured = timeline.lanes.lock().graph.clone().map(|graph| (timeline.clone(), graph));
+        let ends = timeline.close_batch();
+        Ok(Event { driver: self.driver().record()?, ends, captured })
     }
 
     /// Makes all work queued from now on wait for `event`.
@@ -108,12 +112,24 @@ impl fmt::Debug for Stream {
 pub struct Event {
     driver: Arc<dyn DriverEvent>,
     ends: timeline::ClosedBatch,
+    /// The stream and the graph, if it was recorded in a capture. It can then not be polled.
+    captured: Option<(Arc<Timeline>, Arc<HoldState>)>,
 }
 
 impl Event {
     /// Wraps a driver's event.
     pub fn new(driver: Arc<dyn DriverEvent>) -> Self {
-        Self { driver, ends: timeline::ClosedBatch::default() }
+        Self { driver, ends: timeline::ClosedBatch::default(), captured: None }
+    }
+
+    /// What a block that is freed after it has to wait for.
+    pub(crate) fn gate(&self) -> (Gate, Option<Arc<HoldState>>) {
+        match &self.captured {
+            Some((timeline, graph)) => {
+                (Gate::Batch(timeline.clone(), timeline.batch()), Some(graph.clone()))
+            }
+            None => (Gate::Event(self.clone()), None),
+        }
     }
 
     /// The driver's handle.

@@ -67,6 +67,11 @@ impl Timeline {
         self.completed.load(Acquire)
     }
 
+    /// Whether the stream has been dropped, and all of its work has finished.
+    pub(crate) fn has_ended(&self) -> bool {
+        self.completed() == LAST_BATCH
+    }
+
     pub(super) fn close_batch(self: &Arc<Self>) -> ClosedBatch {
         let mut lanes = self.lanes.lock();
         // What is queued in a capture runs at each launch, and says nothing of earlier work.
@@ -90,7 +95,7 @@ impl Timeline {
         }
         // Closed first: work that comes before a free of this batch is then before the event.
         let ends = ClosedBatch(Arc::downgrade(self), self.lanes.lock().next_batch());
-        let event = Event { driver: driver.record()?, ends };
+        let event = Event { ends, ..Event::new(driver.record()?) };
         fences.events.push_back(event.clone());
         Ok(Some(event))
     }
@@ -131,9 +136,10 @@ impl Timeline {
             Err(_) => Arc::new(Outcome(driver.synchronize())),
         };
         let mut fences = self.fences.lock();
-        fences
-            .events
-            .push_back(Event { driver: last, ends: ClosedBatch(Arc::downgrade(self), LAST_BATCH) });
+        fences.events.push_back(Event {
+            ends: ClosedBatch(Arc::downgrade(self), LAST_BATCH),
+            ..Event::new(last)
+        });
         fences.driver = None;
     }
 

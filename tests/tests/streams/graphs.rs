@@ -1,6 +1,6 @@
 //! Graph capture. `sim` reports any free during one, and any poll of a captured event.
 
-use usmpool::GraphScope;
+use usmpool::{GraphScope, StreamBuffer};
 
 use crate::*;
 
@@ -30,6 +30,53 @@ fn a_graphs_blocks_stay_out_of_reuse_until_its_scope_goes() {
         drop(scope);
         others.into_iter().for_each(|ptr| rig.free_on(&stream, ptr));
         rig.assert_trim_leaves_nothing();
+    });
+}
+
+#[test]
+fn a_buffer_from_before_the_capture_is_kept_and_one_from_after_it_is_not() {
+    on_each(ALL, |rig, size| {
+        let stream = rig.stream();
+        let buffer = || StreamBuffer::<u8>::zeroed(&rig.pool, &stream, size).unwrap();
+        let pending = || {
+            stream.synchronize().unwrap();
+            rig.pool.trim(0).unwrap();
+            rig.pool.stats().pending()
+        };
+        let [dropped_inside, dropped_after] = [0; 2].map(|_| buffer());
+        let both = rig.pool.stats().used();
+        let mut scope = GraphScope::begin([&stream]).unwrap();
+        rig.sim.begin_capture(handle(&stream)).unwrap();
+        [&dropped_inside, &dropped_after].iter().for_each(|it| kernel(&stream, it.ptr(), size, 1));
+        drop(dropped_inside);
+        rig.sim.end_capture(handle(&stream)).unwrap();
+        scope.end_capture();
+        drop((dropped_after, buffer()));
+        assert_eq!(pending(), both);
+        drop(scope);
+        assert_eq!(pending(), 0);
+    });
+}
+
+#[test]
+fn a_free_after_a_captured_event_waits_for_the_scope_and_for_earlier_work() {
+    on_each(POOLED, |rig, size| {
+        let stream = rig.stalled_stream();
+        let ptr = rig.alloc_on(&stream, size);
+        kernel(&stream, ptr, size, 1);
+        let mut scope = GraphScope::begin([&stream]).unwrap();
+        rig.sim.begin_capture(handle(&stream)).unwrap();
+        let captured = stream.record().unwrap();
+        rig.sim.end_capture(handle(&stream)).unwrap();
+        scope.end_capture();
+        unsafe { rig.pool.free_after(&captured, ptr) }.unwrap();
+        assert_ne!(rig.alloc_on(&stream, size), ptr);
+        drop(scope);
+        rig.pool.trim(0).unwrap();
+        assert_eq!(rig.pool.stats().pending(), size);
+        rig.sim.finish_all();
+        rig.pool.trim(0).unwrap();
+        assert_eq!(rig.pool.stats().pending(), 0);
     });
 }
 

@@ -25,6 +25,23 @@ fn the_statistics_follow_a_block_from_live_to_pending_and_back() {
 }
 
 #[test]
+fn the_peak_counts_live_blocks_however_earlier_ones_were_freed() {
+    on_each(POOLED, |rig, size| {
+        let stream = rig.stream();
+        for count in 1..5 {
+            let blocks: Vec<_> = (0..count).map(|_| rig.alloc_on(&stream, size)).collect();
+            for (number, ptr) in blocks.into_iter().enumerate() {
+                match number % 2 {
+                    0 => rig.free_on(&stream, ptr),
+                    _ => unsafe { rig.pool.free_after(&stream.record().unwrap(), ptr) }.unwrap(),
+                }
+            }
+            assert_eq!(rig.pool.stats().of(DEVICE).peak_used, count * size);
+        }
+    });
+}
+
+#[test]
 fn nothing_goes_back_until_the_event_ends() {
     on_each(ALL, |rig, size| {
         let stream = rig.stalled_stream();

@@ -1,0 +1,154 @@
+//! Taking a block whose work has not finished, behind a wait that is queued on the new stream.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use usmpool_providers::ProviderError;
+
+use super::Core;
+use super::pending::{POLL_BUDGET, Retired};
+use crate::Stream;
+use crate::class::Class;
+use crate::stream::{Gate, Timeline};
+
+impl Core {
+    /// Takes a block that is pending elsewhere, and makes `stream` wait for its work.
+    pub(super) fn alloc_behind_wait(
+        &self,
+        stream: &Stream,
+        size: usize,
+        align: usize,
+    ) -> Result<Option<usize>, ProviderError> {
+        if !self.source.may_give_back() {
+            return Ok(None);
+        }
+        let class = self.classes.for_request(size, align);
+        for timeline in self.pending.streams() {
+            let address = match class {
+                Some(class) => self.borrow_chunks(stream, &timeline, class)?,
+                None => self.borrow_large(stream, &timeline, size, align)?,
+            };
+            if address.is_some() {
+                return Ok(address);
+            }
+        }
+        match self.borrow_gated(stream, class, size, align)? {
+            None if class.is_none() => self.borrow_from_several(stream, size, align),
+            address => Ok(address),
+        }
+    }
+
+    /// One wait covers all of a class's chunks in a batch, so an in-order stream takes the older
+    /// half of them, and finds the next ones without a driver call.
+    fn borrow_chunks(
+        &self,
+        stream: &Stream,
+        lender: &Arc<Timeline>,
+        class: &Class,
+    ) -> Result<Option<usize>, ProviderError> {
+        let (pool, number, own) = (self.owner.pool, class.number, stream.timeline());
+        let oldest = || Some(lender.lanes.lock().of(pool)?.queue(number)?.front()?.1);
+        let Some(batch) = oldest() else { return Ok(None) };
+        if !Gate::Batch(lender.clone(), batch).hold_back(stream)? {
+            return Ok(None);
+        }
+        let mut lanes = lender.lanes.lock();
+        let Some(queue) = lanes.of(pool).and_then(|lane| lane.queue(number)) else {
+            return Ok(None);
+        };
+        let covered = queue.partition_point(|(_, freed_in)| *freed_in <= batch);
+        let count = if own.is_in_order { covered.div_ceil(2) } else { covered.min(1) };
+        let mut taken: Vec<_> = queue.drain(..count).map(|(chunk, _)| chunk).collect();
+        drop(lanes);
+        let first = taken.pop();
+        taken.into_iter().for_each(|chunk| self.park_on(own, Retired::Chunk(chunk)));
+        Ok(first.map(|chunk| self.revive_chunk(chunk)))
+    }
+
+    fn borrow_large(
+        &self,
+        stream: &Stream,
+        lender: &Arc<Timeline>,
+        size: usize,
+        align: usize,
+    ) -> Result<Option<usize>, ProviderError> {
+        let Some(large) = self.large_for(size) else { return Ok(None) };
+        let (pool, request) = (self.owner.pool, large.block(size, align));
+        // A lane's key is the stream's only while its lock is held.
+        let needed =
+            lender.lanes.lock().of(pool).and_then(|it| large.batch_needed(it.key, request));
+        let Some(batch) = needed else { return Ok(None) };
+        if !Gate::Batch(lender.clone(), batch).hold_back(stream)? {
+            return Ok(None);
+        }
+        let placed =
+            lender.lanes.lock().of(pool).and_then(|it| large.alloc_after(it.key, batch, request));
+        Ok(placed.map(|placed| self.note_placed(placed)))
+    }
+
+    /// Moves neighbours that are pending on different streams to `stream`, where they merge.
+    fn borrow_from_several(
+        &self,
+        stream: &Stream,
+        size: usize,
+        align: usize,
+    ) -> Result<Option<usize>, ProviderError> {
+        let Some(large) = self.large_for(size) else { return Ok(None) };
+        let Some(pieces) = large.pieces_for(large.block(size, align)) else { return Ok(None) };
+        let (pool, own) = (self.owner.pool, stream.timeline());
+        for lender in self.pending.streams() {
+            let key = lender.lanes.lock().of(pool).map(|lane| lane.key);
+            let lent = || pieces.iter().filter(|piece| Some(piece.lane) == key);
+            let Some(batch) = lent().map(|piece| piece.batch).max() else { continue };
+            if !Gate::Batch(lender.clone(), batch).hold_back(stream)? {
+                return Ok(None);
+            }
+            let mut lanes = lender.lanes.lock();
+            let is_same_lane = lanes.of(pool).map(|lane| lane.key) == key;
+            let taken: Vec<_> =
+                lent().filter(|_| is_same_lane).filter_map(|it| large.take_piece(it)).collect();
+            drop(lanes);
+            taken.into_iter().for_each(|block| self.park_on(own, Retired::Large(block)));
+        }
+        self.borrow_large(stream, own, size, align)
+    }
+
+    /// Takes one of the first gated blocks whole, if it has the request's class or at most twice
+    /// its size.
+    fn borrow_gated(
+        &self,
+        stream: &Stream,
+        class: Option<&Class>,
+        size: usize,
+        align: usize,
+    ) -> Result<Option<usize>, ProviderError> {
+        let suits = |block: &Retired| match (block, class) {
+            (Retired::Chunk(chunk), Some(class)) => chunk.span.class() == class.number as usize,
+            (Retired::Large(block), None) => {
+                (size..=size * 2).contains(&block.len) && block.address.is_multiple_of(align)
+            }
+            _ => false,
+        };
+        let mut gated = self.pending.gated.lock();
+        let found = gated
+            .iter()
+            .take(POLL_BUDGET)
+            .position(|(block, _)| suits(block))
+            .and_then(|at| gated.remove(at));
+        drop(gated);
+        let Some((block, gates)) = found else { return Ok(None) };
+        let is_ordered =
+            gates.iter().try_fold(true, |all, gate| Ok(all && gate.hold_back(stream)?));
+        match (is_ordered, block, &self.large) {
+            (Ok(true), Retired::Chunk(chunk), _) => Ok(Some(self.revive_chunk(chunk))),
+            (Ok(true), Retired::Large(block), Some(large)) => {
+                Ok(Some(self.note_placed(large.revive(block.node))))
+            }
+            (outcome, ..) => {
+                self.pending.gated.lock().push_front((block, gates));
+                outcome.map(|_| None)
+            }
+        }
+    }
+}
