@@ -111,6 +111,20 @@ fn a_refused_copy_returns_the_buffer_unless_the_driver_may_have_it() {
 }
 
 #[test]
+fn a_buffer_is_tied_only_to_streams_of_its_own_device() {
+    let sim = Sim::with_options(SimOptions::default().devices(2)).unwrap();
+    let context = Context::with_devices(Arc::new(sim), &[0, 1, 0], Config::default());
+    let (context, order) = (context.unwrap(), StreamOrder::InOrder);
+    let [own, other, alias] = [0, 1, 2].map(|it| context.create_stream(it, order).unwrap());
+    let plain = || DeviceBuffer::filled(context.default_pool(), 0, 3, 7_u8).unwrap();
+    assert!(matches!(StreamBuffer::from_buffer(plain(), &other), Err(Error::InvalidArgument(_))));
+    let mut tied = StreamBuffer::from_buffer(plain(), &own).unwrap();
+    assert!(matches!(tied.move_to(&other), Err(Error::InvalidArgument(_))));
+    tied.move_to(&alias).unwrap();
+    assert_eq!(tied.to_vec().unwrap(), [7; 3]);
+}
+
+#[test]
 fn a_failure_at_any_call_loses_nothing() {
     let task = |rig: &Rig| -> usmpool::Result<Vec<u32>> {
         let create = |order| rig.pool.context().create_stream(0, order);

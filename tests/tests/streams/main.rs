@@ -16,7 +16,7 @@ mod vendors;
 use std::sync::{Arc, Mutex};
 
 use usmpool::providers::ErrorKind;
-use usmpool::providers::sim::{Call, CallCounts, Fault, Sim};
+use usmpool::providers::sim::{Call, CallCounts, Fault, Sim, SimOptions};
 use usmpool::{Config, Context, Memory, Stream, StreamOrder, UsmPool, UsmPtr};
 use usmpool_tests::Vendor;
 

@@ -1,6 +1,5 @@
 //! Random schedules under the happens-before checker.
 
-use usmpool::providers::sim::SimOptions;
 use usmpool::providers::{Backend, DriverStream, open_backend};
 use usmpool_tests::Control;
 use usmpool_tests::schedule::{Flaw, Rig, Schedule, assert_no_races};

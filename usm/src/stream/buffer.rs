@@ -28,6 +28,42 @@ type Queued<T> = std::result::Result<InFlight<HostBuffer<T>>, NotQueued<HostBuff
 /// assert_eq!(*download.wait()?, [1, 2, 3]);
 /// # Ok::<(), usmpool::Error>(())
 /// ```
+///
+/// The host cannot look into it,
+///
+/// ```compile_fail,E0608
+/// fn peek(buffer: &usmpool::StreamBuffer<u32>) -> u32 {
+///     buffer[0]
+/// }
+/// ```
+///
+/// nor use it as a plain buffer, whose copies would overtake the stream,
+///
+/// ```compile_fail,E0308
+/// # use usmpool::{HostBuffer, StreamBuffer};
+/// fn overtake(host: &mut HostBuffer<u32>, buffer: &StreamBuffer<u32>) {
+///     host.copy_from(0, buffer, ..);
+/// }
+/// ```
+///
+/// nor keep the plain buffer that it was made from.
+///
+/// ```compile_fail,E0382
+/// # use usmpool::{DeviceBuffer, Stream, StreamBuffer};
+/// fn alias(plain: DeviceBuffer<u32>, stream: &Stream) {
+///     let tied = StreamBuffer::from_buffer(plain, stream);
+///     plain.to_vec();
+/// }
+/// ```
+///
+/// A copy takes no borrowed staging memory, since a borrow ends with `mem::forget`.
+///
+/// ```compile_fail,E0308
+/// # use usmpool::{HostBuffer, StreamBuffer};
+/// fn lend(buffer: &StreamBuffer<u32>, host: &mut HostBuffer<u32>) {
+///     std::mem::forget(buffer.download(host));
+/// }
+/// ```
 pub struct StreamBuffer<T> {
     /// Its block is recorded as used by `stream`. It is touched only through that stream, or once
     /// that has finished.
@@ -51,7 +87,7 @@ impl<T: Pod> StreamBuffer<T> {
         Self::create(pool, stream, items.len(), |buffer| buffer.write(items))
     }
 
-    /// Ties a buffer to a stream of its context.
+    /// Ties a buffer to a stream of its context and device.
     pub fn from_buffer(buffer: DeviceBuffer<T>, stream: &Stream) -> Result<Self> {
         let tied = Self { buffer, stream: stream.clone() };
         tied.record_use_on(stream).map(|()| tied)
@@ -139,7 +175,7 @@ impl<T: Pod> StreamBuffer<T> {
         unsafe { self.copy(self.ptr(), source.ptr(), source.len()) }
     }
 
-    /// Ties the buffer to another stream of its context, whose later work waits for the old one's.
+    /// Ties the buffer to another stream of its device, whose later work waits for the old one's.
     pub fn move_to(&mut self, stream: &Stream) -> Result<()> {
         self.record_use_on(stream)?;
         stream.wait(&self.stream.record()?)?;
@@ -161,6 +197,10 @@ impl<T: Pod> StreamBuffer<T> {
     fn record_use_on(&self, stream: &Stream) -> Result<()> {
         let (pool, memory) = (self.buffer.pool(), self.buffer.memory());
         stream.queue_in(&pool.0.context)?;
+        let native = |device| pool.0.context.device(device).map(|it| it.canonical);
+        if memory.device_number().map(native) != Some(native(stream.device())) {
+            return Err(Error::InvalidArgument("the stream and the buffer have different devices"));
+        }
         if self.bytes() == 0 {
             return Ok(());
         }

@@ -17,6 +17,33 @@ use crate::{Error, Result};
 ///     host[0]
 /// }
 /// ```
+///
+/// The source of an upload cannot be overwritten,
+///
+/// ```compile_fail,E0382
+/// # use usmpool::{HostBuffer, StreamBuffer};
+/// fn overwrite(device: &mut StreamBuffer<u32>, mut host: HostBuffer<u32>) {
+///     let upload = device.upload(host);
+///     host[0] = 1;
+/// }
+/// ```
+///
+/// the operation gives no view of its buffer,
+///
+/// ```compile_fail,E0608
+/// fn peek(download: &usmpool::InFlight<usmpool::HostBuffer<u32>>) -> u32 {
+///     download[0]
+/// }
+/// ```
+///
+/// and a callback cannot borrow what may be gone when it runs.
+///
+/// ```compile_fail,E0373
+/// fn dangle(download: usmpool::InFlight<usmpool::HostBuffer<u32>>) {
+///     let mut first = 0;
+///     download.then(|host| first = host.unwrap()[0]);
+/// }
+/// ```
 #[derive(Debug)]
 #[must_use = "dropping it frees the buffer"]
 pub struct InFlight<B> {

@@ -43,7 +43,8 @@ pub struct Event(Option<pools::Event>);
 /// Begin it before the driver's capture, and call [`end_capture`](Self::end_capture) after. In
 /// between, the context's pools only grow: they give nothing back and poll no event. A block that is
 /// allocated, freed or used on the scope's streams in that time can be freed whenever its owner
-/// likes, but nothing else gets its memory until the scope is dropped.
+/// likes, but nothing else gets its memory until the scope is dropped. That includes each
+/// [`StreamBuffer`] on them, and each block with a [recorded use](Stream::record_use) there.
 ///
 /// Drop it when the graph's last launch has finished. It does not keep pools alive, though one that
 /// is dropped during the capture gives its memory back only at the end of that.
