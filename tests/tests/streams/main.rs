@@ -8,8 +8,10 @@ mod callbacks;
 mod footprint;
 mod graphs;
 mod pending;
+mod replay;
 mod reuse;
 mod schedules;
+mod task_offload;
 mod threads;
 mod vendors;
 

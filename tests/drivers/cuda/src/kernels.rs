@@ -3,6 +3,7 @@
 //! | Kernel | For each `i` below `n` that has a thread |
 //! |---|---|
 //! | `add_one(unsigned *data, unsigned n)` | `data[i] += 1` |
+//! | `multiply(const unsigned *x, const unsigned *y, unsigned *z, unsigned n)` | `z[i] = x[i] * y[i]` |
 //! | `saxpy(float a, const float *x, float *y, unsigned n)` | `y[i] = a * x[i] + y[i]` |
 //!
 //! Like all work they run late. One that leaves the driver's memory loses the device.
@@ -18,7 +19,7 @@ use crate::CUDA;
 type Bind = fn(&Arguments, usize) -> Outcome<Kernel>;
 
 /// A function's handle is its place here, plus 1.
-const KERNELS: [(&str, Bind); 2] = [("add_one", add_one), ("saxpy", saxpy)];
+const KERNELS: [(&str, Bind); 3] = [("add_one", add_one), ("multiply", multiply), ("saxpy", saxpy)];
 
 /// One pointer to each argument.
 #[repr(transparent)]
@@ -46,6 +47,18 @@ fn add_one(arguments: &Arguments, threads: usize) -> Outcome<Kernel> {
         memory.write(data, sums.as_flattened())
     };
     Ok(Kernel { uses: vec![(data, count * 4)], run: Arc::new(run) })
+}
+
+fn multiply(arguments: &Arguments, threads: usize) -> Outcome<Kernel> {
+    let (x, y, z) = (arguments.get(0)?, arguments.get(1)?, arguments.get(2)?);
+    let count = threads.min(arguments.get::<u32>(3)? as usize);
+    let run = move |memory: &Memory| {
+        let pairs = words(memory, x, count)?.into_iter().zip(words(memory, y, count)?);
+        let products =
+            pairs.map(|(x, y)| u32::from_ne_bytes(x).wrapping_mul(u32::from_ne_bytes(y)));
+        memory.write(z, products.map(u32::to_ne_bytes).collect::<Vec<_>>().as_flattened())
+    };
+    Ok(Kernel { uses: [x, y, z].map(|at| (at, count * 4)).into(), run: Arc::new(run) })
 }
 
 fn saxpy(arguments: &Arguments, threads: usize) -> Outcome<Kernel> {

@@ -1,5 +1,7 @@
 //! Pools and buffers on PoCL, a real driver for the CPU.
 
+mod streams;
+
 use std::sync::Arc;
 
 use usmpool::buffer::{Device, Host, Kind, Shared};
