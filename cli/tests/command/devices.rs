@@ -35,6 +35,8 @@ fn the_self_test_passes_whatever_the_environment_says() {
         for name in ["device", "shared", "host", "alignment", "copy", "fill", "pool", "timing"] {
             assert!(results.contains(&format!("{name} passed")), "{report}");
         }
+        assert!(results.contains(&"streams passed".into()), "{report}");
+        assert_eq!(report["stream_timings"][0].is_object(), backend == "sim");
         assert_eq!(report["timings"].as_array().unwrap().len(), 9);
     }
     let table = succeeds(&mut usmpool(&["selftest", "--backend", "sim"]));

@@ -48,6 +48,22 @@ fn the_self_test_passes_on_a_second_device() {
 }
 
 #[test]
+fn streams_are_checked_and_timed_beside_the_drivers_allocator_where_there_is_one() {
+    let [cuda, hip, level_zero, _] = Vendor::ALL.map(Vendor::driver);
+    let old = cuda.clone().without(&["cuMemAllocAsync", "cuMemFreeAsync"]);
+    for (driver, has_async) in [(cuda, true), (hip, true), (level_zero, false), (old, false)] {
+        let mut command = usmpool(&["selftest", "--backend", driver.vendor().name()]);
+        let (report, _) = run(&[driver], &mut command, 0);
+        assert!(results(&report).contains(&"streams passed".into()), "{report}");
+        let timing = &report["stream_timings"][2];
+        assert!(
+            timing["pooled_ns"].is_f64() && timing["driver_ns"].is_f64() == has_async,
+            "{report}"
+        );
+    }
+}
+
+#[test]
 fn a_failed_check_exits_with_1() {
     let small = Vendor::Cuda.driver().capacity(1 << 20);
     let (report, message) = run(&[small], &mut usmpool(&["selftest", "--backend", "cuda"]), 1);

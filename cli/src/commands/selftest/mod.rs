@@ -1,6 +1,7 @@
 //! `usmpool selftest`: checks an installed driver.
 
 mod pool;
+mod streams;
 mod timing;
 
 use serde::{Serialize, Serializer};
@@ -28,6 +29,7 @@ struct Results {
     device_name: Option<String>,
     checks: Vec<Check>,
     timings: Vec<Timing>,
+    stream_timings: Vec<streams::Timing>,
 }
 
 #[derive(Serialize)]
@@ -60,6 +62,9 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
         if !results.timings.is_empty() {
             output::line(format_args!("\n{}", timing::table(&results.timings)))?;
         }
+        if !results.stream_timings.is_empty() {
+            output::line(format_args!("\n{}", streams::table(&results.stream_timings)))?;
+        }
     }
     let failed = results.checks.iter().filter(|check| check.result == Outcome::Failed);
     let failed: Vec<_> = failed.map(|check| check.name).collect();
@@ -76,10 +81,12 @@ impl Results {
             .collect();
         spinner.set_message("checking a pool");
         checks.push(pool::on_each_kind("pool", device, pool::verify));
+        streams::extend(&mut checks, device);
         spinner.set_message("timing");
-        let mut timings = Vec::new();
+        let (mut timings, mut stream_timings) = (Vec::new(), Vec::new());
         checks.push(pool::on_each_kind("timing", device, |context, memory| {
-            timing::measure(device, context, memory).map(|more| timings.extend(more))
+            timings.extend(timing::measure(device, context, memory)?);
+            streams::measure(context, memory).map(|more| stream_timings.extend(more))
         }));
         Self {
             backend: Some(device.backend.name().into()),
@@ -87,6 +94,7 @@ impl Results {
             device_name: Some(device.name().into()),
             checks,
             timings,
+            stream_timings,
         }
     }
 

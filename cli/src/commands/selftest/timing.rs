@@ -8,7 +8,7 @@ use usmpool::{AllocFlags, Context, Memory};
 use crate::options::Device;
 use crate::output::{self, Table};
 
-const SIZES: [usize; 3] = [512, 1 << 20, 32 << 20];
+pub(super) const SIZES: [usize; 3] = [512, 1 << 20, 32 << 20];
 /// Each figure is the best of this many rounds, of at least this length.
 const ROUNDS: usize = 3;
 const ROUND: Duration = Duration::from_millis(2);
@@ -39,7 +39,7 @@ pub(super) fn measure(
     SIZES.into_iter().filter(|&size| size <= provider.info().max_allocation).map(timing).collect()
 }
 
-fn time<E>(pair: impl Fn() -> Result<(), E>) -> Result<f64, E> {
+pub(super) fn time<E>(pair: impl Fn() -> Result<(), E>) -> Result<f64, E> {
     // The first call makes the pool grow.
     pair()?;
     let (mut count, mut rounds, mut best) = (1_u32, 0, f64::INFINITY);
