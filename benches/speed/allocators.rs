@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use usmpool::providers::Backend;
 use usmpool::providers::sim::{Sim, SimOptions};
-use usmpool::{Config, Context, Defaults, UsmPool, UsmPtr};
+use usmpool::{Config, Context, Defaults, Memory, Stream, StreamOrder, UsmPool, UsmPtr};
 
 use crate::provider::Untouchable;
 
@@ -74,6 +74,35 @@ impl Allocator for Usmpool {
 
     fn driver_calls(&self) -> u64 {
         self.sim.as_ref().map_or(0, |sim| sim.calls().total())
+    }
+}
+
+/// The same, with every allocation and free in the order of one stream.
+pub(crate) struct OnStream(Usmpool, Stream);
+
+impl OnStream {
+    pub(crate) fn on_sim(config: &str) -> Self {
+        let usmpool = Usmpool::on_sim(config);
+        let stream = usmpool.context.create_stream(0, StreamOrder::InOrder).expect("a stream");
+        Self(usmpool, stream)
+    }
+}
+
+impl Allocator for OnStream {
+    #[inline]
+    fn alloc(&self, size: usize) -> usize {
+        let block = self.0.pool.alloc_on(&self.1, Memory::device(0), size, 0);
+        block.expect("usmpool allocates").address()
+    }
+
+    #[inline]
+    unsafe fn free(&self, address: usize) {
+        // SAFETY: the caller's promise, and `self` keeps the pool alive.
+        unsafe { self.1.free(UsmPtr::from_address(address)) }.expect("usmpool frees");
+    }
+
+    fn driver_calls(&self) -> u64 {
+        self.0.driver_calls()
     }
 }
 

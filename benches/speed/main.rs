@@ -16,7 +16,7 @@ use criterion::{Criterion, SamplingMode, Throughput};
 use usmpool::Defaults;
 use usmpool_benches::{bundled_traces, trace_name};
 
-use allocators::{Allocator, Mimalloc, Usmpool};
+use allocators::{Allocator, Mimalloc, OnStream, Usmpool};
 use summary::{Sample, Summary};
 use umf::Umf;
 use workloads::{Action, Churn, Crowded, Handoff, Sizes, Trace, Workload};
@@ -66,10 +66,16 @@ impl Suite {
         self.run((name, TUNED), workload, || Usmpool::on_untouchable_pages(Defaults::Tuned));
     }
 
-    fn scale(&mut self, name: &str, config: &str, resident: Sizes, action: Action) {
+    fn scale<A: Allocator>(
+        &mut self,
+        name: &str,
+        make: impl Fn() -> A,
+        resident: Sizes,
+        action: Action,
+    ) {
         for live in LIVE_COUNTS {
             let workload = Crowded { live, resident, action };
-            self.run((name, &live.to_string()), &workload, || Usmpool::on_sim(config));
+            self.run((name, &live.to_string()), &workload, &make);
         }
     }
 }
@@ -108,14 +114,20 @@ fn main() -> anyhow::Result<()> {
         suite.compare(&format!("trace_{name}_no_scalars"), &Trace::read(&path, 9)?);
     }
 
-    suite.scale("small_pair_512", "", small, Action::Pair(512));
+    suite.scale("small_pair_512", || Usmpool::on_sim(""), small, Action::Pair(512));
     let large = Sizes(64 << 10, 1 << 20);
     for (mode, config) in [("vmm", ""), ("segments", "vmm=off")] {
+        let make = || Usmpool::on_sim(config);
         for (label, size) in [("64k", 64 << 10), ("4m", 4 << 20), ("256m", 256 << 20)] {
-            suite.scale(&format!("large_pair_{label}_{mode}"), config, large, Action::Pair(size));
+            suite.scale(&format!("large_pair_{label}_{mode}"), make, large, Action::Pair(size));
         }
-        suite.scale(&format!("large_churn_{mode}"), config, large, Action::Churn);
+        suite.scale(&format!("large_churn_{mode}"), make, large, Action::Churn);
     }
+
+    let on_stream = || OnStream::on_sim("");
+    suite.scale("stream_pair_512", on_stream, small, Action::Pair(512));
+    suite.scale("stream_churn_4k", on_stream, small, Action::Churn);
+    suite.scale("stream_pair_4m", on_stream, large, Action::Pair(4 << 20));
 
     suite.summary.print(&small_on_one_thread.map(|(name, _)| name));
     Ok(())
