@@ -58,3 +58,7 @@ pub use stream::{Event, GraphScope, InFlight, NotQueued, Stream, StreamBuffer};
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/usage.md")]
 struct Usage;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/streams.md")]
+struct Streams;
