@@ -5,7 +5,7 @@ PREFIX ?= /usr/local
 # Not every shell expands the tilde in PREFIX=~/.local.
 DESTINATION = $(DESTDIR)$(if $(filter ~/%,$(firstword $(PREFIX))),$(HOME)$(PREFIX:~%=%),$(PREFIX))
 
-.PHONY: test clients test-clients ur-speed dist install test-dist
+.PHONY: test clients test-clients ur-speed dist install test-dist test-python
 
 # Needs only Rust and a C compiler.
 test:
@@ -42,3 +42,8 @@ install: dist
 # Installs into a temporary folder, and builds and runs the C and C++ examples against it.
 test-dist: clients
 	. "$(CLIENTS)/env" && bindings/c/tests/installed.sh
+
+# Lints all Python, then builds and tests the package. ARGS goes to pytest.
+test-python:
+	tests/clients/install.sh "$(CLIENTS)" python-tools
+	$(MAKE) -C bindings/python CLIENTS="$(abspath $(CLIENTS))" lint test

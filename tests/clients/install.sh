@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Installs the outside packages that the client tests need into a folder, and nowhere else.
-# A second run does nothing unless a list has changed.
+# A second run does nothing unless a list has changed. With `python-tools`, it installs only what
+# builds and tests the Python package.
 set -euo pipefail
 
 conda_packages=(
@@ -19,8 +20,10 @@ python_packages=(
     intel-cmplr-lib-ur==2026.2.1 intel-cmplr-lib-rt==2026.2.1 intel-sycl-rt==2026.2.1
     dpctl==0.22.1 numpy
 )
+# New versions of the linters bring new findings.
+python_tools=(maturin pytest numpy scipy "ruff==0.17.*" "mypy==2.5.*")
 
-mkdir -p "${1:?usage: install.sh FOLDER}"
+mkdir -p "${1:?usage: install.sh FOLDER [python-tools]}"
 root=$(realpath "$1")
 
 need() {
@@ -79,6 +82,12 @@ install_python() {
     "$root/python/bin/pip" install --quiet --disable-pip-version-check --no-deps --no-compile "$@"
 }
 
+install_python-tools() {
+    need python3 "version 3.11 or later builds and tests the Python package"
+    python3 -m venv "$root/python-tools"
+    "$root/python-tools/bin/pip" install --quiet --disable-pip-version-check --no-compile "$@"
+}
+
 # ensure NAME PACKAGE...: runs install_NAME unless the folder NAME has these packages already.
 ensure() {
     local name=$1 stamp=$root/$1/.packages
@@ -90,6 +99,12 @@ ensure() {
     "install_$name" "$@"
     echo "$root $*" >"$stamp"
 }
+
+if [[ ${2-} == python-tools ]]; then
+    need c++ "it compiles the stand-in for PyTorch"
+    ensure python-tools "${python_tools[@]}"
+    exit
+fi
 
 need c++ "it compiles the checks of the vendors' headers"
 ensure conda "${conda_packages[@]}"

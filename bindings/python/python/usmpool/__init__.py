@@ -1,0 +1,17 @@
+"""Pooled device, shared and host memory for accelerators."""
+
+from ._cupy import install_cupy_allocator
+from ._native import Buffer, DriverError, Pool, Stats, __version__
+from ._numpy import numpy_allocator
+from ._torch import install_torch_allocator
+
+__all__ = [
+    "Buffer",
+    "DriverError",
+    "Pool",
+    "Stats",
+    "__version__",
+    "install_cupy_allocator",
+    "install_torch_allocator",
+    "numpy_allocator",
+]

@@ -1,0 +1,46 @@
+//! The two ways into a pool, from Python and from C, and what becomes of its errors.
+
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyValueError};
+use pyo3::prelude::*;
+use usmpool::providers::ErrorKind;
+use usmpool::{Error, PoolError, ProviderError};
+
+use crate::fork::gated;
+
+pyo3::create_exception!(
+    usmpool,
+    DriverError,
+    PyRuntimeError,
+    "A driver is missing, lacks a feature or failed. `code` is its own status code, or None."
+);
+
+pub(crate) fn is_exhaustion(error: &Error) -> bool {
+    error.is_out_of_memory() || matches!(error, Error::Pool(PoolError::SizeOverflow))
+}
+
+pub(crate) fn exception(py: Python<'_>, error: &Error) -> PyErr {
+    match error {
+        _ if is_exhaustion(error) => PyMemoryError::new_err(error.to_string()),
+        Error::Provider(cause) if cause.kind() != ErrorKind::InvalidArgument => {
+            let exception = DriverError::new_err(error.to_string());
+            exception.value(py).setattr("code", cause.code()).err().unwrap_or(exception)
+        }
+        _ => PyValueError::new_err(error.to_string()),
+    }
+}
+
+/// Calls into a pool for Python. It may wait for the driver, so it lets go of the GIL.
+pub(crate) fn from_python<T: Send>(
+    py: Python<'_>,
+    body: impl FnOnce() -> usmpool::Result<T> + Send,
+) -> PyResult<T> {
+    py.detach(|| gated(body)).map_err(|error| exception(py, &error))
+}
+
+/// Calls into a pool for C, with or without the GIL. A panic becomes an error.
+pub(crate) fn from_c<T>(body: impl FnOnce() -> usmpool::Result<T>) -> usmpool::Result<T> {
+    catch_unwind(AssertUnwindSafe(|| gated(body)))
+        .unwrap_or_else(|_| Err(ProviderError::new(ErrorKind::Driver, "internal error").into()))
+}

@@ -1,0 +1,40 @@
+//! The extension module of the Python package, and the C entry points for PyTorch and CuPy.
+
+#![cfg(feature = "extension")]
+#![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+#![warn(clippy::print_stdout, clippy::print_stderr)]
+
+mod block;
+mod buffer;
+mod cupy;
+mod dlpack;
+mod error;
+mod fork;
+mod layout;
+mod numpy;
+mod pool;
+mod source;
+mod stats;
+mod torch;
+
+#[pyo3::pymodule(name = "_native")]
+mod native {
+    use pyo3::prelude::*;
+
+    #[pymodule_export]
+    use crate::{
+        buffer::Buffer,
+        cupy::CupyStream,
+        error::DriverError,
+        numpy::{numpy_handler, swap_numpy_handler},
+        pool::Pool,
+        stats::Stats,
+        torch::bind_torch,
+    };
+
+    #[pymodule_init]
+    fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::fork::register_handlers()?;
+        module.add("__version__", env!("CARGO_PKG_VERSION"))
+    }
+}

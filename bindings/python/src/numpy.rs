@@ -1,0 +1,126 @@
+//! A NumPy memory handler. Its functions need no GIL.
+//!
+//! Every array holds its handler's capsule, and the capsule holds the pool.
+
+use std::ffi::{c_uint, c_void};
+use std::{mem, ptr};
+
+use pyo3::exceptions::PyImportError;
+use pyo3::ffi;
+use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
+use usmpool::{Memory, PoolError, UsmAllocator, UsmPtr};
+
+use crate::error::{from_c, from_python};
+use crate::pool::{Pool, parse_kind};
+use crate::source::SharedSource;
+
+/// Places in NumPy's table of C functions.
+const GET_ABI_VERSION: usize = 0;
+const GET_API_VERSION: usize = 211;
+const SET_HANDLER: usize = 304;
+
+/// NumPy 2's. A later one may have another table.
+const NEWEST_ABI: c_uint = 0x0200_0000;
+/// NumPy 1.22's, which brought handlers.
+const OLDEST_API: c_uint = 0xf;
+
+const NAME: &[u8] = b"usmpool";
+
+/// `PyDataMem_Handler`, version 1.
+#[repr(C)]
+struct Handler {
+    name: [u8; 127],
+    version: u8,
+    context: Box<Origin>,
+    malloc: extern "C" fn(&Origin, usize) -> *mut c_void,
+    calloc: extern "C" fn(&Origin, usize, usize) -> *mut c_void,
+    realloc: unsafe extern "C" fn(&Origin, *mut c_void, usize) -> *mut c_void,
+    free: unsafe extern "C" fn(&Origin, *mut c_void, usize),
+}
+
+struct Origin {
+    source: SharedSource,
+    /// The CPU can reach it.
+    memory: Memory,
+}
+
+fn or_null(body: impl FnOnce() -> usmpool::Result<UsmPtr>) -> *mut c_void {
+    from_c(body).map_or(ptr::null_mut(), UsmPtr::as_ptr)
+}
+
+extern "C" fn malloc(origin: &Origin, size: usize) -> *mut c_void {
+    or_null(|| origin.source.pool().alloc(origin.memory, size.max(1), 0))
+}
+
+extern "C" fn calloc(origin: &Origin, count: usize, item_size: usize) -> *mut c_void {
+    or_null(|| {
+        let size = count.checked_mul(item_size).ok_or(PoolError::SizeOverflow)?;
+        let ptr = origin.source.pool().alloc(origin.memory, size.max(1), 0)?;
+        // SAFETY: the block is new, that long, and where the CPU can reach it.
+        unsafe { ptr.as_ptr::<u8>().write_bytes(0, size) };
+        Ok(ptr)
+    })
+}
+
+/// # Safety
+///
+/// `old` is null, or the caller's.
+unsafe extern "C" fn realloc(origin: &Origin, old: *mut c_void, size: usize) -> *mut c_void {
+    if old.is_null() {
+        return malloc(origin, size);
+    }
+    // SAFETY: the caller's promise is the same.
+    or_null(|| unsafe { origin.source.pool().realloc(old.into(), size.max(1), 0) })
+}
+
+/// # Safety
+///
+/// `old` is null, or the caller's and no longer used.
+unsafe extern "C" fn free(origin: &Origin, old: *mut c_void, _size: usize) {
+    // SAFETY: the caller's promise is the same. A failed free changes nothing, and has no one to tell.
+    let _ = from_c(|| unsafe { origin.source.pool().free(old.into()) });
+}
+
+/// Makes a handler that serves arrays from `pool`.
+#[pyfunction]
+pub(crate) fn numpy_handler<'py>(
+    py: Python<'py>,
+    pool: &Pool,
+    kind: &str,
+    device: usize,
+) -> PyResult<Bound<'py, PyCapsule>> {
+    let (source, memory) = (pool.0.clone(), Memory::of_kind(parse_kind(kind)?, device));
+    from_python(py, || UsmAllocator::new(source.pool(), memory).map(drop))?;
+    let mut name = [0; 127];
+    name[..NAME.len()].copy_from_slice(NAME);
+    let context = Box::new(Origin { source, memory });
+    let handler = Handler { name, version: 1, context, malloc, calloc, realloc, free };
+    PyCapsule::new_with_value(py, handler, c"mem_handler")
+}
+
+/// Makes `handler` NumPy's in the current context, and returns the one before.
+#[pyfunction]
+pub(crate) fn swap_numpy_handler<'py>(
+    py: Python<'py>,
+    handler: &Bound<'py, PyCapsule>,
+) -> PyResult<Bound<'py, PyAny>> {
+    type Version = unsafe extern "C" fn() -> c_uint;
+    type SetHandler = unsafe extern "C" fn(*mut ffi::PyObject) -> *mut ffi::PyObject;
+
+    handler.pointer_checked(Some(c"mem_handler"))?;
+    py.import("numpy")?;
+    let core = py.import("numpy._core._multiarray_umath");
+    let core = core.or_else(|_| py.import("numpy.core._multiarray_umath"))?;
+    let table = core.getattr("_ARRAY_API")?.cast_into::<PyCapsule>()?.pointer_checked(None)?;
+    // SAFETY: the table is static. With these versions, it has these functions in these places.
+    unsafe {
+        let entry = |index| table.cast::<*const c_void>().add(index).read();
+        let version = |index| mem::transmute::<*const c_void, Version>(entry(index))();
+        if version(GET_ABI_VERSION) > NEWEST_ABI || version(GET_API_VERSION) < OLDEST_API {
+            return Err(PyImportError::new_err("numpy_allocator needs NumPy 1.22 to 2.x"));
+        }
+        let set_handler = mem::transmute::<*const c_void, SetHandler>(entry(SET_HANDLER));
+        Bound::from_owned_ptr_or_err(py, set_handler(handler.as_ptr()))
+    }
+}

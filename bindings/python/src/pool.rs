@@ -1,0 +1,140 @@
+//! `usmpool.Pool`.
+
+#![forbid(unsafe_code)]
+
+use pyo3::exceptions::PyValueError;
+use pyo3::prelude::*;
+use usmpool::{Config, Defaults, Error, Memory, MemoryKind, PoolDescriptor};
+
+use crate::block::Block;
+use crate::buffer::Buffer;
+use crate::error::from_python;
+use crate::layout::{BYTE, DType, Layout};
+use crate::source::{SharedSource, Source};
+use crate::stats::Stats;
+
+/// Serves the host, device and shared memory of one back end, on all of its devices.
+///
+/// `config` is applied on top of `defaults`: "tuned", unless it is "ur". With neither, the
+/// environment supplies both. The pool's memory goes back to the driver when the pool and
+/// everything allocated from it have gone.
+#[pyclass(frozen, weakref, module = "usmpool")]
+pub(crate) struct Pool(pub(crate) SharedSource);
+
+pub(crate) fn parse_kind(name: &str) -> PyResult<MemoryKind> {
+    match name {
+        "device" => Ok(MemoryKind::Device),
+        "shared" => Ok(MemoryKind::Shared),
+        "host" => Ok(MemoryKind::Host),
+        _ => Err(PyValueError::new_err(format!(
+            "unknown kind `{name}`: choose from device, shared, host"
+        ))),
+    }
+}
+
+fn parse_defaults(name: &str) -> PyResult<Defaults> {
+    match name {
+        "tuned" => Ok(Defaults::Tuned),
+        "ur" => Ok(Defaults::Ur),
+        _ => Err(PyValueError::new_err(format!("unknown defaults `{name}`: choose tuned or ur"))),
+    }
+}
+
+#[pymethods]
+impl Pool {
+    #[new]
+    #[pyo3(signature = (backend = "system", config = None, *, defaults = None))]
+    fn new(
+        py: Python<'_>,
+        backend: &str,
+        config: Option<&str>,
+        defaults: Option<&str>,
+    ) -> PyResult<Self> {
+        let config = config.or(defaults.map(|_| ""));
+        let defaults = defaults.map_or(Ok(Defaults::Tuned), parse_defaults)?;
+        from_python(py, || {
+            let config = config.map(|text| Config::parse(text, defaults)).transpose()?;
+            Source::open(backend, config.map_or_else(PoolDescriptor::new, Into::into)).map(Self)
+        })
+    }
+
+    /// The name of its back end.
+    #[getter]
+    fn backend(&self) -> &str {
+        self.0.backend()
+    }
+
+    /// The whole config in force, as a string.
+    #[getter]
+    fn config(&self) -> String {
+        self.0.pool().config().to_string()
+    }
+
+    /// The names of its devices, by number.
+    #[getter]
+    fn devices(&self) -> Vec<&str> {
+        self.0.context.devices().map(|device| device.name.as_str()).collect()
+    }
+
+    /// Allocates a row-major array: of bytes, unless `dtype` is given. `align` is a power of two,
+    /// or 0 for the default. Without `zero`, the contents are unspecified.
+    #[pyo3(signature = (shape, dtype = None, *, kind = "device", device = 0, align = 0, zero = false))]
+    fn alloc(
+        slf: &Bound<'_, Self>,
+        shape: &Bound<'_, PyAny>,
+        dtype: Option<&Bound<'_, PyAny>>,
+        kind: &str,
+        device: usize,
+        align: usize,
+        zero: bool,
+    ) -> PyResult<Buffer> {
+        let layout = Layout::new(shape, dtype.map_or(Ok(BYTE), DType::named_by)?)?;
+        let (source, memory) = (&slf.get().0, Memory::of_kind(parse_kind(kind)?, device));
+        let block = from_python(slf.py(), || {
+            let block = Block::new(source, memory, layout.nbytes, align)?;
+            if zero {
+                block.zero()?;
+            }
+            Ok(block)
+        })?;
+        Ok(Buffer { block, layout, pool: slf.clone().unbind() })
+    }
+
+    /// The statistics of one kind or all, on one device or all. Host memory is on no device, and
+    /// `kind="host"` ignores `device`.
+    #[pyo3(signature = (kind = None, device = None))]
+    fn stats(&self, py: Python<'_>, kind: Option<&str>, device: Option<usize>) -> PyResult<Stats> {
+        let kind = kind.map(parse_kind).transpose()?;
+        let device = device.filter(|_| kind != Some(MemoryKind::Host));
+        from_python(py, || {
+            let count = self.0.context.devices().len();
+            if let Some(device) = device.filter(|&device| device >= count) {
+                return Err(Error::NoSuchDevice { device, count });
+            }
+            let selected = self.0.pool().stats().pools.into_iter().filter(|(memory, _)| {
+                kind.is_none_or(|kind| kind == memory.kind())
+                    && (device.is_none() || device == memory.device_number())
+            });
+            Ok(selected.fold(Stats::default(), |sum, (_, stats)| sum.plus(&stats)))
+        })
+    }
+
+    /// Gives idle memory back to the driver until at most `keep_bytes` are left. On CUDA and
+    /// HIP, it first waits for the default streams and PyTorch's, if the pool has met them.
+    #[pyo3(signature = (keep_bytes = 0))]
+    fn trim(&self, py: Python<'_>, keep_bytes: usize) -> PyResult<()> {
+        from_python(py, || self.0.trim(keep_bytes))
+    }
+
+    /// Gives back the memory whose `decay` is due. Only a program that goes quiet needs this.
+    fn decay(&self, py: Python<'_>) -> PyResult<()> {
+        from_python(py, || {
+            self.0.pool().decay();
+            Ok(())
+        })
+    }
+
+    fn __repr__(&self) -> String {
+        format!("usmpool.Pool('{}', '{}')", self.backend(), self.config())
+    }
+}
