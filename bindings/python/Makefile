@@ -10,6 +10,7 @@ WORK := $(CARGO_TARGET_DIR)/python
 export PYO3_PYTHON := $(BIN)/python
 # Many tests start an interpreter, which would otherwise compile pytest and NumPy again.
 export PYTHONPYCACHEPREFIX := $(WORK)/bytecode
+unexport PYTHONDONTWRITEBYTECODE
 # pyo3 changes the features of shared dependencies, so they are built again. Make that quick.
 export CARGO_PROFILE_DEV_OPT_LEVEL := 0
 export CARGO_PROFILE_DEV_DEBUG := 0
