@@ -1,9 +1,11 @@
 //! The `usmpool` command.
 
 mod commands;
+mod loaded;
 mod options;
 mod output;
 mod progress;
+mod testbed;
 
 use std::io::{self, Write};
 use std::process::ExitCode;

@@ -8,8 +8,12 @@ use anyhow::Context;
 use clap::builder::PossibleValuesParser;
 use usmpool::config::PoolKind;
 use usmpool::providers::{BACKEND_NAMES, Backend, open_backend};
-use usmpool::trace::{TraceError, TraceReader};
+use usmpool::trace::{Skipped, TraceError, TraceReader};
 use usmpool::{Config, Defaults, MemoryKind};
+
+use crate::loaded::LoadedTrace;
+use crate::progress;
+use crate::testbed::Testbed;
 
 /// The values of `--defaults`.
 #[derive(Clone, Copy, Default, clap::ValueEnum)]
@@ -27,6 +31,15 @@ impl From<DefaultsName> for Defaults {
             DefaultsName::Tuned => Self::Tuned,
             DefaultsName::Ur => Self::Ur,
         }
+    }
+}
+
+impl fmt::Display for DefaultsName {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Tuned => "tuned",
+            Self::Ur => "ur",
+        })
     }
 }
 
@@ -87,6 +100,29 @@ impl TraceArgs {
         Ok(TraceReader::open(&self.path)?.with_kind(kind).only_device(self.trace_device))
     }
 
+    /// Reads all of a trace that has events.
+    pub(crate) fn load(&self) -> anyhow::Result<(LoadedTrace, Skipped)> {
+        const EVENTS_PER_TICK: u64 = 1 << 14;
+        let bar = progress::events(None);
+        let mut reader = self.open()?;
+        let trace = LoadedTrace::load(reader.by_ref().zip(1_u64..).map(|(event, count)| {
+            if count.is_multiple_of(EVENTS_PER_TICK) {
+                bar.set_position(count);
+            }
+            event
+        }))?;
+        anyhow::ensure!(trace.len() > 0, "{}: the trace allocates nothing", self.name());
+        Ok((trace, reader.skipped()))
+    }
+
+    /// The file's name without its folder, which a page that is passed on should not give away.
+    pub(crate) fn name(&self) -> String {
+        match self.path.file_name() {
+            Some(name) if self.path.as_os_str() != "-" => name.to_string_lossy().into(),
+            _ => "standard input".into(),
+        }
+    }
+
     pub(crate) fn memory_kind(&self) -> MemoryKind {
         match self.kind {
             None | Some(Kind::Device) => MemoryKind::Device,
@@ -110,6 +146,27 @@ pub(crate) struct Target {
     /// The device's number, as `usmpool devices` lists it [default: 0, or that first accelerator]
     #[arg(long, value_name = "N")]
     device: Option<usize>,
+}
+
+/// Where to replay a trace many times.
+#[derive(clap::Args)]
+pub(crate) struct TestbedArgs {
+    /// Replay on this back end [default: a simulated device with no practical limit]
+    #[arg(long, value_name = "NAME", value_parser = backend_name())]
+    backend: Option<String>,
+    /// The back end's device, as `usmpool devices` lists it [default: 0]
+    #[arg(long, value_name = "N", requires = "backend")]
+    device: Option<usize>,
+}
+
+impl TestbedArgs {
+    pub(crate) fn open(&self) -> anyhow::Result<Testbed> {
+        if self.backend.is_none() {
+            return Testbed::simulated();
+        }
+        let device = Target { backend: self.backend.clone(), device: self.device }.open()?;
+        Ok(Testbed::device(device.to_string(), device.backend, device.number))
+    }
 }
 
 /// A device that exists.

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 
 use anyhow::Context;
 use serde::Serialize;
+use usmpool::config::PoolKind;
 use usmpool::pools::ProviderCalls;
 
 /// Prints `text` and a line break. A reader that has gone, as `head` does, is no failure.
@@ -22,6 +23,10 @@ pub(crate) fn json(value: &impl Serialize) -> anyhow::Result<()> {
 
 pub(crate) fn calls_json(calls: &ProviderCalls) -> serde_json::Map<String, serde_json::Value> {
     calls.by_type().map(|(name, count)| (name.to_owned(), count.into())).collect()
+}
+
+pub(crate) fn pool_name(kind: PoolKind, device: Option<usize>) -> String {
+    device.map_or_else(|| kind.to_string(), |device| format!("{kind} {device}"))
 }
 
 /// A size for people. It has decimals unless it is a whole number of its unit.

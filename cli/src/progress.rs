@@ -17,6 +17,16 @@ pub(crate) fn events(total: Option<u64>) -> ProgressBar {
     }
 }
 
+/// A bar for work of `total` steps that mean nothing to a reader.
+pub(crate) fn percent(total: u64, message: &'static str) -> ProgressBar {
+    start(Some(total), "{msg} {wide_bar} {percent}%, {eta} left").with_message(message)
+}
+
+/// A bar that counts the configs of a search.
+pub(crate) fn configs(total: u64) -> ProgressBar {
+    start(Some(total), "{wide_bar} {pos} of {len} configs, {eta} left")
+}
+
 fn start(total: Option<u64>, template: &str) -> ProgressBar {
     let style = ProgressStyle::with_template(template);
     let bar = total

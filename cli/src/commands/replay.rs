@@ -116,8 +116,8 @@ impl Summary {
         for pool in report.pools.iter().filter(|_| report.pools.len() > 1) {
             let [live, reserved] =
                 [pool.peak_live_bytes, pool.stats.peak_reserved].map(output::bytes);
-            let device = pool.device.map(|device| format!(" {device}")).unwrap_or_default();
-            row(&format!("  {}{device}", pool.kind), format!("{reserved} (peak live {live})"));
+            let name = output::pool_name(pool.kind, pool.device);
+            row(&format!("  {name}"), format!("{reserved} (peak live {live})"));
         }
         row("driver allocations", calls.allocations().to_string());
         let made = calls.by_type().filter(|(_, count)| *count > 0);

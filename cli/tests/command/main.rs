@@ -3,6 +3,8 @@
 mod config;
 mod devices;
 mod replay;
+mod report;
+mod tune;
 mod usage;
 mod vendors;
 
@@ -43,6 +45,10 @@ fn json(args: &[&str]) -> serde_json::Value {
 
 fn json_of(command: &mut Command) -> serde_json::Value {
     serde_json::from_str(&succeeds(command.arg("--json"))).unwrap()
+}
+
+fn number(report: &serde_json::Value, key: &str) -> u64 {
+    report[key].as_u64().unwrap_or_else(|| panic!("no {key} in {report}"))
 }
 
 fn replay_rows(rows: &str, args: &[&str]) -> Command {

@@ -1,17 +1,13 @@
 //! `usmpool replay` on the back ends that need no driver.
 
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::{fails, json, json_of, piped, replay_rows, succeeds, usmpool};
+use crate::{fails, json, json_of, number, piped, replay_rows, succeeds, usmpool};
 
 const SIM: [&str; 2] = ["--backend", "sim"];
 
 fn trace(name: &str) -> String {
     format!("{}/../benches/traces/{name}.csv.xz", env!("CARGO_MANIFEST_DIR"))
-}
-
-fn number(report: &Value, key: &str) -> u64 {
-    report[key].as_u64().unwrap_or_else(|| panic!("no {key} in {report}"))
 }
 
 #[test]

@@ -1,9 +1,10 @@
 //! A pool's memory at one moment, as data that can be stored.
 
-use usmpool_pools::HeldRange;
+use usmpool_pools::{HeldRange, Pool};
 use usmpool_providers::Placement;
 
 use super::UsmPool;
+use crate::Memory;
 use crate::config::PoolKind;
 
 /// What a [`UsmPool`] holds from the driver, and what is in it. With the cargo feature `serde` it
@@ -46,6 +47,29 @@ pub struct PoolSnapshot {
     pub ranges: Vec<HeldRange>,
 }
 
+impl PoolSnapshot {
+    pub(crate) fn new(pool: &Pool, memory: Memory) -> Self {
+        let (stats, flags) = (pool.stats(), memory.flags());
+        let flags = [
+            flags.write_combined.then_some("write_combined"),
+            flags.initial_placement.map(|placement| match placement {
+                Placement::Host => "placed_on_host",
+                Placement::Device => "placed_on_device",
+            }),
+        ];
+        Self {
+            kind: memory.pool_kind(),
+            device: memory.device_number(),
+            flags: flags.into_iter().flatten().map(String::from).collect(),
+            used: stats.used,
+            peak_used: stats.peak_used,
+            reserved: stats.reserved,
+            peak_reserved: stats.peak_reserved,
+            ranges: pool.held_ranges(),
+        }
+    }
+}
+
 impl Snapshot {
     /// The version that this release writes. It reads every earlier one.
     pub const VERSION: u32 = 1;
@@ -68,26 +92,7 @@ impl UsmPool {
     /// It is exact if no other thread uses the pool meanwhile. Otherwise its parts are from slightly
     /// different moments.
     pub fn snapshot(&self) -> Snapshot {
-        let pools = self.0.members.iter().map(|(pool, memory)| {
-            let (stats, flags) = (pool.stats(), memory.flags());
-            let flags = [
-                flags.write_combined.then_some("write_combined"),
-                flags.initial_placement.map(|placement| match placement {
-                    Placement::Host => "placed_on_host",
-                    Placement::Device => "placed_on_device",
-                }),
-            ];
-            PoolSnapshot {
-                kind: memory.pool_kind(),
-                device: memory.device_number(),
-                flags: flags.into_iter().flatten().map(String::from).collect(),
-                used: stats.used,
-                peak_used: stats.peak_used,
-                reserved: stats.reserved,
-                peak_reserved: stats.peak_reserved,
-                ranges: pool.held_ranges(),
-            }
-        });
+        let pools = self.0.members.iter().map(|(pool, memory)| PoolSnapshot::new(pool, *memory));
         Snapshot {
             version: Snapshot::VERSION,
             backend: self.0.context.backend.name().into(),

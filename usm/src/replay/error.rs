@@ -26,6 +26,18 @@ pub enum ReplayError {
     },
 }
 
+impl ReplayError {
+    /// Whether the device's memory, or a limit of the config, was exhausted.
+    pub fn is_out_of_memory(&self) -> bool {
+        match self {
+            Self::Setup(error) | Self::Event { fault: Fault::Refused(error), .. } => {
+                error.is_out_of_memory()
+            }
+            _ => false,
+        }
+    }
+}
+
 /// What went wrong with one event.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]

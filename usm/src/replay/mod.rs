@@ -16,6 +16,7 @@
 mod blocks;
 mod error;
 mod report;
+mod stepper;
 mod streams;
 mod tags;
 mod targets;
@@ -26,6 +27,7 @@ use std::time::Instant;
 
 pub use error::{Fault, ReplayError};
 pub use report::{PoolReport, Report};
+pub use stepper::Stepper;
 
 use crate::trace::{Event, TraceError};
 use crate::{Memory, UsmPool};

@@ -58,6 +58,12 @@ pub(super) struct Counts {
     peak: usize,
 }
 
+impl Counts {
+    pub(super) fn is_used(&self) -> bool {
+        self.peak > 0
+    }
+}
+
 impl Report {
     /// The mean time of an event, unless there was none.
     pub fn ns_per_event(&self) -> Option<f64> {
@@ -91,7 +97,7 @@ impl Report {
     pub(super) fn observe(&mut self, targets: &Targets, counts: &[Counts]) -> Result<()> {
         self.pools.clear();
         for (target, counts) in targets.all.iter().zip(counts) {
-            if counts.peak > 0 || self.allocations == 0 {
+            if counts.is_used() || self.allocations == 0 {
                 self.pools.push(PoolReport {
                     kind: target.memory.pool_kind(),
                     device: targets.label(target),

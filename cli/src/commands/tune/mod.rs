@@ -1,0 +1,169 @@
+//! `usmpool tune`: searches for the configs that suit a trace.
+
+mod demand;
+mod front;
+mod search;
+mod space;
+mod tuner;
+
+use anyhow::Context;
+use serde::Serialize;
+use usmpool::config::parse_size;
+
+use crate::options::{DefaultsName, TestbedArgs, TraceArgs};
+use crate::output::{self, Table};
+use crate::progress;
+use front::Trial;
+use tuner::{Tuner, Tuning};
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    #[command(flatten)]
+    trace: TraceArgs,
+    /// The most that may be reserved on a device, as in 8G or 1.5GiB
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    limit: Option<usize>,
+    /// The defaults that the strings are for. With ur, stock Unified Runtime takes them too
+    #[arg(long, value_enum, default_value_t)]
+    defaults: DefaultsName,
+    /// The most configs to try
+    #[arg(long, value_name = "N", default_value_t = 240)]
+    #[arg(value_parser = clap::value_parser!(u32).range(1..))]
+    trials: u32,
+    /// Also try pooling writable shared memory, which needs a device with concurrent access to it
+    #[arg(long)]
+    pool_shared: bool,
+    #[command(flatten)]
+    testbed: TestbedArgs,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
+    let testbed = args.testbed.open()?;
+    let (trace, skipped) = args.trace.load()?;
+    let tuner = Tuner {
+        defaults: args.defaults.into(),
+        limit: args.limit.filter(|&bytes| bytes != usize::MAX),
+        trials: args.trials as usize,
+        pool_shared: args.pool_shared,
+    };
+
+    let bar = progress::configs(args.trials.into());
+    let tuning = tuner.run(&trace, &testbed, || bar.inc(1)).with_context(|| args.trace.name())?;
+    drop(bar);
+
+    let summary =
+        Summary { args, device: testbed.name, peak_live: trace.peak_live_bytes(), tuning };
+    if args.json {
+        output::json(&summary.json())
+    } else {
+        output::line(summary.text(&skipped.to_string()))
+    }
+}
+
+struct Summary<'a> {
+    args: &'a Args,
+    device: String,
+    peak_live: usize,
+    tuning: Tuning,
+}
+
+impl Summary<'_> {
+    fn variable(&self) -> &'static str {
+        match self.args.defaults {
+            DefaultsName::Tuned => "USMPOOL_CONFIG",
+            DefaultsName::Ur => "UR_L0_USM_ALLOCATOR",
+        }
+    }
+
+    fn text(&self, skipped: &str) -> String {
+        let Self { tuning, device, .. } = self;
+        let peak_live = output::bytes(self.peak_live);
+        let mut lines =
+            vec![format!("peak live {peak_live}; configs tried on {device}: {}", tuning.trials)];
+        lines.extend((!skipped.is_empty()).then(|| format!("left out: {skipped}")));
+        if tuning.left_shared_unpooled {
+            lines.push("writable shared memory stays unpooled; see --pool-shared".into());
+        }
+        let rule = match self.args.limit {
+            Some(limit @ ..usize::MAX) => format!("within {}", output::bytes(limit)),
+            _ => "near the smallest footprint, or within that of the defaults".into(),
+        };
+        let setting = format!("export {}='{}'", self.variable(), tuning.choice.string);
+        format!(
+            "{}\n\n{}\n\n* has the fewest calls {rule}:\n{setting}",
+            lines.join("\n"),
+            self.table()
+        )
+    }
+
+    fn table(&self) -> Table {
+        let mut table = Table::default();
+        table.row("", ["peak reserved", "x live", "driver calls", "modelled time", "config"]);
+        let mut row = |mark, trial: &Trial, config: &str| {
+            let cells = [
+                output::bytes(trial.peak_reserved),
+                format!("{:.3}", trial.peak_reserved as f64 / self.peak_live as f64),
+                trial.calls.total().to_string(),
+                format!("{:.1?}", trial.calls.modelled_time()),
+                config.into(),
+            ];
+            table.row(mark, cells);
+        };
+        for trial in &self.tuning.trade_off {
+            row(if *trial == self.tuning.choice { "*" } else { "" }, trial, &trial.string);
+        }
+        if let Some(trial) = &self.tuning.defaults {
+            row("", trial, &format!("(the {} defaults, to compare)", self.args.defaults));
+        }
+        table
+    }
+
+    fn json(&self) -> TuneJson<'_> {
+        let tuning = &self.tuning;
+        TuneJson {
+            device: &self.device,
+            variable: self.variable(),
+            peak_live_bytes: self.peak_live,
+            trials: tuning.trials,
+            choice: TrialJson::new(&tuning.choice),
+            trade_off: tuning.trade_off.iter().map(TrialJson::new).collect(),
+            defaults: tuning.defaults.as_ref().map(TrialJson::new),
+        }
+    }
+}
+
+/// Scripts depend on these names.
+#[derive(Serialize)]
+struct TuneJson<'a> {
+    device: &'a str,
+    variable: &'static str,
+    peak_live_bytes: usize,
+    trials: usize,
+    choice: TrialJson<'a>,
+    trade_off: Vec<TrialJson<'a>>,
+    defaults: Option<TrialJson<'a>>,
+}
+
+#[derive(Serialize)]
+struct TrialJson<'a> {
+    config: &'a str,
+    peak_reserved_bytes: usize,
+    driver_calls: u64,
+    provider_calls: serde_json::Map<String, serde_json::Value>,
+    modelled_driver_time_us: u128,
+}
+
+impl<'a> TrialJson<'a> {
+    fn new(trial: &'a Trial) -> Self {
+        Self {
+            config: &trial.string,
+            peak_reserved_bytes: trial.peak_reserved,
+            driver_calls: trial.calls.total(),
+            provider_calls: output::calls_json(&trial.calls),
+            modelled_driver_time_us: trial.calls.modelled_time().as_micros(),
+        }
+    }
+}
