@@ -51,12 +51,19 @@ pub struct AllocFlags {
     pub initial_placement: Option<Placement>,
     /// Shared memory that devices only read.
     pub read_only: bool,
+    /// Memory that will be shared by [`Ipc`](crate::Ipc) or as a [dma-buf](crate::DmaBufs). Without
+    /// this, a provider may lack those capabilities. It holds for a provider, not for a block.
+    pub exportable: bool,
 }
 
 impl AllocFlags {
     /// No hints.
-    pub const NONE: Self =
-        Self { write_combined: false, initial_placement: None, read_only: false };
+    pub const NONE: Self = Self {
+        write_combined: false,
+        initial_placement: None,
+        read_only: false,
+        exportable: false,
+    };
 
     /// Sets [`write_combined`](Self#structfield.write_combined).
     #[must_use]
@@ -76,6 +83,13 @@ impl AllocFlags {
     #[must_use]
     pub const fn read_only(mut self) -> Self {
         self.read_only = true;
+        self
+    }
+
+    /// Sets [`exportable`](Self#structfield.exportable).
+    #[must_use]
+    pub const fn exportable(mut self) -> Self {
+        self.exportable = true;
         self
     }
 }

@@ -6,6 +6,7 @@
 
 mod declare;
 mod deferred;
+mod descriptor;
 mod fork;
 mod library;
 mod padding;
@@ -13,6 +14,7 @@ mod pattern;
 
 pub(crate) use declare::{Handle, c_constants, c_functions, c_structs};
 pub(crate) use deferred::Deferred;
+pub(crate) use descriptor::{adopt_descriptor, copy_descriptor};
 pub(crate) use fork::ForkGuard;
 pub(crate) use library::{Library, Symbols};
 pub(crate) use padding::alloc_aligned;

@@ -16,13 +16,15 @@
 //! # Ok::<(), usmpool_providers::ProviderError>(())
 //! ```
 
+mod backend;
 mod space;
 
 use std::fs::{File, OpenOptions};
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 use rustix::mm::{self, MapFlags, ProtFlags};
@@ -32,8 +34,8 @@ use crate::os::{self, Backing, check_units};
 use crate::os_memory::CpuTransfer;
 use crate::provider::check_request;
 use crate::{
-    Allocation, ErrorKind, MemoryKind, MemoryProvider, ProviderError, ProviderInfo, Purge,
-    PurgeMode, Result, SplitMerge, Transfer,
+    Allocation, ErrorKind, Ipc, MemoryKind, MemoryProvider, Piece, ProviderError, ProviderInfo,
+    Purge, PurgeMode, Result, SplitMerge, Ticket, Transfer,
 };
 use space::Space;
 
@@ -43,7 +45,7 @@ pub enum Visibility {
     /// To pages of this process, which take RAM or swap. The file's contents stay as they were.
     Private,
     /// To the file, so the kernel can write pages out. A forked child shares them, and must not
-    /// allocate from the provider.
+    /// allocate from the provider. It has [`Ipc`], by which an importer gets the whole file.
     Shared,
 }
 
@@ -51,7 +53,7 @@ pub enum Visibility {
 #[derive(Debug)]
 pub struct FileProvider {
     info: ProviderInfo,
-    file: File,
+    file: Arc<OwnedFd>,
     visibility: Visibility,
     space: Mutex<Space>,
 }
@@ -83,7 +85,7 @@ impl FileProvider {
     pub unsafe fn from_file(file: File, visibility: Visibility) -> Self {
         let mut info = ProviderInfo::new("file", MemoryKind::Host, os::page_size());
         info.max_alignment = 1 << 30;
-        Self { info, file, visibility, space: Mutex::default() }
+        Self { info, file: Arc::new(file.into()), visibility, space: Mutex::default() }
     }
 
     fn reserve_blocks(&self, offset: usize, len: usize) -> Result<()> {
@@ -172,6 +174,26 @@ unsafe impl MemoryProvider for FileProvider {
 
     fn transfer(&self) -> Option<&dyn Transfer> {
         Some(&CpuTransfer)
+    }
+
+    fn ipc(&self) -> Option<&dyn Ipc> {
+        (self.visibility == Visibility::Shared).then_some(self)
+    }
+}
+
+impl Ipc for FileProvider {
+    unsafe fn export(&self, piece: Piece) -> Result<Ticket> {
+        let (Piece::Allocation(Allocation { handle, .. }) | Piece::Granule { handle, .. }) = piece;
+        Ok(Ticket { bytes: Vec::new(), descriptor: Some(self.file.clone()), offset: handle })
+    }
+
+    unsafe fn open(&self, ticket: &Ticket, len: usize) -> Result<Allocation> {
+        os::map_ticket(ticket, len)
+    }
+
+    unsafe fn close(&self, opened: Allocation) -> Result<()> {
+        // SAFETY: the mapping is ours and unused.
+        unsafe { os::unmap(opened.address, opened.len) }
     }
 }
 

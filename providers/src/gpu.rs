@@ -10,6 +10,7 @@ pub(crate) mod api;
 mod backend;
 mod device;
 mod event;
+mod export;
 mod memory;
 mod stream;
 mod transfer;

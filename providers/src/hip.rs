@@ -1,10 +1,11 @@
 //! AMD GPUs, through the HIP runtime.
 
 mod driver;
+mod hsa;
 
 #[cfg(feature = "abi")]
 #[doc(hidden)]
-pub use driver::declarations;
+pub use {driver::declarations, hsa::declarations as hsa_declarations};
 
 use crate::gpu::{self, Dialect, Gpu};
 use crate::{DriverStream, Result};

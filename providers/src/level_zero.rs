@@ -10,6 +10,7 @@ mod callbacks;
 mod context;
 mod driver;
 mod events;
+mod export;
 mod provider;
 mod stream;
 mod transfer;
@@ -24,7 +25,7 @@ use parking_lot::Mutex;
 
 use crate::driver::{Handle, device_at, no_such_memory};
 use crate::{
-    AllocFlags, Backend, DeviceInfo, DriverEvent, DriverStream, ErrorKind, MemoryKind,
+    AllocFlags, Backend, DeviceInfo, DriverEvent, DriverStream, ErrorKind, Ipc, MemoryKind,
     MemoryProvider, MemoryUsage, NoDriverCalls, ProviderError, Result, StreamOrder, Streams,
 };
 use context::{Context, NativeContext};
@@ -151,15 +152,32 @@ impl LevelZero {
             let message = "adopting takes a driver, a context and devices, none of them null";
             return Err(ProviderError::new(ErrorKind::InvalidArgument, message));
         }
-        let (api, devices) = (Loader::load(&options)?.api, devices.iter().copied().map(Handle));
+        let (loader, devices) = (Loader::load(&options)?, devices.iter().copied().map(Handle));
         // SAFETY: the caller vouches for the handles.
         unsafe {
-            let driver = Driver::describe(api, Handle(driver), &Vec::from_iter(devices))?;
+            let driver = Driver::describe(&loader, Handle(driver), &Vec::from_iter(devices))?;
             let backend = Self::new(driver, options)?;
             let context = NativeContext::adopt(Arc::clone(&backend.driver), Handle(context));
             *backend.context.lock() = Some(Context::new(context));
             Ok(backend)
         }
+    }
+
+    /// Only the [`Ipc`] capability, for device memory that the caller allocates itself. The
+    /// [handle](crate::Allocation::handle) of each allocation has to be the driver's pointer.
+    ///
+    /// # Safety
+    ///
+    /// The handles are a context of the loader and a device of it, and outlive the result.
+    pub unsafe fn ipc_in(
+        options: &LevelZeroOptions,
+        context: usize,
+        device: usize,
+    ) -> Result<Box<dyn Ipc + Send + Sync>> {
+        let (context, device) = (Handle::non_null(context)?, Handle::non_null(device)?);
+        let loader = Loader::load(options)?;
+        // SAFETY: the caller's promise is the same.
+        Ok(Box::new(unsafe { export::Handles::new(loader.api, loader.later, context, device) }?))
     }
 
     fn new(driver: Driver, options: LevelZeroOptions) -> Result<Self> {

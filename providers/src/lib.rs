@@ -21,6 +21,7 @@ pub mod cuda;
 #[cfg(feature = "driver")]
 mod driver;
 mod error;
+mod export;
 pub mod file;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod gpu;
@@ -36,6 +37,7 @@ mod os;
 mod os_memory;
 mod provider;
 mod registry;
+pub mod sharing;
 pub mod sim;
 mod stream;
 pub mod system;
@@ -46,6 +48,7 @@ pub use capability::{
     Advice, Granule, Hints, Purge, PurgeMode, SplitMerge, Transfer, VirtualMemory,
 };
 pub use error::{ErrorKind, ProviderError, Result};
+pub use export::{DmaBuf, DmaBufs, Ipc, Piece, Ticket};
 pub use provider::{AddressSpace, Allocation, MemoryKind, MemoryProvider, ProviderInfo};
 pub use registry::{BACKEND_NAMES, open_backend};
 pub use stream::{Callback, DriverEvent, DriverStream, StreamOrder, Streams};

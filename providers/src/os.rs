@@ -1,14 +1,16 @@
 //! The raw calls to Linux. Ranges are whole pages.
 
 use std::ffi::c_void;
+use std::os::fd::AsFd;
 use std::ptr;
 
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
-use crate::{ErrorKind, ProviderError, PurgeMode, Result};
+use crate::{Allocation, ErrorKind, ProviderError, PurgeMode, Result, Ticket};
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
+pub(crate) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// What stands behind a new private mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,6 +35,12 @@ pub(crate) fn total_memory() -> usize {
     (info.totalram as usize).saturating_mul(info.mem_unit as usize)
 }
 
+/// The most that one allocation could ever have behind it.
+pub(crate) fn memory_and_swap() -> usize {
+    let info = rustix::system::sysinfo();
+    (info.totalram as usize + info.totalswap as usize).saturating_mul(info.mem_unit as usize)
+}
+
 /// The kernel's estimate of what can be allocated without swapping.
 pub(crate) fn available_memory() -> Option<usize> {
     let report = std::fs::read_to_string("/proc/meminfo").ok()?;
@@ -53,10 +61,10 @@ fn pointer(address: usize) -> *mut c_void {
     ptr::with_exposed_provenance_mut(address)
 }
 
-fn failed(call: &'static str) -> impl Fn(Errno) -> ProviderError {
+pub(crate) fn failed(call: &'static str) -> impl Fn(Errno) -> ProviderError {
     move |errno| {
         let kind = match errno {
-            Errno::NOMEM | Errno::AGAIN => ErrorKind::OutOfMemory,
+            Errno::NOMEM | Errno::AGAIN | Errno::FBIG => ErrorKind::OutOfMemory,
             Errno::INVAL => ErrorKind::InvalidArgument,
             Errno::NOSYS | Errno::PERM | Errno::OPNOTSUPP => ErrorKind::Unsupported,
             _ => ErrorKind::Driver,
@@ -72,12 +80,11 @@ fn last_errno() -> Errno {
 
 /// Maps `len` private bytes at a multiple of `align`.
 pub(crate) fn map(len: usize, align: usize, backing: Backing) -> Result<usize> {
-    let read_write = ProtFlags::READ | ProtFlags::WRITE;
     let (protection, flags, page) = match backing {
         Backing::None => (ProtFlags::empty(), MapFlags::NORESERVE, page_size()),
-        Backing::Pages => (read_write, MapFlags::empty(), page_size()),
-        Backing::Overcommitted => (read_write, MapFlags::NORESERVE, page_size()),
-        Backing::HugePages => (read_write, MapFlags::HUGETLB | MapFlags::HUGE_2MB, HUGE_PAGE),
+        Backing::Pages => (READ_WRITE, MapFlags::empty(), page_size()),
+        Backing::Overcommitted => (READ_WRITE, MapFlags::NORESERVE, page_size()),
+        Backing::HugePages => (READ_WRITE, MapFlags::HUGETLB | MapFlags::HUGE_2MB, HUGE_PAGE),
     };
     let padded = len.checked_add(align.saturating_sub(page)).ok_or(Errno::NOMEM);
     let padded = padded.map_err(failed("mmap"))?;
@@ -94,6 +101,60 @@ pub(crate) fn map(len: usize, align: usize, backing: Backing) -> Result<usize> {
         }
     }
     Ok(address)
+}
+
+/// Lengthens a file, without the signal that passing the process's limit would raise.
+pub(crate) fn grow_file(file: impl AsFd, len: usize) -> Result<()> {
+    let limit = rustix::process::getrlimit(rustix::process::Resource::Fsize).current;
+    let grown = match limit.unwrap_or(u64::MAX).min(i64::MAX as u64) < len as u64 {
+        true => Err(Errno::FBIG),
+        false => rustix::fs::ftruncate(file, len as u64),
+    };
+    grown.map_err(failed("ftruncate"))
+}
+
+/// Maps a part of a file, shared, at a multiple of `align`.
+pub(crate) fn map_file(
+    file: impl AsFd,
+    offset: usize,
+    len: usize,
+    align: usize,
+    protection: ProtFlags,
+) -> Result<usize> {
+    let address = map(len, align, Backing::None)?;
+    // SAFETY: the addresses were reserved just now, and nobody else knows of them.
+    unsafe {
+        map_file_at(file, offset, address, len, protection).inspect_err(|_| _ = unmap(address, len))
+    }?;
+    Ok(address)
+}
+
+/// # Safety
+///
+/// As for [`unmap`].
+pub(crate) unsafe fn map_file_at(
+    file: impl AsFd,
+    offset: usize,
+    address: usize,
+    len: usize,
+    protection: ProtFlags,
+) -> Result<()> {
+    let flags = MapFlags::SHARED | MapFlags::FIXED;
+    // SAFETY: the caller's promise.
+    let mapped = unsafe { mm::mmap(pointer(address), len, protection, flags, file, offset as u64) };
+    mapped.map(|mapped| _ = mapped.expose_provenance()).map_err(failed("mmap"))
+}
+
+/// Maps what another process has exported as a file and an offset.
+pub(crate) fn map_ticket(ticket: &Ticket, len: usize) -> Result<Allocation> {
+    let (file, offset) = (ticket.required_descriptor()?, ticket.offset);
+    check_units(offset, len, page_size())?;
+    if (rustix::fs::fstat(file).map_err(failed("fstat"))?.st_size as usize) < offset + len {
+        return Err(ProviderError::new(ErrorKind::InvalidArgument, "the shared file is too short"));
+    }
+    // The file may be one of huge pages.
+    let align = if len < HUGE_PAGE { 1 } else { HUGE_PAGE };
+    Ok(Allocation { address: map_file(file, offset, len, align, READ_WRITE)?, len, handle: offset })
 }
 
 /// # Safety

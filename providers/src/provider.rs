@@ -2,7 +2,10 @@
 
 use std::fmt;
 
-use crate::{ErrorKind, Hints, ProviderError, Purge, Result, SplitMerge, Transfer, VirtualMemory};
+use crate::{
+    DmaBufs, ErrorKind, Hints, Ipc, ProviderError, Purge, Result, SplitMerge, Transfer,
+    VirtualMemory,
+};
 
 /// The three kinds of unified shared memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -158,6 +161,16 @@ pub unsafe trait MemoryProvider: Send + Sync {
 
     /// Prefetch and advice, for shared memory.
     fn hints(&self) -> Option<&dyn Hints> {
+        None
+    }
+
+    /// Sharing memory with other processes.
+    fn ipc(&self) -> Option<&dyn Ipc> {
+        None
+    }
+
+    /// Handing memory to other devices.
+    fn dma_bufs(&self) -> Option<&dyn DmaBufs> {
         None
     }
 }

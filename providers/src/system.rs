@@ -1,9 +1,11 @@
 //! Memory from the operating system, for machines with no accelerator.
 //!
 //! All three kinds are ordinary memory that the CPU can reach. It is private: after `fork`, parent
-//! and child each keep a working copy.
+//! and child each keep a working copy. [Exportable](AllocFlags::exportable) memory is shared
+//! instead, and a forked child must not allocate it.
 
 mod provider;
+mod shared;
 
 use std::sync::Arc;
 
@@ -12,6 +14,7 @@ use crate::{
     ProviderError, Result, os,
 };
 use provider::SystemProvider;
+use shared::SharedProvider;
 
 /// Whether memory comes in pages of 2 MiB.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -111,9 +114,14 @@ unsafe impl Backend for System {
         &self,
         kind: MemoryKind,
         device: usize,
-        _flags: AllocFlags,
+        flags: AllocFlags,
     ) -> Result<Arc<dyn MemoryProvider>> {
         check_device(device)?;
-        Ok(Arc::new(SystemProvider::new(kind, self.options)))
+        let private = SystemProvider::new(kind, self.options);
+        Ok(if flags.exportable {
+            Arc::new(SharedProvider::new(private)?)
+        } else {
+            Arc::new(private)
+        })
     }
 }

@@ -4,14 +4,17 @@
 //! those panic on a missing symbol, and return an enum that a newer driver's codes do not fit.
 
 use std::ffi::{c_char, c_void};
+use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
 
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 
-use crate::driver::{Handle, Library, Symbols, c_constants, c_functions, optional};
+use crate::driver::{
+    Handle, Library, Symbols, adopt_descriptor, c_constants, c_functions, optional,
+};
 use crate::gpu::api::{self, CUmemLocation, Status, output};
 use crate::gpu::{Dialect, Driver, Feature, Loader, Vendor};
-use crate::{ErrorKind, ProviderError, Result};
+use crate::{DmaBuf, ErrorKind, ProviderError, Result};
 
 c_constants! {
     const CUDA_ERROR_STUB_LIBRARY: Status = 34;
@@ -22,6 +25,10 @@ c_constants! {
     const CUDA_ERROR_MPS_CLIENT_TERMINATED: Status = 810;
     const CUDA_ERROR_EXTERNAL_DEVICE: Status = 911;
     const CU_MEM_LOCATION_TYPE_HOST: i32 = 2;
+    const CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD: i32 = 1;
+    const CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: i32 = 103;
+    const CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: i32 = 124;
+    const CU_DEVICE_ATTRIBUTE_HOST_ALLOC_DMA_BUF_SUPPORTED: i32 = 146;
 }
 
 c_functions! {
@@ -41,6 +48,9 @@ c_functions! {
             fn cuMemPrefetchAsync(address: u64, len: usize, device: i32, stream: Handle) -> Status;
             fn cuMemPrefetchAsync_v2(
                 address: u64, len: usize, to: CUmemLocation, flags: u32, stream: Handle,
+            ) -> Status;
+            fn cuMemGetHandleForAddressRange(
+                out: Handle, address: u64, len: usize, kind: i32, flags: u64,
             ) -> Status;
         }
     }
@@ -121,7 +131,17 @@ impl Vendor for Functions {
 
     fn attribute(&self, feature: Feature) -> Option<i32> {
         let has_hints = self.cuMemAdvise.is_some() || self.cuMemAdvise_v2.is_some();
+        let has_dma_bufs = self.cuMemGetHandleForAddressRange.is_some();
         Some(match feature {
+            Feature::GranuleDescriptors => {
+                return Some(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+            }
+            Feature::DeviceDmaBuf => {
+                return has_dma_bufs.then_some(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
+            }
+            Feature::HostDmaBuf => {
+                return has_dma_bufs.then_some(CU_DEVICE_ATTRIBUTE_HOST_ALLOC_DMA_BUF_SUPPORTED);
+            }
             Feature::ManagedMemory => Attribute::CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY,
             Feature::Hints if !has_hints => return None,
             Feature::Hints => Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
@@ -187,6 +207,17 @@ impl Vendor for Functions {
                 ),
             }
         })
+    }
+
+    unsafe fn dma_buf(&self, address: usize, len: usize) -> Result<DmaBuf> {
+        const NAME: &str = "cuMemGetHandleForAddressRange";
+        let export = optional(self.cuMemGetHandleForAddressRange, NAME)?;
+        let (mut number, kind): (RawFd, _) = (-1, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+        // SAFETY: the caller vouches for the range, and the new descriptor is ours.
+        unsafe {
+            self.check(NAME, export(Handle::of(&raw mut number), address as u64, len, kind, 0))?;
+            Ok(DmaBuf { descriptor: adopt_descriptor(number)?, offset: 0 })
+        }
     }
 
     unsafe fn advise(&self, at: usize, len: usize, advice: i32, place: i32) -> Result<()> {

@@ -75,6 +75,9 @@ shared_constants! {
     PINNED: i32 = 1 => CU_MEM_ALLOCATION_TYPE_PINNED | hipMemAllocationTypePinned;
     READ_WRITE: i32 = 3 => CU_MEM_ACCESS_FLAGS_PROT_READWRITE | hipMemAccessFlagsProtReadWrite;
     MINIMUM: i32 = 0 => CU_MEM_ALLOC_GRANULARITY_MINIMUM | hipMemAllocationGranularityMinimum;
+    AS_DESCRIPTOR: i32 = 1
+        => CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR | hipMemHandleTypePosixFileDescriptor;
+    LAZY_PEER_ACCESS: u32 = 1 => CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS | hipIpcMemLazyEnablePeerAccess;
 }
 
 // HIP has the same layouts from ROCm 6 on.
@@ -88,6 +91,7 @@ c_structs! {
         win32HandleMetaData: Handle,
         allocFlags: [u8; 8],
     }
+    struct CUipcMemHandle { reserved: [u8; 64] }
 }
 
 /// Declares [`Api`], and for each function a method of [`Driver`] that calls it and checks its
@@ -210,6 +214,16 @@ shared_functions! {
     optional fn unmap(address: Address, len: usize) => cuMemUnmap | hipMemUnmap;
     optional fn set_access(address: Address, len: usize, to: *const CUmemAccessDesc, count: usize)
         => cuMemSetAccess | hipMemSetAccess;
+
+    optional fn export_allocation(handle: *mut CUipcMemHandle, base: Address)
+        => cuIpcGetMemHandle | hipIpcGetMemHandle;
+    optional fn open_allocation(base: *mut Address, handle: CUipcMemHandle, flags: u32)
+        => cuIpcOpenMemHandle_v2 | hipIpcOpenMemHandle;
+    optional fn close_allocation(base: Address) => cuIpcCloseMemHandle | hipIpcCloseMemHandle;
+    optional fn export_granule(descriptor: Handle, handle: Address, kind: i32, flags: u64)
+        => cuMemExportToShareableHandle | hipMemExportToShareableHandle;
+    optional fn import_granule(handle: *mut Address, descriptor: Handle, kind: i32)
+        => cuMemImportFromShareableHandle | hipMemImportFromShareableHandle;
 }
 
 /// Whether the driver has all of the named functions.

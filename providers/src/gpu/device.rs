@@ -66,7 +66,9 @@ impl Device {
     /// Whether the device has a feature. `None` if the driver cannot be asked.
     pub(crate) fn supports(&self, feature: Feature) -> Result<Option<bool>> {
         self.driver.admit()?;
-        let Some(attribute) = self.driver.vendor.attribute(feature) else { return Ok(Some(false)) };
+        let Some(attribute) = self.driver.vendor.attribute(feature) else {
+            return Ok(Some(self.driver.vendor.takes_for_granted(feature)));
+        };
         // SAFETY: it only writes the value.
         match output(|value| unsafe { self.driver.attribute(value, attribute, self.handle) }) {
             Ok(value) => Ok(Some(value != 0)),

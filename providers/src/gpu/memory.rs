@@ -8,8 +8,8 @@ use super::device::Device;
 use super::virtual_memory::Mapper;
 use crate::driver::{Handle, alloc_aligned};
 use crate::{
-    Advice, AllocFlags, Allocation, ErrorKind, Hints, MemoryKind, MemoryProvider, NoDriverCalls,
-    Placement, ProviderError, ProviderInfo, Result, Transfer, VirtualMemory, os,
+    Advice, AllocFlags, Allocation, DmaBufs, ErrorKind, Hints, Ipc, MemoryKind, MemoryProvider,
+    NoDriverCalls, Placement, ProviderError, ProviderInfo, Result, Transfer, VirtualMemory, os,
 };
 
 /// What both drivers promise for every kind of memory.
@@ -24,7 +24,8 @@ pub(crate) struct Memory {
     flags: AllocFlags,
     can_transfer: bool,
     has_hints: bool,
-    mapper: Option<Mapper>,
+    has_dma_bufs: bool,
+    pub(super) mapper: Option<Mapper>,
 }
 
 impl Memory {
@@ -44,7 +45,15 @@ impl Memory {
             return Err(ProviderError::new(ErrorKind::Unsupported, message));
         }
 
-        let mut info = ProviderInfo::new(format!("{backend}-{kind}"), kind, ALIGNMENT);
+        let has_dma_bufs = flags.exportable
+            && match kind {
+                MemoryKind::Device => device.supports(Feature::DeviceDmaBuf)? == Some(true),
+                MemoryKind::Host => device.supports(Feature::HostDmaBuf)? == Some(true),
+                MemoryKind::Shared => false,
+            };
+        // A dma-buf is whole pages.
+        let alignment = if has_dma_bufs { os::page_size() } else { ALIGNMENT };
+        let mut info = ProviderInfo::new(format!("{backend}-{kind}"), kind, alignment);
         info.cache_line = CACHE_LINE;
         info.recommended_page_size = DEVICE_PAGE;
         if kind != MemoryKind::Device {
@@ -60,7 +69,11 @@ impl Memory {
             can_transfer: has!(driver, create_stream, synchronize_stream)
                 && driver.vendor.can_copy(),
             has_hints: kind == MemoryKind::Shared && device.supports(Feature::Hints)? == Some(true),
-            mapper: if kind == MemoryKind::Device { Mapper::new(&device)? } else { None },
+            has_dma_bufs,
+            mapper: match kind {
+                MemoryKind::Device => Mapper::new(&device, flags.exportable)?,
+                MemoryKind::Host | MemoryKind::Shared => None,
+            },
             device,
         })
     }
@@ -160,6 +173,16 @@ unsafe impl MemoryProvider for Memory {
 
     fn hints(&self) -> Option<&dyn Hints> {
         self.has_hints.then_some(self)
+    }
+
+    fn ipc(&self) -> Option<&dyn Ipc> {
+        let driver = self.device.driver;
+        let has_calls = has!(driver, export_allocation, open_allocation, close_allocation);
+        (has_calls && self.info.kind == MemoryKind::Device).then_some(self)
+    }
+
+    fn dma_bufs(&self) -> Option<&dyn DmaBufs> {
+        self.has_dma_bufs.then_some(self)
     }
 }
 

@@ -1,11 +1,12 @@
 //! What differs between CUDA and HIP, and the driver that joins it to what does not.
 
 use std::ffi::{CStr, c_char};
+use std::os::fd::RawFd;
 use std::sync::OnceLock;
 
 use super::api::{self, Api, Status};
 use crate::driver::{Deferred, ForkGuard, Handle, Symbols};
-use crate::{ErrorKind, NoDriverCalls, ProviderError, Result};
+use crate::{DmaBuf, ErrorKind, NoDriverCalls, ProviderError, Result};
 
 /// Whose names the shared functions go by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +36,10 @@ pub(crate) enum Feature {
     Hints,
     VirtualMemory,
     AsyncAllocation,
+    /// Granules can be exported as descriptors.
+    GranuleDescriptors,
+    DeviceDmaBuf,
+    HostDmaBuf,
 }
 
 /// The calls that CUDA and HIP spell differently. A `device` is the driver's number for it, and a
@@ -50,6 +55,11 @@ pub(crate) trait Vendor: Send + Sync {
 
     /// The device attribute that tells of a feature, unless the driver itself lacks the feature.
     fn attribute(&self, feature: Feature) -> Option<i32>;
+
+    /// Whether every device has a feature for which there is no attribute.
+    fn takes_for_granted(&self, _feature: Feature) -> bool {
+        false
+    }
 
     /// Takes a reference to the context that the vendor's runtime uses for a device.
     fn retain_context(&self, device: i32) -> Result<Handle>;
@@ -94,6 +104,29 @@ pub(crate) trait Vendor: Send + Sync {
     ///
     /// The range is live managed memory.
     unsafe fn advise(&self, address: usize, len: usize, advice: i32, place: i32) -> Result<()>;
+
+    /// The value that [`api::LAZY_PEER_ACCESS`] may have in this driver instead.
+    fn older_open_flags(&self) -> Option<u32> {
+        None
+    }
+
+    /// How a descriptor is passed when importing a granule.
+    fn descriptor_argument(&self, descriptor: &RawFd) -> Handle {
+        Handle(*descriptor as usize)
+    }
+
+    /// Whether a granule's descriptor is its dma-buf. Otherwise [`dma_buf`](Self::dma_buf) takes
+    /// runs of granules.
+    fn exports_granules_as_dma_bufs(&self) -> bool {
+        false
+    }
+
+    /// A dma-buf that holds a range.
+    ///
+    /// # Safety
+    ///
+    /// The range is whole pages of one live allocation, or a run of mapped granules.
+    unsafe fn dma_buf(&self, address: usize, len: usize) -> Result<DmaBuf>;
 
     /// Turns the status of a call into a result.
     fn check(&self, function: &str, status: Status) -> Result<()> {

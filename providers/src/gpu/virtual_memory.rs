@@ -11,6 +11,7 @@ use crate::{ErrorKind, Granule, ProviderError, Result, VirtualMemory};
 
 pub(crate) struct Mapper {
     device: Arc<Device>,
+    properties: CUmemAllocationProp,
     granularity: usize,
     /// How far a reservation may start from a multiple of our granularity. HIP's own is 4 KiB,
     /// which would cost the device its large pages.
@@ -23,27 +24,44 @@ fn location(device: &Device) -> CUmemLocation {
     CUmemLocation { r#type: api::ON_DEVICE, id: device.ordinal }
 }
 
-fn properties(device: &Device) -> CUmemAllocationProp {
-    CUmemAllocationProp { r#type: api::PINNED, location: location(device), ..Default::default() }
-}
-
 impl Mapper {
-    /// `None` if the driver or the device has no virtual memory.
-    pub(crate) fn new(device: &Arc<Device>) -> Result<Option<Self>> {
+    /// `None` if the driver or the device has no virtual memory, or none that is exportable.
+    pub(crate) fn new(device: &Arc<Device>, exportable: bool) -> Result<Option<Self>> {
         let driver = device.driver;
         if !has!(driver, reserve, unreserve, create, release, map, unmap, set_access)
             || device.supports(Feature::VirtualMemory)? != Some(true)
         {
             return Ok(None);
         }
+        if exportable
+            && (!has!(driver, export_granule, import_granule)
+                || device.supports(Feature::GranuleDescriptors)? != Some(true))
+        {
+            return Ok(None);
+        }
+        let properties = CUmemAllocationProp {
+            r#type: api::PINNED,
+            requestedHandleTypes: if exportable { api::AS_DESCRIPTOR } else { 0 },
+            location: location(device),
+            ..Default::default()
+        };
         // SAFETY: it reads the properties and writes the value.
-        let minimum =
-            output(|out| unsafe { driver.granularity(out, &properties(device), api::MINIMUM) });
+        let minimum = output(|out| unsafe { driver.granularity(out, &properties, api::MINIMUM) });
         Ok(if_present(minimum)?.filter(|it| it.is_power_of_two()).map(|minimum| {
             let granularity = minimum.max(DEVICE_PAGE);
             let padding = granularity - minimum;
-            Self { device: Arc::clone(device), granularity, padding, bases: Mutex::default() }
+            Self {
+                device: Arc::clone(device),
+                properties,
+                granularity,
+                padding,
+                bases: Mutex::default(),
+            }
         }))
+    }
+
+    pub(crate) fn is_exportable(&self) -> bool {
+        self.properties.requestedHandleTypes == api::AS_DESCRIPTOR
     }
 
     fn check_len(&self, len: usize) -> Result<()> {
@@ -86,7 +104,7 @@ impl VirtualMemory for Mapper {
 
     fn create(&self, len: usize) -> Result<Granule> {
         self.check_len(len)?;
-        let properties = properties(&self.device);
+        let properties = self.properties;
         // SAFETY: it reads the properties and writes the handle.
         let handle =
             self.device.take(|it| output(|out| unsafe { it.create(out, len, &properties, 0) }));

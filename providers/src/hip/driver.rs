@@ -2,17 +2,20 @@
 //! for its context.
 
 use std::ffi::{CStr, c_char};
+use std::os::fd::RawFd;
 
-use crate::Result;
+use super::hsa::Hsa;
 use crate::driver::{Handle, Library, Symbols, c_constants, c_functions, optional};
 use crate::gpu::api::{Status, output};
 use crate::gpu::{Dialect, Driver, Feature, Loader, Vendor};
+use crate::{DmaBuf, Result};
 
 const SONAMES: [&CStr; 3] = [c"libamdhip64.so.7", c"libamdhip64.so.6", c"libamdhip64.so.5"];
 /// Some Python packages ship the runtime under this name alone.
 const BARE_NAME: &CStr = c"libamdhip64.so";
 /// As `hipRuntimeGetVersion` counts.
 const ROCM_6: i32 = 60_000_000;
+const ROCM_7_1: i32 = 70_100_000;
 
 c_constants! {
     const hipMemcpyDefault: i32 = 4;
@@ -45,7 +48,10 @@ c_functions! {
 pub fn declarations() -> crate::abi::Declarations {
     let mut all = crate::gpu::api::declarations(Dialect::Hip, constants(), Functions::functions());
     for layout in &mut all.layouts {
-        layout.name = layout.name.replace("CUmem", "hipMem").leak();
+        layout.name = match layout.name {
+            "CUipcMemHandle" => "hipIpcMemHandle_st",
+            name => name.replace("CUmem", "hipMem").leak(),
+        };
         for field in &mut layout.fields {
             match field.name {
                 "requestedHandleTypes" => field.name = "requestedHandleType",
@@ -61,7 +67,7 @@ pub fn declarations() -> crate::abi::Declarations {
 pub(super) fn load() -> Result<&'static Driver> {
     static LOADER: Loader = Loader::new(Dialect::Hip);
     // SAFETY: a `Library` is never unloaded.
-    unsafe { LOADER.load(find_library, Functions::load) }
+    unsafe { LOADER.load(find_library, Runtime::load) }
 }
 
 /// The runtime that the process has loaded already, since two would not know each other's memory.
@@ -78,34 +84,78 @@ fn find_library() -> Result<Box<dyn Symbols>> {
     Ok(Box::new(unsafe { Library::load(&names) }?))
 }
 
-impl Functions {
+struct Runtime {
+    api: Functions,
+    hsa: Hsa,
+}
+
+impl Runtime {
+    /// # Safety
+    ///
+    /// `symbols` is the HIP runtime, and is never unloaded.
+    unsafe fn load(symbols: &dyn Symbols) -> Result<Self> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { Ok(Self { api: Functions::load(symbols)?, hsa: Hsa::load(symbols)? }) }
+    }
+
     fn version(&self) -> i32 {
         let mut version = 0;
         // SAFETY: it only writes the version.
-        self.hipRuntimeGetVersion.map(|get| unsafe { get(&raw mut version) });
+        self.api.hipRuntimeGetVersion.map(|get| unsafe { get(&raw mut version) });
         version
     }
 }
 
-impl Vendor for Functions {
+impl Vendor for Runtime {
     fn explain_failure(&self, status: Status) -> *const c_char {
         // SAFETY: neither call has a precondition.
         unsafe {
             // The pool may recover, and the user's next check of a launch should not see this.
-            self.hipGetLastError.map(|clear| clear());
-            self.hipGetErrorString.map_or(std::ptr::null(), |explain| explain(status))
+            self.api.hipGetLastError.map(|clear| clear());
+            self.api.hipGetErrorString.map_or(std::ptr::null(), |explain| explain(status))
         }
     }
 
     fn attribute(&self, feature: Feature) -> Option<i32> {
         match feature {
             Feature::ManagedMemory => Some(hipDeviceAttributeManagedMemory),
-            Feature::Hints => self.hipMemAdvise.map(|_| hipDeviceAttributeManagedMemory),
+            Feature::Hints => self.api.hipMemAdvise.map(|_| hipDeviceAttributeManagedMemory),
             // ROCm 5.2 has the functions, but another layout of `hipMemAllocationProp`.
             Feature::VirtualMemory if self.version() < ROCM_6 => None,
             Feature::VirtualMemory => Some(hipDeviceAttributeVirtualMemoryManagementSupported),
             Feature::AsyncAllocation => Some(hipDeviceAttributeMemoryPoolsSupported),
+            Feature::GranuleDescriptors | Feature::DeviceDmaBuf | Feature::HostDmaBuf => None,
         }
+    }
+
+    fn takes_for_granted(&self, feature: Feature) -> bool {
+        match feature {
+            Feature::GranuleDescriptors => true,
+            Feature::DeviceDmaBuf => self.hsa.has_dma_bufs(),
+            _ => false,
+        }
+    }
+
+    /// It is 0 in the headers of ROCm 5.4, and 1 in those of 6.2.
+    fn older_open_flags(&self) -> Option<u32> {
+        (self.version() < ROCM_6).then_some(0)
+    }
+
+    fn descriptor_argument(&self, descriptor: &RawFd) -> Handle {
+        if self.version() < ROCM_7_1 {
+            Handle::of(descriptor)
+        } else {
+            Handle(*descriptor as usize)
+        }
+    }
+
+    fn exports_granules_as_dma_bufs(&self) -> bool {
+        true
+    }
+
+    unsafe fn dma_buf(&self, address: usize, len: usize) -> Result<DmaBuf> {
+        // SAFETY: granules do not come here, so the caller promises one allocation.
+        unsafe { self.hsa.dma_buf(address, len) }
     }
 
     fn retain_context(&self, device: i32) -> Result<Handle> {
@@ -118,39 +168,39 @@ impl Vendor for Functions {
             return Ok(None);
         }
         // SAFETY: the runtime checks the ordinal.
-        self.check("hipSetDevice", unsafe { (self.hipSetDevice)(context.0 as i32) })?;
+        self.check("hipSetDevice", unsafe { (self.api.hipSetDevice)(context.0 as i32) })?;
         Ok(Some(previous))
     }
 
     fn leave(&self, previous: Handle) {
         // SAFETY: the runtime checks the ordinal.
-        unsafe { (self.hipSetDevice)(previous.0 as i32) };
+        unsafe { (self.api.hipSetDevice)(previous.0 as i32) };
     }
 
     fn current_device(&self) -> Result<i32> {
         // SAFETY: it only writes the ordinal.
-        output(|device| self.check("hipGetDevice", unsafe { (self.hipGetDevice)(device) }))
+        output(|device| self.check("hipGetDevice", unsafe { (self.api.hipGetDevice)(device) }))
     }
 
     fn can_copy(&self) -> bool {
-        self.hipMemcpyAsync.is_some()
+        self.api.hipMemcpyAsync.is_some()
     }
 
     unsafe fn copy(&self, dst: usize, src: usize, len: usize, stream: Handle) -> Result<()> {
-        let copy = optional(self.hipMemcpyAsync, "hipMemcpyAsync")?;
+        let copy = optional(self.api.hipMemcpyAsync, "hipMemcpyAsync")?;
         // SAFETY: the caller's promise is the same.
         let status = unsafe { copy(Handle(dst), Handle(src), len, hipMemcpyDefault, stream) };
         self.check("hipMemcpyAsync", status)
     }
 
     unsafe fn prefetch(&self, at: usize, len: usize, place: i32, stream: Handle) -> Result<()> {
-        let prefetch = optional(self.hipMemPrefetchAsync, "hipMemPrefetchAsync")?;
+        let prefetch = optional(self.api.hipMemPrefetchAsync, "hipMemPrefetchAsync")?;
         // SAFETY: the caller's promise is the same.
         self.check("hipMemPrefetchAsync", unsafe { prefetch(Handle(at), len, place, stream) })
     }
 
     unsafe fn advise(&self, at: usize, len: usize, advice: i32, place: i32) -> Result<()> {
-        let advise = optional(self.hipMemAdvise, "hipMemAdvise")?;
+        let advise = optional(self.api.hipMemAdvise, "hipMemAdvise")?;
         // SAFETY: the caller's promise is the same.
         self.check("hipMemAdvise", unsafe { advise(Handle(at), len, advice, place) })
     }

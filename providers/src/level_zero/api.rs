@@ -25,12 +25,16 @@ c_constants! {
     const ZE_STRUCTURE_TYPE_COMMAND_QUEUE_GROUP_PROPERTIES: u32 = 0x6;
     const ZE_STRUCTURE_TYPE_DEVICE_MEMORY_PROPERTIES: u32 = 0x7;
     const ZE_STRUCTURE_TYPE_DEVICE_MEMORY_ACCESS_PROPERTIES: u32 = 0x8;
+    const ZE_STRUCTURE_TYPE_DEVICE_EXTERNAL_MEMORY_PROPERTIES: u32 = 0xc;
     const ZE_STRUCTURE_TYPE_CONTEXT_DESC: u32 = 0xd;
     const ZE_STRUCTURE_TYPE_COMMAND_QUEUE_DESC: u32 = 0xe;
     const ZE_STRUCTURE_TYPE_EVENT_POOL_DESC: u32 = 0x10;
     const ZE_STRUCTURE_TYPE_EVENT_DESC: u32 = 0x11;
     const ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC: u32 = 0x15;
     const ZE_STRUCTURE_TYPE_HOST_MEM_ALLOC_DESC: u32 = 0x16;
+    const ZE_STRUCTURE_TYPE_MEMORY_ALLOCATION_PROPERTIES: u32 = 0x17;
+    const ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_DESC: u32 = 0x18;
+    const ZE_STRUCTURE_TYPE_EXTERNAL_MEMORY_EXPORT_FD: u32 = 0x1a;
     const ZE_STRUCTURE_TYPE_PHYSICAL_MEM_DESC: u32 = 0x20;
     const ZE_STRUCTURE_TYPE_MEMORY_FREE_EXT_DESC: u32 = 0x1_000a;
     const ZE_STRUCTURE_TYPE_RELAXED_ALLOCATION_LIMITS_EXP_DESC: u32 = 0x2_0001;
@@ -51,6 +55,7 @@ c_constants! {
     const ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_BLOCKING_FREE: u32 = 1;
     const ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_DEFER_FREE: u32 = 2;
     const ZE_MEMORY_ACCESS_ATTRIBUTE_READWRITE: u32 = 1;
+    const ZE_EXTERNAL_MEMORY_TYPE_FLAG_DMA_BUF: u32 = 2;
     const ZE_MEMORY_ADVICE_SET_READ_MOSTLY: u32 = 0;
     const ZE_MEMORY_ADVICE_CLEAR_READ_MOSTLY: u32 = 1;
     const ZE_MEMORY_ADVICE_SET_PREFERRED_LOCATION: u32 = 2;
@@ -89,6 +94,16 @@ c_structs! {
     struct ze_relaxed_allocation_limits_exp_desc_t { stype: u32, pNext: Handle, flags: u32 }
     struct ze_memory_free_ext_desc_t { stype: u32, pNext: Handle, freePolicy: u32 }
     struct ze_physical_mem_desc_t { stype: u32, pNext: Handle, flags: u32, size: usize }
+    struct ze_ipc_mem_handle_t { data: [u8; 64] }
+    struct ze_device_external_memory_properties_t {
+        stype: u32, pNext: Handle, memoryAllocationImportTypes: u32,
+        memoryAllocationExportTypes: u32, imageImportTypes: u32, imageExportTypes: u32,
+    }
+    struct ze_memory_allocation_properties_t {
+        stype: u32, pNext: Handle, r#type: u32, id: u64, pageSize: u64,
+    }
+    struct ze_external_memory_export_desc_t { stype: u32, pNext: Handle, flags: u32 }
+    struct ze_external_memory_export_fd_t { stype: u32, pNext: Handle, flags: u32, fd: i32 }
 }
 
 c_functions! {
@@ -187,13 +202,29 @@ c_functions! {
                 physical: *mut Handle,
             ) -> u32;
             fn zePhysicalMemDestroy(context: Handle, physical: Handle) -> u32;
+
+            fn zeMemGetIpcHandle(
+                context: Handle, base: Handle, out: *mut ze_ipc_mem_handle_t,
+            ) -> u32;
+            fn zeMemOpenIpcHandle(
+                context: Handle, device: Handle, handle: ze_ipc_mem_handle_t, flags: u32,
+                base: *mut Handle,
+            ) -> u32;
+            fn zeMemCloseIpcHandle(context: Handle, base: Handle) -> u32;
+            fn zeDeviceGetExternalMemoryProperties(
+                device: Handle, out: *mut ze_device_external_memory_properties_t,
+            ) -> u32;
+            fn zeMemGetAllocProperties(
+                context: Handle, address: Handle, out: *mut ze_memory_allocation_properties_t,
+                device: *mut Handle,
+            ) -> u32;
         }
     }
 }
 
 /// Additions after specification 1.4. Each is used only where the driver has it.
 pub(crate) mod later {
-    use super::{Handle, c_constants, c_functions, c_structs};
+    use super::{Handle, c_constants, c_functions, c_structs, ze_ipc_mem_handle_t};
 
     c_constants! {
         const ZE_API_VERSION_1_7: u32 = 0x1_0007;
@@ -220,6 +251,7 @@ pub(crate) mod later {
                 fn zeInitDrivers(
                     count: *mut u32, drivers: *mut Handle, desc: *mut ze_init_driver_type_desc_t,
                 ) -> u32;
+                fn zeMemPutIpcHandle(context: Handle, handle: ze_ipc_mem_handle_t) -> u32;
             }
         }
     }

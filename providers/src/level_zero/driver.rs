@@ -19,17 +19,18 @@ pub(super) fn enter() -> Result<()> {
 pub(super) struct Loader {
     library: Library,
     pub(super) api: Api,
+    pub(super) later: later::Api,
 }
 
 impl Loader {
     pub(super) fn load(options: &LevelZeroOptions) -> Result<Self> {
         // SAFETY: the library is the Level Zero loader, or the user has vouched for it.
-        let (api, library) = unsafe {
+        let (api, later, library) = unsafe {
             let library = Library::load(&[&options.library])?;
-            (Api::load(&library)?, library)
+            (Api::load(&library)?, later::Api::load(&library)?, library)
         };
         enter()?;
-        Ok(Self { library, api })
+        Ok(Self { library, api, later })
     }
 
     /// Initialises the GPU drivers, and returns the `index`th, or else the first with a device.
@@ -49,7 +50,7 @@ impl Loader {
                     call!(self.api, zeDeviceGet(driver, count, out))
                 })?;
                 if !devices.is_empty() {
-                    return Driver::describe(self.api, driver, &devices);
+                    return Driver::describe(self, driver, &devices);
                 }
             }
         }
@@ -67,9 +68,8 @@ impl Loader {
         };
         // SAFETY: the library is a loader, and `list` passes matching counts and buffers.
         unsafe {
-            let later = later::Api::load(&self.library)?;
             let drivers = list(Handle::NULL, |count, out| {
-                call!(later, zeInitDrivers?(count, out, &raw mut desc))
+                call!(self.later, zeInitDrivers?(count, out, &raw mut desc))
             });
             // A new loader over an old driver answers with any of several errors, or with nothing.
             if drivers.as_ref().is_ok_and(|drivers| !drivers.is_empty()) {
@@ -84,6 +84,7 @@ impl Loader {
 /// One driver, with the devices in use.
 pub(super) struct Driver {
     pub(super) api: Api,
+    pub(super) later: later::Api,
     pub(super) handle: Handle,
     /// The specification's version; 0 if the driver does not tell.
     pub(super) version: u32,
@@ -94,9 +95,13 @@ pub(super) struct Driver {
 impl Driver {
     /// # Safety
     ///
-    /// The handles are a driver of `api` and devices of that driver.
-    pub(super) unsafe fn describe(api: Api, handle: Handle, devices: &[Handle]) -> Result<Self> {
-        let mut version = 0;
+    /// The handles are a driver of `loader` and devices of that driver.
+    pub(super) unsafe fn describe(
+        loader: &Loader,
+        handle: Handle,
+        devices: &[Handle],
+    ) -> Result<Self> {
+        let (api, later, mut version) = (loader.api, loader.later, 0);
         // SAFETY: the caller vouches for the handles.
         unsafe {
             if_supported(call!(api, zeDriverGetApiVersion?(handle, &raw mut version)))?;
@@ -105,7 +110,14 @@ impl Driver {
             }))?;
             let extensions = extensions.iter().flatten().map(|one| text_in(&one.name)).collect();
             let devices = devices.iter().map(|device| Device::describe(&api, *device));
-            Ok(Self { api, handle, version, extensions, devices: devices.collect::<Result<_>>()? })
+            Ok(Self {
+                api,
+                later,
+                handle,
+                version,
+                extensions,
+                devices: devices.collect::<Result<_>>()?,
+            })
         }
     }
 
@@ -224,7 +236,7 @@ impl Device {
 /// # Safety
 ///
 /// `device` is one of `api`, and `next` is null or a struct that may be chained.
-unsafe fn properties(
+pub(super) unsafe fn properties(
     api: &Api,
     device: Handle,
     next: Handle,

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use super::api::{self, call};
 use super::context::Context;
 use super::driver::{Device, enter};
+use super::export::{DmaBufExporter, Handles};
 use super::transfer::Commands;
 use super::virtual_memory::Mapper;
 use super::{FreePolicy, LevelZeroOptions};
 use crate::driver::{Handle, alloc_aligned, if_supported};
 use crate::{
-    Advice, AllocFlags, Allocation, Hints, MemoryKind, MemoryProvider, Placement, ProviderInfo,
-    Result, Transfer, VirtualMemory,
+    Advice, AllocFlags, Allocation, DmaBufs, Hints, Ipc, MemoryKind, MemoryProvider, Placement,
+    ProviderInfo, Result, Transfer, VirtualMemory,
 };
 
 const CACHE_LINE: usize = 64;
@@ -78,6 +79,8 @@ pub(super) struct Provider {
     residency: Residency,
     commands: Option<Commands>,
     mapper: Option<Mapper>,
+    handles: Option<Handles>,
+    dma_bufs: Option<DmaBufExporter>,
 }
 
 impl Provider {
@@ -103,10 +106,15 @@ impl Provider {
         };
         let residency = Residency::new(&target, &options.peers);
         let commands = if_supported(Commands::new(&target))?;
-        let mapper = match kind {
-            MemoryKind::Device => if_supported(Mapper::new(&target, &residency))?,
-            MemoryKind::Host | MemoryKind::Shared => None,
-        };
+        let (mut mapper, mut handles, mut dma_bufs) = (None, None, None);
+        if kind == MemoryKind::Device && flags.exportable {
+            let (driver, context) = (&target.context.native.driver, target.context.native.handle);
+            // SAFETY: the provider keeps the context.
+            let found = unsafe { Handles::new(driver.api, driver.later, context, device.handle) };
+            (handles, dma_bufs) = (if_supported(found)?, DmaBufExporter::new(&target)?);
+        } else if kind == MemoryKind::Device {
+            mapper = if_supported(Mapper::new(&target, &residency))?;
+        }
         let free_policy = options.free_policy;
         Ok(Self {
             target,
@@ -117,6 +125,8 @@ impl Provider {
             residency,
             commands,
             mapper,
+            handles,
+            dma_bufs,
         })
     }
 
@@ -149,6 +159,8 @@ impl Provider {
                 }
             });
         let next = relaxed.as_ref().map_or(Handle::NULL, |desc| Handle::of(desc));
+        let export = self.dma_bufs.as_ref().map(|dma_bufs| dma_bufs.request(next));
+        let next = export.as_ref().map_or(next, |desc| Handle::of(desc));
         let (device_flags, host_flags) = self.native_flags();
         let on_device = api::ze_device_mem_alloc_desc_t {
             stype: api::ZE_STRUCTURE_TYPE_DEVICE_MEM_ALLOC_DESC,
@@ -255,5 +267,13 @@ unsafe impl MemoryProvider for Provider {
     fn hints(&self) -> Option<&dyn Hints> {
         let commands = self.commands.as_ref().filter(|commands| commands.has_hints())?;
         (self.info.kind == MemoryKind::Shared).then_some(commands)
+    }
+
+    fn ipc(&self) -> Option<&dyn Ipc> {
+        Some(self.handles.as_ref()?)
+    }
+
+    fn dma_bufs(&self) -> Option<&dyn DmaBufs> {
+        Some(self.dma_bufs.as_ref()?)
     }
 }

@@ -46,6 +46,7 @@ c_functions! {
             fn nrt_tensor_copy(
                 src: Handle, src_offset: usize, dst: Handle, dst_offset: usize, size: usize,
             ) -> i32;
+            fn nrt_get_dmabuf_fd(address: u64, size: u64, descriptor: *mut i32) -> i32;
         }
     }
 }

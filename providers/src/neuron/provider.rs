@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::runtime::{DEFERRED, FORK, Owner, Runtime, enter};
-use crate::driver::alloc_aligned;
+use super::api::{NRT_INVALID, check};
+use super::runtime::{DEFERRED, FORK, Owner, Runtime, enter, not_allocated};
+use crate::driver::{adopt_descriptor, alloc_aligned, optional};
 use crate::os_memory::CpuTransfer;
 use crate::system::System;
 use crate::{
-    AllocFlags, Allocation, Backend, MemoryKind, MemoryProvider, ProviderInfo, Purge, Result,
-    SplitMerge, Transfer, VirtualMemory,
+    AllocFlags, Allocation, Backend, DmaBuf, DmaBufs, ErrorKind, MemoryKind, MemoryProvider, Piece,
+    ProviderError, ProviderInfo, Purge, Result, SplitMerge, Transfer, VirtualMemory,
 };
 
 const PAGE_SIZE: usize = 4096;
@@ -58,6 +59,36 @@ unsafe impl MemoryProvider for DeviceProvider {
         let api = &self.runtime.api;
         (api.nrt_tensor_read.is_some() && api.nrt_tensor_write.is_some()).then_some(&*self.runtime)
     }
+
+    fn dma_bufs(&self) -> Option<&dyn DmaBufs> {
+        self.runtime.api.nrt_get_dmabuf_fd.map(|_| self as _)
+    }
+}
+
+/// A dma-buf is a whole tensor, and does not keep it alive.
+impl DmaBufs for DeviceProvider {
+    unsafe fn export(&self, piece: Piece) -> Result<DmaBuf> {
+        const NAME: &str = "nrt_get_dmabuf_fd";
+        let unsupported =
+            |why| ProviderError::new(ErrorKind::Unsupported, format!("{NAME}: {why}"));
+        enter()?;
+        let export = optional(self.runtime.api.nrt_get_dmabuf_fd, NAME)?;
+        let address = piece.range().start;
+        let at = self.runtime.locate(address).ok_or_else(|| not_allocated(address))?;
+        let (base, mut number) = (address - at.offset, -1);
+        if !base.is_multiple_of(PAGE_SIZE) {
+            return Err(unsupported("the tensor does not start at a page"));
+        }
+        // SAFETY: the caller keeps the tensor, and the new descriptor is ours.
+        let descriptor = unsafe {
+            match export(base as u64, at.tensor_len as u64, &raw mut number) {
+                // Some runtimes have the function, and answer this to any tensor.
+                NRT_INVALID => Err(unsupported("the runtime refuses").with_code(NRT_INVALID))?,
+                status => check(NAME, status).and_then(|()| adopt_descriptor(number))?,
+            }
+        };
+        Ok(DmaBuf { descriptor, offset: at.offset as u64 })
+    }
 }
 
 impl Drop for DeviceProvider {
@@ -78,6 +109,7 @@ pub(super) struct HostProvider {
 
 impl HostProvider {
     pub(super) fn new(runtime: Arc<Runtime>, flags: AllocFlags) -> Result<Self> {
+        let flags = AllocFlags { exportable: false, ..flags };
         let system = System::new().provider(MemoryKind::Host, 0, flags)?;
         let info = ProviderInfo { name: "neuron-host".to_owned(), ..system.info().clone() };
         Ok(Self { runtime, system, info })

@@ -14,7 +14,7 @@ const GRANULARITY: usize = HUGE_PAGE;
 
 pub(super) struct SystemProvider {
     info: ProviderInfo,
-    options: SystemOptions,
+    pub(super) options: SystemOptions,
 }
 
 fn invalid<T>(message: String) -> Result<T> {
@@ -38,24 +38,32 @@ impl SystemProvider {
 
     /// Makes a mapping with the options applied.
     fn new_mapping(&self, len: usize, align: usize) -> Result<usize> {
-        let SystemOptions { huge_pages, locked, numa_node } = self.options;
-        let address = match huge_pages {
+        let address = match self.options.huge_pages {
             HugePages::Reserved => os::map(len, align, Backing::HugePages)?,
             HugePages::Transparent if len >= HUGE_PAGE => {
-                os::map(len, align.max(HUGE_PAGE), Backing::Pages)
-                    .inspect(|address| os::prefer_huge_pages(*address, len))?
+                os::map(len, align.max(HUGE_PAGE), Backing::Pages)?
             }
             _ => os::map(len, align, Backing::Pages)?,
         };
-        // Locking touches the pages, so the node is chosen first.
-        let bound = numa_node.map_or(Ok(()), |node| os::bind(address, len, node));
         // SAFETY: the mapping was just made, and nobody else knows of it.
-        unsafe {
-            bound
-                .and_then(|()| if locked { os::lock(address, len) } else { Ok(()) })
-                .inspect_err(|_| _ = os::unmap(address, len))?;
-        }
+        unsafe { self.configure(address, len).inspect_err(|_| _ = os::unmap(address, len)) }?;
         Ok(address)
+    }
+
+    /// Applies the options to a new mapping.
+    ///
+    /// # Safety
+    ///
+    /// The range is mapped and readable.
+    pub(super) unsafe fn configure(&self, address: usize, len: usize) -> Result<()> {
+        let SystemOptions { huge_pages, locked, numa_node } = self.options;
+        if huge_pages == HugePages::Transparent && len >= HUGE_PAGE {
+            os::prefer_huge_pages(address, len);
+        }
+        // Locking touches the pages, so the node is chosen first.
+        numa_node.map_or(Ok(()), |node| os::bind(address, len, node))?;
+        // SAFETY: the caller's promise.
+        if locked { unsafe { os::lock(address, len) } } else { Ok(()) }
     }
 }
 

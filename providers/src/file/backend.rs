@@ -1,0 +1,58 @@
+//! A file as a back end, for the pools and buffers that need one.
+
+use std::sync::Arc;
+
+use super::FileProvider;
+use crate::{
+    AllocFlags, Backend, DeviceInfo, ErrorKind, MemoryKind, MemoryProvider, MemoryUsage,
+    ProviderError, Result,
+};
+
+struct FileBackend {
+    provider: Arc<FileProvider>,
+    device: [DeviceInfo; 1],
+}
+
+impl FileProvider {
+    /// A back end named `file`, whose one device has only host memory. All its pools share the file.
+    pub fn into_backend(self) -> Arc<dyn Backend> {
+        let device = [DeviceInfo::new("mapped file", 0, false)];
+        Arc::new(FileBackend { provider: Arc::new(self), device })
+    }
+}
+
+fn check_device(device: usize) -> Result<()> {
+    if device == 0 {
+        return Ok(());
+    }
+    let message = format!("there is no device {device}: a file has one");
+    Err(ProviderError::new(ErrorKind::InvalidArgument, message))
+}
+
+// SAFETY: there is only one provider.
+unsafe impl Backend for FileBackend {
+    fn name(&self) -> &str {
+        "file"
+    }
+
+    fn devices(&self) -> &[DeviceInfo] {
+        &self.device
+    }
+
+    fn memory_usage(&self, device: usize) -> Result<MemoryUsage> {
+        check_device(device).map(|()| MemoryUsage::default())
+    }
+
+    fn provider(
+        &self,
+        kind: MemoryKind,
+        device: usize,
+        _: AllocFlags,
+    ) -> Result<Arc<dyn MemoryProvider>> {
+        check_device(device)?;
+        match kind {
+            MemoryKind::Host => Ok(self.provider.clone()),
+            _ => Err(ProviderError::new(ErrorKind::Unsupported, "a file has only host memory")),
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Getting a handle's descriptors into this process.
+
+#![forbid(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::os::fd::{AsRawFd, OwnedFd, RawFd};
+use std::sync::Arc;
+
+use rustix::fs::{self, FileType, Mode, OFlags};
+use rustix::io::Errno;
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+
+use super::IpcHandle;
+use super::error::{IpcError, Result};
+use crate::os::failed;
+
+/// Those that came with a handle, or else the exporter's own, each fetched when it is first needed.
+///
+/// A number may have come to mean another file. The exporter ends a lease before it closes the
+/// descriptor, so a caller checks the lease after fetching.
+pub(super) struct Descriptors<'a> {
+    handle: &'a IpcHandle,
+    exporter: Option<OwnedFd>,
+    fetched: BTreeMap<RawFd, Arc<OwnedFd>>,
+}
+
+impl<'a> Descriptors<'a> {
+    pub(super) fn of(handle: &'a IpcHandle) -> Self {
+        Self { handle, exporter: None, fetched: BTreeMap::new() }
+    }
+
+    pub(super) fn get(&mut self, number: RawFd) -> Result<Arc<OwnedFd>> {
+        if let Some(known) = self.handle.attached.get(&number).or(self.fetched.get(&number)) {
+            return Ok(Arc::clone(known));
+        }
+        let fetched = self.fetch(number).or_else(|errno| match errno {
+            Errno::SRCH | Errno::NOENT | Errno::INVAL => Err(IpcError::PeerGone),
+            Errno::BADF => Err(IpcError::Stale),
+            Errno::PERM | Errno::ACCESS | Errno::NOSYS => reopen(self.handle.process, number),
+            errno => Err(failed("pidfd_getfd")(errno).into()),
+        })?;
+        Ok(Arc::clone(self.fetched.entry(number).or_insert(Arc::new(fetched))))
+    }
+
+    /// The kernel makes both descriptors close-on-exec.
+    fn fetch(&mut self, number: RawFd) -> rustix::io::Result<OwnedFd> {
+        let process = i32::try_from(self.handle.process).ok().and_then(Pid::from_raw);
+        let exporter = match self.exporter.take() {
+            Some(exporter) => exporter,
+            None => pidfd_open(process.ok_or(Errno::SRCH)?, PidfdFlags::empty())?,
+        };
+        pidfd_getfd(self.exporter.insert(exporter), number, PidfdGetfdFlags::empty())
+    }
+}
+
+/// Opens a file or a pipe of the exporter anew, for systems that forbid `pidfd_getfd`, as Yama and
+/// most containers do. The kernel allows this to the same user, but not for a GPU's descriptors.
+fn reopen(process: u32, number: RawFd) -> Result<OwnedFd> {
+    let open = |path, flags| fs::open(path, flags | OFlags::CLOEXEC, Mode::empty());
+    let folder = format!("/proc/{process}/fd");
+    // Only looked at, since opening whatever else has the number by now could have effects.
+    let found = open(format!("{folder}/{number}"), OFlags::PATH).map_err(|errno| match errno {
+        Errno::NOENT if fs::stat(&folder).is_ok() => IpcError::Stale,
+        Errno::NOENT if fs::stat("/proc/self").is_ok() => IpcError::PeerGone,
+        _ => IpcError::Denied(process),
+    })?;
+    let flags = match fs::fstat(&found).map(|it| FileType::from_raw_mode(it.st_mode)) {
+        Ok(FileType::RegularFile) => OFlags::RDWR | OFlags::NONBLOCK,
+        Ok(FileType::Fifo) => OFlags::RDONLY | OFlags::NONBLOCK,
+        _ => return Err(IpcError::Denied(process)),
+    };
+    open(format!("/proc/self/fd/{}", found.as_raw_fd()), flags).or(Err(IpcError::Denied(process)))
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::net::UnixStream;
+
+    use super::*;
+    use crate::sharing::lease::{Board, View};
+
+    fn again(descriptor: &impl AsRawFd) -> Result<OwnedFd> {
+        reopen(std::process::id(), descriptor.as_raw_fd())
+    }
+
+    #[test]
+    fn a_board_can_be_opened_anew_and_other_things_cannot() {
+        let board = Board::current_or_new().unwrap();
+        let (file, lifeline) =
+            (again(&*board.file).unwrap(), again(&*board.view.lifeline).unwrap());
+        let view = View::open(&file, lifeline.into(), board.view.token).unwrap();
+        let lease = board.lease().unwrap();
+        assert_eq!(view.check(lease.id), Ok(()));
+
+        let (socket, _) = UnixStream::pair().unwrap();
+        assert_eq!(again(&socket).err(), Some(IpcError::Denied(std::process::id())));
+        assert_eq!(again(&RawFd::MAX).err(), Some(IpcError::Stale));
+    }
+}

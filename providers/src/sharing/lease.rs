@@ -1,0 +1,193 @@
+//! The board on which a process shows its live exports to their importers.
+//!
+//! It is a sealed file of 64-bit words. The first two are a random token, and each other is 0 or
+//! the serial number of a lease. Beside it goes the reading end of a pipe that nothing is written
+//! to, which hangs up when the exporter dies.
+
+use std::os::fd::OwnedFd;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{self, MemfdFlags, SealFlags};
+use rustix::mm::ProtFlags;
+use rustix::pipe::{PipeFlags, pipe_with};
+
+use super::error::{IpcError, Result};
+use crate::os::{self, failed};
+use crate::{ErrorKind, ProviderError};
+
+const TOKEN_WORDS: usize = 2;
+/// The file is sparse, so only the words in use take memory.
+const WORDS: usize = 1 << 22;
+const BYTES: usize = WORDS * size_of::<u64>();
+
+/// Tells a board from every other, on any machine.
+pub(super) type Token = [u64; TOKEN_WORDS];
+
+/// Where a lease is shown, and the number that it alone ever has on its board.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct LeaseId {
+    pub(super) slot: u32,
+    pub(super) serial: u64,
+}
+
+/// A board as anyone reads it.
+pub(super) struct View {
+    address: usize,
+    pub(super) token: Token,
+    pub(super) lifeline: Arc<OwnedFd>,
+}
+
+impl View {
+    /// Maps another process's board, if `file` is the one that has `token`.
+    pub(super) fn open(file: &OwnedFd, lifeline: Arc<OwnedFd>, token: Token) -> Result<Self> {
+        let is_board = fs::fcntl_get_seals(file).is_ok_and(|it| it.contains(SealFlags::SHRINK))
+            && fs::fstat(file).is_ok_and(|it| it.st_size == BYTES as i64);
+        if !is_board {
+            return Err(IpcError::Stale);
+        }
+        let address = os::map_file(file, 0, BYTES, 1, ProtFlags::READ)?;
+        let view = Self { address, token, lifeline };
+        view.check_open().map(|()| view)
+    }
+
+    fn words(&self) -> &[AtomicU64] {
+        let start = std::ptr::with_exposed_provenance(self.address);
+        // SAFETY: the mapping lasts as long as `self`, and its file cannot shrink.
+        unsafe { std::slice::from_raw_parts(start, WORDS) }
+    }
+
+    /// Only relaxed loads are allowed on read-only memory.
+    fn word(&self, index: usize) -> Option<u64> {
+        let word = self.words().get(index)?.load(Relaxed);
+        std::sync::atomic::fence(Acquire);
+        Some(word)
+    }
+
+    /// Fails if the exporter has given up the board, or has died.
+    pub(super) fn check_open(&self) -> Result<()> {
+        let mut lifeline = [PollFd::new(&*self.lifeline, PollFlags::IN)];
+        let has_hung_up = poll(&mut lifeline, Some(&Timespec::default())) == Ok(1);
+        if [self.word(0), self.word(1)] != self.token.map(Some) {
+            return Err(IpcError::Stale);
+        }
+        if has_hung_up { Err(IpcError::PeerGone) } else { Ok(()) }
+    }
+
+    pub(super) fn check(&self, lease: LeaseId) -> Result<()> {
+        let is_shown = lease.serial != 0 && self.word(lease.slot as usize) == Some(lease.serial);
+        if is_shown { Ok(()) } else { Err(IpcError::Stale) }
+    }
+}
+
+impl Drop for View {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is this value's own.
+        let _ = unsafe { os::unmap(self.address, BYTES) };
+    }
+}
+
+/// This process's board. It lasts as long as any lease.
+pub(super) struct Board {
+    pub(super) view: Arc<View>,
+    pub(super) file: Arc<OwnedFd>,
+    pub(super) process: u32,
+    slots: Mutex<Slots>,
+    _lifeline: OwnedFd,
+}
+
+#[derive(Default)]
+struct Slots {
+    vacant: Vec<u32>,
+    used: usize,
+    last_serial: u64,
+}
+
+static CURRENT: Mutex<Weak<Board>> = Mutex::new(Weak::new());
+
+impl Board {
+    fn create() -> Result<Self> {
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = fs::memfd_create("usmpool-leases", flags).map_err(failed("memfd_create"))?;
+        os::grow_file(&file, BYTES)?;
+        let (lifeline, _lifeline) = pipe_with(PipeFlags::CLOEXEC).map_err(failed("pipe"))?;
+        let mut random = [0; 16];
+        rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
+            .map_err(failed("getrandom"))?;
+        let random = u128::from_ne_bytes(random);
+        let token = [random as u64 | 1, (random >> 64) as u64];
+        let address = os::map_file(&file, 0, BYTES, 1, os::READ_WRITE)?;
+        let view = Arc::new(View { address, token, lifeline: Arc::new(lifeline) });
+        view.words().iter().zip(token).for_each(|(word, part)| word.store(part, Release));
+        fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW).map_err(failed("fcntl"))?;
+        // Keeps importers from writing, from Linux 5.1 on.
+        let _ = fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE);
+        let (file, process) = (Arc::new(file), std::process::id());
+        Ok(Self { view, file, process, slots: Mutex::default(), _lifeline })
+    }
+
+    /// A forked child has its parent's board mapped, and must leave it alone.
+    pub(super) fn is_ours(&self) -> bool {
+        self.process == std::process::id()
+    }
+
+    pub(super) fn current() -> Option<Arc<Self>> {
+        CURRENT.lock().upgrade().filter(|board| board.is_ours())
+    }
+
+    pub(super) fn current_or_new() -> Result<Arc<Self>> {
+        let mut current = CURRENT.lock();
+        if let Some(board) = current.upgrade().filter(|board| board.is_ours()) {
+            return Ok(board);
+        }
+        let board = Arc::new(Self::create()?);
+        *current = Arc::downgrade(&board);
+        Ok(board)
+    }
+
+    pub(super) fn lease(self: &Arc<Self>) -> Result<Lease> {
+        if !self.is_ours() {
+            let message = format!("the memory was exported by process {}", self.process);
+            return Err(ProviderError::new(ErrorKind::Forked, message).into());
+        }
+        let mut slots = self.slots.lock();
+        let slot = match slots.vacant.pop() {
+            Some(slot) => slot,
+            None if TOKEN_WORDS + slots.used < WORDS => {
+                slots.used += 1;
+                (TOKEN_WORDS + slots.used - 1) as u32
+            }
+            None => Err(ProviderError::new(ErrorKind::OutOfMemory, "too many exports are out"))?,
+        };
+        slots.last_serial += 1;
+        let id = LeaseId { slot, serial: slots.last_serial };
+        self.view.words()[slot as usize].store(id.serial, Release);
+        Ok(Lease { board: Arc::clone(self), id })
+    }
+}
+
+impl Drop for Board {
+    fn drop(&mut self) {
+        if self.is_ours() {
+            self.view.words()[0].store(0, Release);
+        }
+    }
+}
+
+/// Shown on the board until it is dropped.
+pub(super) struct Lease {
+    pub(super) board: Arc<Board>,
+    pub(super) id: LeaseId,
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if self.board.is_ours() {
+            self.board.view.words()[self.id.slot as usize].store(0, Release);
+            self.board.slots.lock().vacant.push(self.id.slot);
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! The provider adaptor that knows every range of backing memory.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, RwLock};
+
+use super::range::{lacks, not_backed};
+use super::{BackingRange, DmaBufSegment, Export, IpcError};
+use crate::{
+    Allocation, DmaBufs, Granule, Hints, Ipc, MemoryProvider, Piece, ProviderInfo, Result,
+    Transfer, VirtualMemory,
+};
+
+/// Is told of ranges, on the thread that calls the provider and with no lock of [`Tracked`] held.
+pub trait Observer: Send + Sync {
+    /// A range has appeared, and is not yet in use. An error undoes it, and fails the call.
+    fn added(&self, range: &BackingRange) -> Result<()>;
+
+    /// A range is about to go or move, and its memory is still there. This may also come for a
+    /// range whose [`added`](Self::added) failed or never came.
+    fn removing(&self, range: &BackingRange);
+}
+
+/// A provider that passes every call on, and keeps a [`BackingRange`] for each allocation and
+/// each mapped granule.
+///
+/// It offers neither purging nor splitting, which would change a range behind its users' backs.
+pub struct Tracked {
+    inner: Arc<dyn MemoryProvider>,
+    observers: Vec<Arc<dyn Observer>>,
+    /// By their first address.
+    ranges: RwLock<BTreeMap<usize, Arc<BackingRange>>>,
+    /// Their lengths, likewise.
+    reservations: Mutex<BTreeMap<usize, usize>>,
+}
+
+impl Tracked {
+    /// Stands in front of `inner`.
+    pub fn new(inner: Arc<dyn MemoryProvider>, observers: Vec<Arc<dyn Observer>>) -> Self {
+        Self { inner, observers, ranges: RwLock::default(), reservations: Mutex::default() }
+    }
+
+    /// Exports `bytes` to other processes.
+    pub fn export(&self, bytes: Range<usize>) -> std::result::Result<Export, IpcError> {
+        Export::new(&self.under(&bytes)?, bytes)
+    }
+
+    /// The dma-bufs that hold `bytes`, in order. There are several only for several granules, on
+    /// a driver that cannot join them.
+    ///
+    /// # Safety
+    ///
+    /// None of that memory is freed or unmapped during the call.
+    pub unsafe fn export_dma_buf(&self, bytes: Range<usize>) -> Result<Vec<DmaBufSegment>> {
+        let driver = self.inner.dma_bufs().ok_or_else(|| lacks(self, "dma-buf"))?;
+        let ranges = self.under(&bytes)?;
+        if let [first, .., last] = &ranges[..]
+            && ranges.iter().all(|range| range.is_granule())
+        {
+            let addresses = first.addresses().start..last.addresses().end;
+            // SAFETY: these are whole granules, which the caller keeps mapped.
+            let joined = unsafe { driver.export_granules(addresses.start, addresses.len()) }?;
+            if let Some(dma_buf) = joined {
+                return Ok(vec![DmaBufSegment { dma_buf, addresses }.within(&bytes)]);
+            }
+        }
+        ranges.iter().map(|range| Ok(range.dma_buf()?.within(&bytes))).collect()
+    }
+
+    /// The ranges that hold `bytes` without a gap.
+    fn under(&self, bytes: &Range<usize>) -> Result<Vec<Arc<BackingRange>>> {
+        let (ranges, mut found, mut at) = (self.ranges.read(), Vec::new(), bytes.start);
+        while at < bytes.end {
+            let below = ranges.range(..=at).next_back().map(|(_, range)| range);
+            let range = below.filter(|it| it.addresses().contains(&at)).ok_or_else(not_backed)?;
+            at = range.addresses().end;
+            found.push(Arc::clone(range));
+        }
+        Ok(found)
+    }
+
+    /// Enters a piece, even if an observer fails.
+    ///
+    /// # Safety
+    ///
+    /// The piece is `inner`'s, and stays as it is until [`remove`](Self::remove).
+    unsafe fn add(&self, piece: Piece) -> Result<()> {
+        let address = piece.range().start;
+        let reservation = match (piece, self.reservations.lock().range(..=address).next_back()) {
+            (Piece::Granule { .. }, Some((&start, &len))) => start..start + len,
+            _ => 0..0,
+        };
+        // SAFETY: the caller's promise, and `remove` retires the range.
+        let range = Arc::new(unsafe { BackingRange::new(self.inner.clone(), piece, reservation) });
+        self.ranges.write().insert(address, Arc::clone(&range));
+        self.observers.iter().try_for_each(|observer| observer.added(&range))
+    }
+
+    fn remove(&self, address: usize) {
+        let Some(range) = self.ranges.write().remove(&address) else { return };
+        self.observers.iter().rev().for_each(|observer| observer.removing(&range));
+        range.retire();
+    }
+
+    /// Removes a piece and runs `give_back`. If that fails the memory stays, as a new range.
+    ///
+    /// # Safety
+    ///
+    /// The piece is `inner`'s, and a failure leaves it as it is.
+    unsafe fn take_away(&self, piece: Piece, give_back: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.remove(piece.range().start);
+        // SAFETY: the caller's promise.
+        give_back().inspect_err(|_| drop(unsafe { self.add(piece) }))
+    }
+
+    fn memory(&self) -> Result<&dyn VirtualMemory> {
+        self.inner.virtual_memory().ok_or_else(|| lacks(self, "virtual memory"))
+    }
+}
+
+impl Drop for Tracked {
+    fn drop(&mut self) {
+        let left: Vec<_> = self.ranges.get_mut().keys().copied().collect();
+        left.into_iter().for_each(|address| self.remove(address));
+    }
+}
+
+// SAFETY: all memory and all capabilities are another provider's.
+unsafe impl MemoryProvider for Tracked {
+    fn info(&self) -> &ProviderInfo {
+        self.inner.info()
+    }
+
+    fn alloc(&self, size: usize, align: usize) -> Result<Allocation> {
+        let allocation = self.inner.alloc(size, align)?;
+        // SAFETY: it is new, and is only freed after its removal.
+        unsafe {
+            self.add(Piece::Allocation(allocation)).inspect_err(|_| {
+                self.remove(allocation.address);
+                drop(self.inner.free(allocation));
+            })?;
+        }
+        Ok(allocation)
+    }
+
+    unsafe fn free(&self, allocation: Allocation) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.take_away(Piece::Allocation(allocation), || self.inner.free(allocation)) }
+    }
+
+    fn transfer(&self) -> Option<&dyn Transfer> {
+        self.inner.transfer()
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        self.inner.virtual_memory().map(|_| self as _)
+    }
+
+    fn hints(&self) -> Option<&dyn Hints> {
+        self.inner.hints()
+    }
+
+    fn ipc(&self) -> Option<&dyn Ipc> {
+        self.inner.ipc()
+    }
+
+    fn dma_bufs(&self) -> Option<&dyn DmaBufs> {
+        self.inner.dma_bufs()
+    }
+}
+
+impl VirtualMemory for Tracked {
+    fn granularity(&self) -> usize {
+        self.inner.virtual_memory().map_or(1, VirtualMemory::granularity)
+    }
+
+    fn reserve(&self, len: usize) -> Result<usize> {
+        self.memory()?.reserve(len).inspect(|&at| _ = self.reservations.lock().insert(at, len))
+    }
+
+    unsafe fn unreserve(&self, address: usize, len: usize) -> Result<()> {
+        // It goes first, since the addresses may be reserved again at once.
+        self.reservations.lock().remove(&address);
+        // SAFETY: the caller's promise is the same.
+        let outcome = unsafe { self.memory()?.unreserve(address, len) };
+        outcome.inspect_err(|_| _ = self.reservations.lock().insert(address, len))
+    }
+
+    fn create(&self, len: usize) -> Result<Granule> {
+        self.memory()?.create(len)
+    }
+
+    unsafe fn map(&self, granule: &mut Granule, address: usize) -> Result<()> {
+        let memory = self.memory()?;
+        // SAFETY: the caller's promise is the same, and nothing uses the mapping yet.
+        unsafe {
+            memory.map(granule, address)?;
+            let piece = Piece::Granule { address, len: granule.len, handle: granule.handle };
+            match self.add(piece) {
+                // A granule that cannot be unmapped is mapped, and the caller has to know.
+                Err(refusal) if self.unmap(granule, address).is_ok() => Err(refusal),
+                _ => Ok(()),
+            }
+        }
+    }
+
+    unsafe fn unmap(&self, granule: &mut Granule, address: usize) -> Result<()> {
+        let piece = Piece::Granule { address, len: granule.len, handle: granule.handle };
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.take_away(piece, || self.memory()?.unmap(granule, address)) }
+    }
+
+    unsafe fn release(&self, granule: &Granule) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.memory()?.release(granule) }
+    }
+}
