@@ -4,6 +4,7 @@ use usmpool_pools::PoolError;
 use usmpool_providers::{ErrorKind, ProviderError};
 
 use crate::ConfigError;
+use crate::sharing::IpcError;
 
 /// The result of a call on a context or a pool.
 pub type Result<T> = std::result::Result<T, Error>;
@@ -21,6 +22,9 @@ pub enum Error {
     /// A config string, or the environment variable that holds one, is not valid.
     #[error(transparent)]
     Config(#[from] ConfigError),
+    /// An IPC handle could not be passed or opened. Never [`IpcError::Provider`].
+    #[error(transparent)]
+    Ipc(IpcError),
     /// A device number is out of range.
     #[error("there is no device {device}: the number of devices is {count}")]
     NoSuchDevice {
@@ -70,6 +74,15 @@ impl From<PoolError> for Error {
         match error {
             PoolError::Provider(error) => Self::Provider(error),
             error => Self::Pool(error),
+        }
+    }
+}
+
+impl From<IpcError> for Error {
+    fn from(error: IpcError) -> Self {
+        match error {
+            IpcError::Provider(error) => Self::Provider(error),
+            error => Self::Ipc(error),
         }
     }
 }

@@ -32,6 +32,7 @@ mod pointer;
 mod pool;
 #[cfg(feature = "trace")]
 pub mod replay;
+pub mod sharing;
 mod stream;
 #[cfg(feature = "trace")]
 pub mod trace;

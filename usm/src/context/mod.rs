@@ -13,6 +13,7 @@ use usmpool_providers::{Backend, DeviceInfo, MemoryUsage, open_backend};
 pub(crate) use operations::{Place, check_disjoint, check_pattern};
 
 use crate::pool::PoolState;
+use crate::sharing::Importers;
 use crate::{Error, Memory, PointerInfo, PoolDescriptor, Result, UsmPool, UsmPtr};
 
 /// One back end, one or more of its devices, and a default pool. Clones are the same context, which
@@ -40,6 +41,7 @@ pub(crate) struct ContextState {
     pub(crate) host_pools: PoolGroup,
     pub(crate) scope: Scope,
     pub(crate) captures: Captures,
+    pub(crate) importers: Importers,
     pub(crate) owners: RwLock<BTreeMap<PoolId, (Weak<PoolState>, Memory)>>,
 }
 
@@ -104,6 +106,7 @@ impl Context {
             host_pools: PoolGroup::new(),
             scope: Scope::default().child(),
             captures: Captures::default(),
+            importers: Importers::default(),
             owners: RwLock::default(),
         };
         Ok(Self { default_pool: UsmPool::create(Arc::new(state), None, default_pool.into())? })

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use usmpool_pools::{IdleLimit, Limit, OutOfMemory, OutOfMemoryHandler};
 
+use crate::sharing::{Observe, Subscriber, Subscription};
 use crate::{Config, Leak};
 
 type LeakHandler = Arc<dyn Fn(&[Leak]) + Send + Sync>;
@@ -16,6 +17,8 @@ pub struct PoolDescriptor {
     pub(super) max_poolable_size: Option<usize>,
     pub(super) min_driver_allocation: Option<usize>,
     pub(super) zero_initialise: bool,
+    pub(super) exportable: bool,
+    pub(super) subscriptions: Vec<Observe>,
     pub(super) limit: Option<Limit>,
     pub(super) idle_limit: Option<IdleLimit>,
     pub(super) on_out_of_memory: Option<OutOfMemoryHandler>,
@@ -50,6 +53,20 @@ impl PoolDescriptor {
     #[must_use]
     pub fn zero_initialise(self, zero_initialise: bool) -> Self {
         Self { zero_initialise, ..self }
+    }
+
+    /// Asks the driver for memory that can be exported, [to other processes](crate::UsmPool::export_ipc)
+    /// and [as dma-bufs](crate::UsmPool::export_dma_buf). A forked child must not use such a pool.
+    #[must_use]
+    pub fn exportable(self, exportable: bool) -> Self {
+        Self { exportable, ..self }
+    }
+
+    /// Adds a subscription, which is told of all the memory behind the pool's blocks.
+    #[must_use]
+    pub fn subscribe<S: Subscriber>(mut self, subscription: &Subscription<S>) -> Self {
+        self.subscriptions.push(subscription.observe());
+        self
     }
 
     /// Counts all of the pool's memory against `limit`, which other pools may share. The config's
@@ -95,6 +112,7 @@ impl fmt::Debug for PoolDescriptor {
             .field("max_poolable_size", &self.max_poolable_size)
             .field("min_driver_allocation", &self.min_driver_allocation)
             .field("zero_initialise", &self.zero_initialise)
+            .field("exportable", &self.exportable)
             .field("limit", &self.limit)
             .field("idle_limit", &self.idle_limit)
             .finish_non_exhaustive()

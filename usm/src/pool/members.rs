@@ -98,7 +98,11 @@ impl PoolState {
     fn make(&self, memory: Memory) -> Result<Pool> {
         let (context, descriptor) = (&self.context, &self.descriptor);
         let device = context.device(memory.device)?;
-        let provider = context.backend.provider(memory.kind, device.index, memory.flags)?;
+        let flags = if descriptor.exportable { memory.flags.exportable() } else { memory.flags };
+        let mut provider = context.backend.provider(memory.kind, device.index, flags)?;
+        if descriptor.exportable || !descriptor.subscriptions.is_empty() {
+            provider = self.trackers.wrap(provider, memory, &descriptor.subscriptions);
+        }
         let group =
             if memory.kind == MemoryKind::Host { &context.host_pools } else { &device.pools };
         let mut options = PoolOptions::new(self.params(memory))

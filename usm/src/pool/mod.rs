@@ -16,6 +16,7 @@ pub use report::{Leak, UsmStats};
 pub use snapshot::{PoolSnapshot, Snapshot};
 
 use crate::context::{ContextState, Place};
+use crate::sharing::Trackers;
 use crate::{Config, Context, Memory, Result, UsmPtr};
 use members::Members;
 
@@ -29,6 +30,7 @@ pub struct UsmPool(pub(crate) Arc<PoolState>);
 
 pub(crate) struct PoolState {
     members: Members,
+    pub(crate) trackers: Trackers,
     scope: Scope,
     descriptor: PoolDescriptor,
     config: Config,
@@ -53,6 +55,7 @@ impl UsmPool {
         let configured = || config.max_pool_size().map(IdleLimit::new).unwrap_or_default();
         let pool = Self(Arc::new(PoolState {
             members: Members::new(context.devices.len()),
+            trackers: Trackers::default(),
             scope: context.scope.child(),
             idle_limit: descriptor.idle_limit.clone().unwrap_or_else(configured),
             descriptor,
@@ -199,6 +202,11 @@ impl UsmPool {
     /// The config that the pool was created with, before its descriptor's overrides.
     pub fn config(&self) -> &Config {
         &self.0.config
+    }
+
+    /// Whether the pool was created [exportable](PoolDescriptor::exportable).
+    pub fn is_exportable(&self) -> bool {
+        self.0.descriptor.exportable
     }
 
     /// The context that the pool belongs to.

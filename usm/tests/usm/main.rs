@@ -14,6 +14,7 @@ mod operations;
 mod placement;
 mod resizing;
 mod snapshots;
+mod subscriptions;
 
 use std::sync::Arc;
 

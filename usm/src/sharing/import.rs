@@ -1,0 +1,137 @@
+//! Opening other processes' blocks.
+
+use std::sync::Arc;
+
+use usmpool_providers::sharing::{Import, Importer};
+use usmpool_providers::{AllocFlags, ErrorKind, ProviderError, Transfer};
+
+use super::{IpcError, IpcHandle};
+use crate::context::check_disjoint;
+use crate::error::check_range;
+use crate::{Context, Memory, Result, UsmPtr};
+
+impl Context {
+    /// Maps another process's block for the device with this number. A block whose driver
+    /// allocation is already open takes no driver call.
+    pub fn open_ipc(&self, handle: &IpcHandle, device: usize) -> Result<IpcImport> {
+        let memory = Memory::of_kind(handle.kind(), self.state().device(device)?.canonical);
+        let importer = self.importer(memory).map_err(|error| match error.provider_error() {
+            Some(cause) if cause.kind() == ErrorKind::Unsupported => {
+                let (exporter, importer) = (handle.provider().into(), self.backend().name().into());
+                IpcError::Foreign { exporter, importer }.into()
+            }
+            _ => error,
+        })?;
+        Ok(IpcImport { import: importer.open(handle)?, importer, memory, context: self.clone() })
+    }
+
+    /// Closes the other processes' memory that no import uses, and returns how many driver
+    /// allocations stay open.
+    pub fn trim_imports(&self) -> usize {
+        let importers: Vec<_> = self.state().importers.lock().values().cloned().collect();
+        importers.iter().map(|importer| importer.trim()).sum()
+    }
+
+    fn importer(&self, memory: Memory) -> Result<Arc<Importer>> {
+        let state = self.state();
+        if let Some(importer) = state.importers.lock().get(&memory) {
+            return Ok(Arc::clone(importer));
+        }
+        let (device, flags) = (state.device(memory.device)?.index, AllocFlags::NONE.exportable());
+        let importer = Importer::new(state.backend.provider(memory.kind, device, flags)?);
+        Ok(Arc::clone(state.importers.lock().entry(memory).or_insert(Arc::new(importer))))
+    }
+}
+
+/// Another process's block. It stays mapped while this lives, and is that block for as long as the
+/// other process keeps its [export](super::IpcExport).
+///
+/// The unsafe methods have finished when they return, and fail if the export has ended.
+#[derive(Debug)]
+pub struct IpcImport {
+    import: Import,
+    importer: Arc<Importer>,
+    memory: Memory,
+    context: Context,
+}
+
+impl IpcImport {
+    /// Its first byte, for kernels and, if the kind allows, for the CPU. Keep the import until
+    /// such work has finished.
+    pub fn ptr(&self) -> UsmPtr {
+        UsmPtr::from_address(self.import.address())
+    }
+
+    /// How many bytes it has.
+    pub fn size(&self) -> usize {
+        self.import.size()
+    }
+
+    /// Its kind, and the device that it was opened for.
+    pub fn memory(&self) -> Memory {
+        self.memory
+    }
+
+    /// Fails once the export has ended or the exporter has died. It makes no driver call.
+    pub fn check(&self) -> Result<()> {
+        Ok(self.import.check()?)
+    }
+
+    /// Copies from `offset` to host bytes.
+    ///
+    /// # Safety
+    ///
+    /// During the call, the export does not end and nothing writes the range.
+    pub unsafe fn read(&self, offset: usize, dst: &mut [u8]) -> Result<()> {
+        let (transfer, src) = self.place(offset, dst.len())?;
+        // SAFETY: the range is checked, and the caller vouches for its use.
+        Ok(unsafe { transfer.read(dst, src) }?)
+    }
+
+    /// Copies host bytes to `offset`.
+    ///
+    /// # Safety
+    ///
+    /// During the call, the export does not end and nothing else uses the range.
+    pub unsafe fn write(&self, offset: usize, src: &[u8]) -> Result<()> {
+        let (transfer, dst) = self.place(offset, src.len())?;
+        // SAFETY: the range is checked, and the caller vouches for its use.
+        Ok(unsafe { transfer.write(dst, src) }?)
+    }
+
+    /// Copies `len` bytes from `offset` to a block of the context.
+    ///
+    /// # Safety
+    ///
+    /// As for [`read`](Self::read) and, for `dst`, [`Context::write`].
+    pub unsafe fn copy_to(&self, offset: usize, dst: UsmPtr, len: usize) -> Result<()> {
+        let (transfer, src) = self.place_beside(offset, dst, len)?;
+        // SAFETY: both ranges are checked, and the caller vouches for their use.
+        Ok(unsafe { transfer.copy(dst.address(), src, len) }?)
+    }
+
+    /// Copies `len` bytes from a block of the context to `offset`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`write`](Self::write) and, for `src`, [`Context::read`].
+    pub unsafe fn copy_from(&self, offset: usize, src: UsmPtr, len: usize) -> Result<()> {
+        let (transfer, dst) = self.place_beside(offset, src, len)?;
+        // SAFETY: both ranges are checked, and the caller vouches for their use.
+        Ok(unsafe { transfer.copy(dst, src.address(), len) }?)
+    }
+
+    fn place(&self, offset: usize, len: usize) -> Result<(&dyn Transfer, usize)> {
+        check_range(offset, len, self.size())?;
+        self.check()?;
+        let missing = || ProviderError::new(ErrorKind::Unsupported, "the provider cannot copy");
+        let transfer = self.importer.provider().transfer().ok_or_else(missing)?;
+        Ok((transfer, self.import.address() + offset))
+    }
+
+    fn place_beside(&self, at: usize, own: UsmPtr, len: usize) -> Result<(&dyn Transfer, usize)> {
+        self.context.block_around(own, len)?;
+        let (transfer, address) = self.place(at, len)?;
+        check_disjoint(address, own.address(), len).map(|()| (transfer, address))
+    }
+}
