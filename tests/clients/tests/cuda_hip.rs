@@ -32,8 +32,9 @@ fn hip_without(names: &[&str]) -> Declarations {
 }
 
 /// `bindgen` leaves out macros with a cast, so only the header has these.
-fn hip_for_bindings() -> Declarations {
-    hip_without(&["hipCpuDeviceId", "hipStreamPerThread"])
+fn hip_for_bindings(is_rocm_5: bool) -> Declarations {
+    let changed = if is_rocm_5 { "hipIpcMemLazyEnablePeerAccess" } else { "" };
+    hip_without(&["hipCpuDeviceId", "hipStreamPerThread", changed])
 }
 
 fn hip_runtime_sys() -> PathBuf {
@@ -59,6 +60,8 @@ fn hip_agrees_with_the_header_of_rocm_5_2() {
         "hipLaunchHostFunc",
         "hipDeviceAttributeVirtualMemoryManagementSupported",
         "hipMemAllocationProp",
+        // It is 0 there, which the back end tries second.
+        "hipIpcMemLazyEnablePeerAccess",
     ];
     Header::new(installed("debian/usr/include"), prelude)
         .check(&hip_without(&left_to_the_bindings));
@@ -70,14 +73,21 @@ fn hip_agrees_with_hip_runtime_sys_and_the_bindings_of_rocm_6_and_7() {
         installed(&format!("crates/sources/cubecl-hip-sys/src/bindings/bindings_{build}.rs"))
     });
     for file in [hip_runtime_sys()].into_iter().chain(newer) {
-        let differences = bindings::differences(&file, &hip_for_bindings());
+        let declarations = hip_for_bindings(file == hip_runtime_sys());
+        let differences = bindings::differences(&file, &declarations);
         assert!(differences.is_empty(), "{}:\n{}", file.display(), differences.join("\n"));
     }
 }
 
 #[test]
+fn hsa_agrees_with_the_header() {
+    Header::new(installed("conda/include"), "#include <hsa/hsa_ext_amd.h>")
+        .check(&hip::hsa_declarations());
+}
+
+#[test]
 fn a_difference_from_bindings_is_noticed() {
-    let mut wrong = hip_for_bindings();
+    let mut wrong = hip_for_bindings(true);
     wrong.constants[0].value += 1;
     wrong.layouts[0].fields[1].offset += 4;
     wrong.functions[1].arguments[0] = "*int8".to_owned();
@@ -137,6 +147,7 @@ fn rocm_5_2_has_its_functions_and_reports_no_device() {
 fn rocm_6_has_every_function_and_reports_no_device() {
     with_libraries(&installed("conda/lib"), || {
         assert_exports(&installed("conda/lib/libamdhip64.so.6"), &hip::declarations());
+        assert_exports(&installed("conda/lib/libamdhip64.so.6"), &hip::hsa_declarations());
         assert_unavailable("hip", 100, "no usable hip device");
     });
 }

@@ -30,4 +30,5 @@ void *nrt_tensor_get_va(const nrt_tensor_t *);
 NRT_STATUS nrt_tensor_read(const nrt_tensor_t *, void *, size_t, size_t);
 NRT_STATUS nrt_tensor_write(nrt_tensor_t *, const void *, size_t, size_t);
 NRT_STATUS nrt_tensor_memset(nrt_tensor_t *, uint64_t, int, size_t);
+NRT_STATUS nrt_get_dmabuf_fd(uint64_t, uint64_t, int *);
 NRT_STATUS nrt_tensor_copy(const nrt_tensor_t *, size_t, nrt_tensor_t *, size_t, size_t);

@@ -7,6 +7,7 @@ mod cudarc_launch;
 mod environment;
 mod failures;
 mod lifetime;
+mod sharing;
 mod suite;
 
 use usmpool::providers::open_backend;

@@ -27,10 +27,12 @@ mod machine;
 mod memory;
 mod pages;
 mod queue;
+mod sharing;
 mod virtual_memory;
 
 pub use driver::{Driver, Guard};
 pub use machine::{Fault, Machine};
 pub use memory::{Block, Kind, Memory};
 pub use queue::{Job, Order, QueueId, SignalId, Ticket, Work};
+pub use sharing::SharedFile;
 pub use virtual_memory::PhysicalId;

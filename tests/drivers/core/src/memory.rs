@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::ptr;
 
 use crate::pages::{self, Pages};
+use crate::sharing::Window;
 use crate::virtual_memory::AddressRanges;
 use crate::{Fault, Machine};
 
@@ -31,11 +32,13 @@ pub struct Block {
     pub device: usize,
 }
 
-struct Allocation {
-    block: Block,
+pub(crate) struct Allocation {
+    pub(crate) block: Block,
     addresses: Pages,
     /// Where device memory keeps its bytes.
-    hidden: Option<Pages>,
+    pub(crate) hidden: Option<Pages>,
+    /// It is another process's, and counts against no capacity here.
+    pub(crate) is_opened: bool,
 }
 
 /// All the memory of a driver, as a device sees it.
@@ -44,6 +47,7 @@ pub struct Memory {
     /// By the start of `addresses`, so that the padding around a block is known too.
     allocations: BTreeMap<usize, Allocation>,
     pub(crate) ranges: AddressRanges,
+    pub(crate) windows: Vec<Window>,
     pub(crate) used: BTreeMap<(Kind, usize), usize>,
 }
 
@@ -51,6 +55,21 @@ impl Memory {
     fn allocation_around(&self, address: usize) -> Option<&Allocation> {
         let (_, allocation) = self.allocations.range(..=address).next_back()?;
         allocation.addresses.contains(address).then_some(allocation)
+    }
+
+    /// The allocation that starts at `address`.
+    pub(crate) fn allocation_mut(&mut self, address: usize) -> Option<&mut Allocation> {
+        let (_, allocation) = self.allocations.range_mut(..=address).next_back()?;
+        (allocation.block.address == address).then_some(allocation)
+    }
+
+    /// Gives addresses to device memory that another process has allocated.
+    pub(crate) fn insert_opened(&mut self, device: usize, contents: Pages) -> Option<usize> {
+        let (len, addresses) = (contents.len, Pages::forbidden(contents.len + 256)?);
+        let block = Block { address: addresses.start + 256, len, kind: Kind::Device, device };
+        let allocation = Allocation { block, addresses, hidden: Some(contents), is_opened: true };
+        self.allocations.insert(allocation.addresses.start, allocation);
+        Some(block.address)
     }
 
     /// The allocation or mapping that holds `address`.
@@ -102,7 +121,9 @@ impl Memory {
 
     /// Writes a range now.
     pub fn write(&self, address: usize, mut bytes: &[u8]) -> Result<(), Fault> {
-        for (start, len) in self.locate(address, bytes.len())? {
+        let pieces = self.locate(address, bytes.len())?;
+        self.windows.iter().for_each(|window| window.show(address, bytes));
+        for (start, len) in pieces {
             let (piece, rest) = bytes.split_at(len);
             // SAFETY: as in `read`.
             unsafe { ptr::copy(piece.as_ptr(), start as *mut u8, len) };
@@ -169,7 +190,8 @@ impl Machine {
         let addresses = addresses.ok_or(Fault::OutOfMemory)?;
         let address = addresses.start.next_multiple_of(align) | align;
         let block = Block { address, len, kind, device };
-        self.memory.allocations.insert(addresses.start, Allocation { block, addresses, hidden });
+        let allocation = Allocation { block, addresses, hidden, is_opened: false };
+        self.memory.allocations.insert(allocation.addresses.start, allocation);
         *self.memory.used.entry((kind, device)).or_default() += len;
         Ok(address)
     }
@@ -177,16 +199,24 @@ impl Machine {
     /// Frees at once, also on a lost device. It is a violation if `address` starts no allocation,
     /// or if queued work uses it.
     pub fn free(&mut self, address: usize) -> Result<Block, Fault> {
+        let block = self.remove(address, false)?;
+        self.memory.refund(block.kind, block.device, block.len);
+        Ok(block)
+    }
+
+    pub(crate) fn remove(&mut self, address: usize, is_opened: bool) -> Result<Block, Fault> {
         let found = self.memory.allocation_around(address);
         let Some((key, block)) = found
-            .filter(|allocation| allocation.block.address == address)
+            .filter(|allocation| {
+                allocation.block.address == address && allocation.is_opened == is_opened
+            })
             .map(|allocation| (allocation.addresses.start, allocation.block))
         else {
             return Err(self.violation(format!("free of {address:#x}, which is no allocation")));
         };
         self.check_idle("free", address, block.len);
         self.memory.allocations.remove(&key);
-        self.memory.refund(block.kind, block.device, block.len);
+        self.memory.close_windows(address, block.len);
         Ok(block)
     }
 

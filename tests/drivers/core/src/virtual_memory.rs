@@ -18,6 +18,8 @@ struct Physical {
     contents: Pages,
     mappings: usize,
     released: bool,
+    /// It is another process's, and counts against no capacity here.
+    is_imported: bool,
 }
 
 struct Mapping {
@@ -36,6 +38,24 @@ pub(crate) struct AddressRanges {
 }
 
 impl AddressRanges {
+    pub(crate) fn insert(
+        &mut self,
+        device: usize,
+        contents: Pages,
+        is_imported: bool,
+    ) -> PhysicalId {
+        self.created += 1;
+        let physical = Physical { device, contents, mappings: 0, released: false, is_imported };
+        self.physical.insert(self.created << 4, physical);
+        self.created << 4
+    }
+
+    /// The contents of physical memory that this process has created and not released.
+    pub(crate) fn contents_mut(&mut self, id: PhysicalId) -> Option<&mut Pages> {
+        let physical = self.physical.get_mut(&id).filter(|it| !it.released && !it.is_imported)?;
+        Some(&mut physical.contents)
+    }
+
     pub(crate) fn reserved_bytes(&self) -> usize {
         self.reservations.values().map(|reservation| reservation.len).sum()
     }
@@ -130,11 +150,7 @@ impl Machine {
         self.check_room(Kind::Device, device, len)?;
         let contents = Pages::dirty(len).ok_or(Fault::OutOfMemory)?;
         *self.memory.used.entry((Kind::Device, device)).or_default() += len;
-        let ranges = &mut self.memory.ranges;
-        ranges.created += 1;
-        let id = ranges.created << 4;
-        ranges.physical.insert(id, Physical { device, contents, mappings: 0, released: false });
-        Ok(id)
+        Ok(self.memory.ranges.insert(device, contents, false))
     }
 
     /// The length of physical memory that has not been released.
@@ -156,7 +172,10 @@ impl Machine {
     fn collect_physical(&mut self, id: PhysicalId) {
         let physical = &self.memory.ranges.physical[&id];
         if physical.released && physical.mappings == 0 {
-            self.memory.refund(Kind::Device, physical.device, physical.contents.len);
+            match physical.is_imported {
+                true => self.tally("opened", -1),
+                false => self.memory.refund(Kind::Device, physical.device, physical.contents.len),
+            }
             self.memory.ranges.physical.remove(&id);
         }
     }
@@ -203,6 +222,7 @@ impl Machine {
     pub fn unmap(&mut self, address: usize, len: usize) -> Result<(), Fault> {
         let starts = self.whole_mappings(address, len)?;
         self.check_idle("unmapping", address, len);
+        self.memory.close_windows(address, len);
         for start in starts {
             let ranges = &mut self.memory.ranges;
             let id = ranges.mappings.remove(&start).expect("the mapping was just found").physical;

@@ -9,8 +9,8 @@ use std::ffi::c_char;
 
 use simdrv_core::Driver;
 use simdrv_gpu::{
-    Access, Attribute, Flavor, HostFunction, In, Location, Out, Properties, Status, StreamCallback,
-    Vendor,
+    Access, Attribute, Flavor, HostFunction, In, IpcHandle, Location, Out, Properties, Status,
+    StreamCallback, Vendor,
 };
 
 static DRIVER: Driver = Driver::new("cuda");
@@ -22,7 +22,10 @@ fn attribute(number: i32) -> Option<Attribute> {
         83 => Some(Attribute::Managed),
         89 => Some(Attribute::ConcurrentManaged),
         102 => Some(Attribute::VirtualMemory),
+        103 => Some(Attribute::Descriptors),
         115 => Some(Attribute::Pools),
+        124 => Some(Attribute::DmaBuf),
+        146 => Some(Attribute::HostDmaBuf),
         _ => None,
     }
 }
@@ -123,4 +126,13 @@ simdrv_gpu::export! { CUDA:
     cuMemMap(address: usize, len: usize, offset: usize, handle: usize, flags: u64) => map;
     cuMemUnmap(address: usize, len: usize) => unmap;
     cuMemSetAccess(address: usize, len: usize, to: In<Access>, count: usize) => set_access;
+
+    cuIpcGetMemHandle(handle: Out<IpcHandle>, base: usize) => export_allocation;
+    cuIpcOpenMemHandle_v2(base: Out<usize>, handle: IpcHandle, flags: u32) => open_allocation;
+    cuIpcCloseMemHandle(base: usize) => close_allocation;
+    cuMemExportToShareableHandle(out: Out<i32>, handle: usize, kind: i32, flags: u64)
+        => export_granule;
+    cuMemImportFromShareableHandle(handle: Out<usize>, from: usize, kind: i32) => import_granule;
+    cuMemGetHandleForAddressRange(out: Out<i32>, at: usize, len: usize, kind: i32, flags: u64)
+        => export_range;
 }

@@ -1,7 +1,7 @@
 //! One call of an exported function.
 
 use std::cell::Cell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CStr;
 use std::sync::Mutex;
 
@@ -101,6 +101,10 @@ pub(crate) struct State {
     pub(crate) owners: BTreeMap<usize, Owner>,
     pub(crate) captures: BTreeMap<usize, Capture>,
     pub(crate) graphs: BTreeMap<usize, Vec<Operation>>,
+    /// The physical memory that was created for export.
+    pub(crate) exportable: BTreeSet<usize>,
+    /// The context of each allocation that is open from another process.
+    pub(crate) opened: BTreeMap<usize, usize>,
 }
 
 /// The lowest free handle from `first` on, so that handles recur as early as they can.
@@ -176,6 +180,11 @@ impl Call {
     /// The major version that the driver poses as.
     pub fn version(&self) -> i32 {
         self.machine.setting("version", if self.is_hip() { 7 } else { 13 }) as i32
+    }
+
+    /// The version as `hipRuntimeGetVersion` counts.
+    pub fn runtime_version(&self) -> i32 {
+        self.version() * 10_000_000 + self.machine.setting("minor", 0) as i32 * 100_000
     }
 
     fn check_initialized(&mut self) -> Outcome {

@@ -27,6 +27,9 @@ pub enum Attribute {
     ConcurrentManaged,
     Pools,
     VirtualMemory,
+    Descriptors,
+    DmaBuf,
+    HostDmaBuf,
 }
 
 #[allow(missing_docs)]
@@ -69,6 +72,9 @@ impl Call {
             Attribute::ConcurrentManaged => "concurrent-managed",
             Attribute::Pools => "pools",
             Attribute::VirtualMemory => "virtual-memory",
+            Attribute::Descriptors => "descriptors",
+            Attribute::DmaBuf => "dma-buf",
+            Attribute::HostDmaBuf => "host-dma-buf",
         };
         self.machine.setting(key, 1) != 0
     }

@@ -4,16 +4,19 @@
 //!
 //! - a call without the right context (on HIP, device) current;
 //! - a stream or an event that does not exist;
+//! - exporting other than a base pointer, and opening the process's own handle;
 //! - a call that a graph capture forbids, which also invalidates the capture.
 //!
 //! | Setting | Meaning |
 //! |---|---|
 //! | `version` | The major version of CUDA or ROCm; the newest by default. |
 //! | `managed`, `concurrent-managed`, `pools`, `virtual-memory` | 0 takes the feature away. |
+//! | `descriptors`, `dma-buf`, `host-dma-buf` | Likewise. |
+//! | `minor` | The minor version of ROCm; 0 by default. |
 //!
 //! | Tally | Counts |
 //! |---|---|
-//! | `contexts`, `streams`, `events` | What is alive. |
+//! | `contexts`, `streams`, `events`, `portable-dma-bufs` | What is alive. |
 //! | `frees-during-capture` | Frees and unmappings while any stream was being captured. |
 //! | `write-combined` | Allocations of such memory. |
 //! | `prefetch:PLACE`, `advice:NUMBER:PLACE` | Hints. A place is a device, or -1 for the host. |
@@ -22,12 +25,14 @@ mod call;
 mod capture;
 mod context;
 mod memory;
+mod sharing;
 mod stream;
 mod transfer;
 mod virtual_memory;
 
 pub use call::{Call, Flavor, Out, Outcome, Status, Vendor};
 pub use context::Attribute;
+pub use sharing::IpcHandle;
 pub use stream::{HostFunction, StreamCallback};
 pub use transfer::{Kernel, Operation};
 pub use virtual_memory::{Access, In, Location, Properties};

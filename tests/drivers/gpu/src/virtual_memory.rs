@@ -59,6 +59,8 @@ impl Call {
         self.has(Attribute::VirtualMemory).then_some(()).ok_or(Status::NOT_SUPPORTED)?;
         let Properties { kind, handle_types, location, rest } = properties.get(0)?;
         self.require(kind == 1 && handle_types <= 1 && rest == [0; 2], "with bad properties")?;
+        let is_offered = handle_types == 0 || self.has(Attribute::Descriptors);
+        self.require(is_offered, "for a kind of handle that the device lacks")?;
         self.device(location.place()?)
     }
 
@@ -96,8 +98,11 @@ impl Call {
         self.current()?;
         self.require(flags == 0, "with flags")?;
         self.check_unsafe_call()?;
+        let is_exportable = of.get(0)?.handle_types == 1;
         let device = self.device_for(of)?;
-        id.set(self.machine.create_physical(device, len)?)
+        let created = self.machine.create_physical(device, len)?;
+        self.state.exportable.extend(is_exportable.then_some(created));
+        id.set(created)
     }
 
     pub fn release(&mut self, id: usize) -> Outcome {

@@ -4,7 +4,8 @@ use std::ffi::c_char;
 
 use simdrv_core::Driver;
 use simdrv_gpu::{
-    Access, Attribute, Flavor, HostFunction, In, Out, Properties, Status, StreamCallback, Vendor,
+    Access, Attribute, Flavor, HostFunction, In, IpcHandle, Out, Properties, Status,
+    StreamCallback, Vendor,
 };
 
 static DRIVER: Driver = Driver::new("hip");
@@ -33,7 +34,7 @@ extern "C" fn hipGetLastError() -> i32 {
 
 simdrv_gpu::export! { HIP:
     hipInit(flags: u32) => init;
-    hipRuntimeGetVersion(version: Out<i32>) = |call| version.set(call.version() * 10_000_000);
+    hipRuntimeGetVersion(version: Out<i32>) = |call| version.set(call.runtime_version());
     hipGetDeviceCount(count: Out<i32>) => device_count;
     hipDeviceGet(device: Out<i32>, ordinal: i32) => device_handle;
     hipDeviceGetName(name: Out<u8>, room: i32, device: i32) => device_name;
@@ -98,4 +99,16 @@ simdrv_gpu::export! { HIP:
     hipMemMap(address: usize, len: usize, offset: usize, handle: usize, flags: u64) => map;
     hipMemUnmap(address: usize, len: usize) => unmap;
     hipMemSetAccess(address: usize, len: usize, to: In<Access>, count: usize) => set_access;
+
+    hipIpcGetMemHandle(handle: Out<IpcHandle>, base: usize) => export_allocation;
+    hipIpcOpenMemHandle(base: Out<usize>, handle: IpcHandle, flags: u32) => open_allocation;
+    hipIpcCloseMemHandle(base: usize) => close_allocation;
+    hipMemExportToShareableHandle(out: Out<i32>, handle: usize, kind: i32, flags: u64)
+        => export_granule;
+    hipMemImportFromShareableHandle(handle: Out<usize>, from: usize, kind: i32) => import_granule;
+
+    // The real library has these from the HSA runtime, which it depends on.
+    hsa_amd_portable_export_dmabuf(at: usize, len: usize, out: Out<i32>, offset: Out<u64>)
+        => export_portable;
+    hsa_amd_portable_close_dmabuf(descriptor: i32) => close_portable;
 }

@@ -8,10 +8,11 @@
 //! | `max-align` | 64 KiB | Larger alignments are accepted and ignored. |
 //! | `extensions` | 1 | 0 takes all extensions away. |
 //! | `shared` | 1 | 0 takes shared memory away. |
+//! | `dma-buf` | 1 | 0 takes dma-bufs away. |
 //! | `silent-loss` | 0 | 1 leaves a lost device's events pending, so that only the context tells. |
 //!
-//! The tallies are the live `contexts`, `lists`, `event-pools` and `events`, and counts of calls:
-//! `resident-DEVICE`, `free-policy-N`, `advice-N`, `device-flags-N` and `host-flags-N`.
+//! The tallies are the live `contexts`, `lists`, `event-pools`, `events` and `ipc-handles`, and
+//! counts of calls: `resident-DEVICE`, `free-policy-N`, `advice-N`, `device-flags-N` and `host-flags-N`.
 //!
 //! Every exported function is unsafe in the same way: its pointers are null or valid, as the
 //! specification describes them.
@@ -49,6 +50,7 @@ mod devices;
 mod events;
 mod memory;
 mod objects;
+mod sharing;
 mod status;
 mod tables;
 

@@ -7,6 +7,7 @@ use crate::devices::{
     max_allocation,
 };
 use crate::objects::{check_context, device_handle, find_device, objects};
+use crate::sharing::{answer_dma_buf, asks_for_dma_buf, end_exports};
 use crate::status::{
     OUT_OF_HOST_MEMORY, Result, Tagged, UNSUPPORTED_ALIGNMENT, UNSUPPORTED_FEATURE,
     UNSUPPORTED_SIZE, chained, put, require, tagged,
@@ -80,6 +81,7 @@ fn take_allocation(machine: &mut Machine, context: usize, address: usize) -> Res
     let is_ours = objects().allocations.get(&address) == Some(&context);
     require(machine, is_ours, "free of what is no allocation of that context")?;
     objects().allocations.remove(&address);
+    end_exports(machine, address);
     machine.memory().block_at(address).ok_or(Fault::Invalid)
 }
 
@@ -97,7 +99,10 @@ entry_points! {
     ) {
         let is_relaxed = read_desc(machine, desc, Side::Device)?;
         let device = find_device(machine, device)?;
-        allocate(machine, (context, Kind::Device, device), (size, align, is_relaxed), out)
+        let is_exportable = asks_for_dma_buf(machine, (*desc).next)?;
+        allocate(machine, (context, Kind::Device, device), (size, align, is_relaxed), out)?;
+        objects().dma_bufs.extend(is_exportable.then_some((*out, None)));
+        Ok(())
     }
 
     fn zeMemAllocShared(
@@ -159,6 +164,7 @@ entry_points! {
         };
         let properties = AllocationProperties { kind, id: id as u64, page_size: 64 << 10 };
         tagged(machine, out, 0x17)?.body = properties;
+        answer_dma_buf(machine, (*out).next, address)?;
         if device.is_null() { Ok(()) } else { put(machine, device, owner) }
     }
 

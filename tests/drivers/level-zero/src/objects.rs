@@ -1,6 +1,7 @@
 //! What the handles stand for. No handle is used twice, so a stale one is always noticed.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{LazyLock, Mutex, MutexGuard};
 
@@ -52,6 +53,10 @@ pub(crate) struct Objects {
     /// The context of each allocation.
     pub(crate) allocations: BTreeMap<usize, usize>,
     pub(crate) deferred_frees: Vec<usize>,
+    /// The allocations that were made for export, each with its dma-buf once it has one.
+    pub(crate) dma_bufs: BTreeMap<usize, Option<OwnedFd>>,
+    /// The descriptor in each IPC handle that is out, with its allocation.
+    pub(crate) ipc_handles: Vec<(usize, OwnedFd)>,
 }
 
 pub(crate) fn objects() -> MutexGuard<'static, Objects> {

@@ -2,7 +2,7 @@
 //! for a slot that stays null.
 
 use crate::status::spec;
-use crate::{DRIVER, commands, devices, events, memory};
+use crate::{DRIVER, commands, devices, events, memory, sharing};
 
 /// Each entry is a slot of `ze_ddi.h`, with the version that added it if that came after 1.4.
 macro_rules! tables {
@@ -34,6 +34,7 @@ tables! {
         5: devices::zeDeviceGetCommandQueueGroupProperties,
         6: devices::zeDeviceGetMemoryProperties,
         7: devices::zeDeviceGetMemoryAccessProperties,
+        10: sharing::zeDeviceGetExternalMemoryProperties,
     }
     zeGetContextProcAddrTable {
         0: devices::zeContextCreate,
@@ -68,7 +69,11 @@ tables! {
         2: memory::zeMemAllocHost,
         3: memory::zeMemFree,
         4: memory::zeMemGetAllocProperties,
+        6: sharing::zeMemGetIpcHandle,
+        7: sharing::zeMemOpenIpcHandle,
+        8: sharing::zeMemCloseIpcHandle,
         9: memory::zeMemFreeExt,
+        10 since 6: sharing::zeMemPutIpcHandle,
     }
     zeGetPhysicalMemProcAddrTable { 0: memory::zePhysicalMemCreate, 1: memory::zePhysicalMemDestroy }
     zeGetVirtualMemProcAddrTable {

@@ -194,6 +194,19 @@ extern "C" fn nrt_tensor_get_va(tensor: usize) -> usize {
 }
 
 #[unsafe(no_mangle)]
+unsafe extern "C" fn nrt_get_dmabuf_fd(address: u64, size: u64, out: *mut i32) -> i32 {
+    run("nrt_get_dmabuf_fd", |machine| {
+        let (address, size) = (address as usize, size as usize);
+        let is_base = machine.memory().block_at(address).is_some_and(|it| it.address == address);
+        if !is_base || !address.is_multiple_of(4096) {
+            return Err(machine.violation("a dma-buf of other than a tensor that starts a page"));
+        }
+        // SAFETY: the pointer is valid.
+        machine.export_range(address, size).map(|number| unsafe { out.write(number) })
+    })
+}
+
+#[unsafe(no_mangle)]
 unsafe extern "C" fn nrt_tensor_read(tensor: usize, dst: usize, offset: usize, size: usize) -> i32 {
     run("nrt_tensor_read", |machine| {
         check_host_buffer(machine, dst)?;
