@@ -30,3 +30,5 @@ pub mod stream;
 
 pub mod event;
 pub mod graph;
+
+pub mod sharing;

@@ -67,7 +67,7 @@ pub(crate) fn kind_from_c(kind: usmpool_kind) -> Result<MemoryKind> {
     }
 }
 
-fn kind_to_c(kind: MemoryKind) -> usmpool_kind {
+pub(crate) fn kind_to_c(kind: MemoryKind) -> usmpool_kind {
     match kind {
         MemoryKind::Host => USMPOOL_KIND_HOST,
         MemoryKind::Device => USMPOOL_KIND_DEVICE,

@@ -10,6 +10,7 @@ use crate::context::usmpool_context;
 use crate::handle::{self, Retained, get, object};
 use crate::limit::usmpool_limit;
 use crate::result::{Failure, Result, boundary, usmpool_result};
+use crate::sharing::subscription::usmpool_subscription;
 
 /// The settings on top of which a config string is applied: a USMPOOL_DEFAULTS_* constant.
 pub type usmpool_defaults = u32;
@@ -50,6 +51,11 @@ pub struct usmpool_pool_desc {
         Option<unsafe extern "C" fn(user_data: *mut c_void, size: usize, retries: usize) -> bool>,
     /// Runs if blocks are still live when the last reference goes.
     pub on_leak: Option<unsafe extern "C" fn(user_data: *mut c_void, blocks: usize, bytes: usize)>,
+    /// Nonzero asks the driver for memory that usmpool_export_create and usmpool_dma_buf_create can
+    /// export. A forked child must not use such a pool.
+    pub exportable: u64,
+    /// Is told of all the memory behind the pool's blocks.
+    pub subscription: *mut usmpool_subscription,
 }
 
 // SAFETY: it starts with its size, its two 32-bit fields are neighbours, and zero is valid in all.
@@ -71,7 +77,7 @@ fn parse(config: &str, defaults: Defaults) -> Result<Config> {
 ///
 /// The fields keep the crate's contract, and the callbacks work while the pool lives.
 unsafe fn descriptor_from_c(desc: &usmpool_pool_desc) -> Result<PoolDescriptor> {
-    let mut descriptor = PoolDescriptor::new().zero_initialise(desc.zero_blocks != 0);
+    let mut descriptor = PoolDescriptor::new().zero_initialise(desc.zero_blocks != 0).exportable(desc.exportable != 0);
     let (defaults, user_data) = (defaults_from_c(desc.defaults)?, UserData::new(desc.user_data));
     // SAFETY: the caller's promise is the same.
     unsafe {
@@ -80,6 +86,9 @@ unsafe fn descriptor_from_c(desc: &usmpool_pool_desc) -> Result<PoolDescriptor> 
         }
         if !desc.limit.is_null() {
             descriptor = descriptor.limit(get(desc.limit)?.0.clone());
+        }
+        if !desc.subscription.is_null() {
+            descriptor = descriptor.subscribe(&get(desc.subscription)?.0);
         }
         if let Some(callback) = desc.on_out_of_memory {
             descriptor = descriptor
@@ -93,6 +102,19 @@ unsafe fn descriptor_from_c(desc: &usmpool_pool_desc) -> Result<PoolDescriptor> 
         }
     }
     Ok(descriptor)
+}
+
+/// Gives a new pool its handle.
+pub(crate) fn create_handle(
+    context: &Retained<usmpool_context>,
+    pool: UsmPool,
+) -> Result<*mut usmpool_pool> {
+    let config = CString::new(pool.config().to_string()).unwrap_or_default();
+    let (owner, inner) = (context.get()?, pool.clone());
+    let context = Retained::new(context.handle())?;
+    let handle = handle::create(usmpool_pool { inner, context, config })?;
+    owner.pools.write().unwrap_or_else(PoisonError::into_inner).push((pool, handle.addr()));
+    Ok(handle)
 }
 
 impl usmpool_context {
@@ -134,13 +156,10 @@ pub unsafe extern "C" fn usmpool_pool_create(
     // SAFETY: the crate's contract.
     unsafe {
         output(out, || {
-            let (owner, context) = (get(context)?, Retained::new(context)?);
+            let context = Retained::new(context)?;
             let descriptor = descriptor_from_c(&read_optional_struct(desc, "desc")?)?;
-            let pool = UsmPool::new(&owner.inner, descriptor)?;
-            let config = CString::new(pool.config().to_string()).unwrap_or_default();
-            let handle = handle::create(usmpool_pool { inner: pool.clone(), context, config })?;
-            owner.pools.write().unwrap_or_else(PoisonError::into_inner).push((pool, handle.addr()));
-            Ok(handle)
+            let pool = UsmPool::new(&context.get()?.inner, descriptor)?;
+            create_handle(&context, pool)
         })
     }
 }

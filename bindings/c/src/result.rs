@@ -7,6 +7,7 @@ use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use usmpool::providers::ErrorKind;
+use usmpool::sharing::IpcError;
 use usmpool::{Error, PoolError, ProviderError};
 
 /// USMPOOL_SUCCESS or a USMPOOL_ERROR_* code. Later versions may add codes.
@@ -36,6 +37,16 @@ pub const USMPOOL_ERROR_FORKED: usmpool_result = 9;
 pub const USMPOOL_ERROR_DRIVER: usmpool_result = 10;
 /// A bug in usmpool.
 pub const USMPOOL_ERROR_INTERNAL: usmpool_result = 11;
+/// An IPC handle is cut short, damaged, of another version or for another back end.
+pub const USMPOOL_ERROR_INVALID_IPC_HANDLE: usmpool_result = 12;
+/// The export behind an IPC handle or an import has ended.
+pub const USMPOOL_ERROR_STALE: usmpool_result = 13;
+/// The other process has exited, or has closed the socket.
+pub const USMPOOL_ERROR_PEER_GONE: usmpool_result = 14;
+/// The other process did not do its part in the time given.
+pub const USMPOOL_ERROR_TIMED_OUT: usmpool_result = 15;
+/// This process may not take descriptors from the exporter. Send the handle over a Unix socket.
+pub const USMPOOL_ERROR_DENIED: usmpool_result = 16;
 
 const PROVIDER_CODES: [(ErrorKind, usmpool_result); 6] = [
     (ErrorKind::InvalidArgument, USMPOOL_ERROR_INVALID_ARGUMENT),
@@ -128,6 +139,11 @@ impl From<Error> for Failure {
                 | PoolError::ForeignPointer(_)
                 | PoolError::WrongPool(_),
             ) => USMPOOL_ERROR_INVALID_POINTER,
+            Error::Ipc(IpcError::Stale) => USMPOOL_ERROR_STALE,
+            Error::Ipc(IpcError::PeerGone) => USMPOOL_ERROR_PEER_GONE,
+            Error::Ipc(IpcError::TimedOut) => USMPOOL_ERROR_TIMED_OUT,
+            Error::Ipc(IpcError::Denied(_)) => USMPOOL_ERROR_DENIED,
+            Error::Ipc(_) => USMPOOL_ERROR_INVALID_IPC_HANDLE,
             _ => USMPOOL_ERROR_INVALID_ARGUMENT,
         };
         let native_code = error.provider_error().and_then(ProviderError::code).unwrap_or(0);
@@ -137,6 +153,12 @@ impl From<Error> for Failure {
 
 impl From<ProviderError> for Failure {
     fn from(error: ProviderError) -> Self {
+        Error::from(error).into()
+    }
+}
+
+impl From<IpcError> for Failure {
+    fn from(error: IpcError) -> Self {
         Error::from(error).into()
     }
 }
@@ -151,11 +173,18 @@ pub(crate) fn boundary(body: impl FnOnce() -> Result<()>) -> usmpool_result {
     }
 }
 
-/// Calls `function` of a provider written in C. A failure carries the last error if that was set
-/// during the call.
+/// Calls `function` of a provider written in C.
 pub(crate) fn call_provider(
     provider: &str,
     function: &str,
+    call: impl FnOnce() -> usmpool_result,
+) -> std::result::Result<(), ProviderError> {
+    call_user(format_args!("{function} of provider {provider}"), call)
+}
+
+/// Calls a function written in C. A failure carries the last error if that was set during the call.
+pub(crate) fn call_user(
+    name: impl Display,
     call: impl FnOnce() -> usmpool_result,
 ) -> std::result::Result<(), ProviderError> {
     let changes = || LAST_ERROR.with(|last| last.changes.get());
@@ -164,10 +193,8 @@ pub(crate) fn call_provider(
         return Ok(());
     }
     let kind = PROVIDER_CODES.iter().find_map(|&(kind, code)| (code == result).then_some(kind));
-    let error = |text: &str| {
-        let message = format!("{function} of provider {provider}: {text}");
-        ProviderError::new(kind.unwrap_or(ErrorKind::Driver), message)
-    };
+    let error =
+        |text: &str| ProviderError::new(kind.unwrap_or(ErrorKind::Driver), format!("{name}: {text}"));
     if changes() == before {
         return Err(error(&format!("result {result}")));
     }
@@ -201,6 +228,8 @@ pub extern "C" fn usmpool_result_name(result: usmpool_result) -> *const c_char {
         USMPOOL_ERROR_INVALID_POINTER USMPOOL_ERROR_INVALID_CONFIG USMPOOL_ERROR_OUT_OF_MEMORY
         USMPOOL_ERROR_UNSUPPORTED USMPOOL_ERROR_UNAVAILABLE USMPOOL_ERROR_DEVICE_LOST
         USMPOOL_ERROR_FORKED USMPOOL_ERROR_DRIVER USMPOOL_ERROR_INTERNAL
+        USMPOOL_ERROR_INVALID_IPC_HANDLE USMPOOL_ERROR_STALE USMPOOL_ERROR_PEER_GONE
+        USMPOOL_ERROR_TIMED_OUT USMPOOL_ERROR_DENIED
     )
 }
 

@@ -54,7 +54,7 @@ macro_rules! programs {
         }
     )*};
 }
-programs!(arguments memory providers streams structs threads);
+programs!(arguments memory providers streams structs subscriptions threads);
 
 #[test]
 fn contexts_are_adopted_and_exhaustion_has_the_drivers_code() {
@@ -63,6 +63,17 @@ fn contexts_are_adopted_and_exhaustion_has_the_drivers_code() {
         println!("{vendor:?}");
         let sandbox = Sandbox::new([vendor.driver().capacity(64 << 20)]);
         stdout(program.run_in(&sandbox, &[vendor.name(), code]));
+    }
+}
+
+#[test]
+fn blocks_are_shared_with_a_second_process_and_as_dma_bufs() {
+    let program = Program::compile("tests/api/sharing.c");
+    assert_eq!(program.run(&["system"]), "ipc\n");
+    for vendor in Vendor::ALL {
+        let expected = if vendor == Vendor::Neuron { "dma-buf\n" } else { "ipc\ndma-buf\n" };
+        let output = program.run_in(&Sandbox::new([vendor.driver()]), &[vendor.name()]);
+        assert_eq!(stdout(output), expected, "{vendor:?}");
     }
 }
 

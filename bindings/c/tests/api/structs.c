@@ -13,9 +13,14 @@ AT(adopt_desc, device_count, 40);
 AT(device_info, free_memory, 24);
 AT(native_handles, device, 24);
 AT(provider_desc, copy, 120);
-AT(pool_desc, on_leak, 48);
+AT(pool_desc, subscription, 64);
 AT(stats, driver_calls, 88);
 AT(pointer_info, pool, 40);
+AT(import_info, kind, 24);
+AT(dma_buf_segment, descriptor, 32);
+AT(backing, dma_buf_offset, 48);
+AT(subscription_desc, wants_dma_bufs, 32);
+AT(registration, value, 24);
 
 // A zeroed struct with an unreadable page right behind it.
 static void *guarded(size_t size) {
