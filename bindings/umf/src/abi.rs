@@ -2,7 +2,7 @@
 //!
 //! Handles, and addresses that are only passed along, are integers here.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::c_char;
 
 /// A `umf_result_t`.
 pub(crate) type Status = i32;
@@ -140,9 +140,9 @@ tables! {
         ext_allocation_merge: unsafe extern "C" fn(usize, usize, usize, usize) -> Status,
         ext_allocation_split: unsafe extern "C" fn(usize, usize, usize, usize) -> Status,
         ext_get_ipc_handle_size: unsafe extern "C" fn(usize, *mut usize) -> Status,
-        ext_get_ipc_handle: unsafe extern "C" fn(usize, usize, usize, *mut c_void) -> Status,
-        ext_put_ipc_handle: unsafe extern "C" fn(usize, *mut c_void) -> Status,
-        ext_open_ipc_handle: unsafe extern "C" fn(usize, *mut c_void, *mut usize) -> Status,
+        ext_get_ipc_handle: unsafe extern "C" fn(usize, usize, usize, *mut u8) -> Status,
+        ext_put_ipc_handle: unsafe extern "C" fn(usize, *mut u8) -> Status,
+        ext_open_ipc_handle: unsafe extern "C" fn(usize, *mut u8, *mut usize) -> Status,
         ext_close_ipc_handle: unsafe extern "C" fn(usize, usize, usize) -> Status,
         ext_ctl: CtlEntry,
         ext_get_allocation_properties: unsafe extern "C" fn(usize, usize, i32, *mut u8) -> Status,

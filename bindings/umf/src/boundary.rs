@@ -2,6 +2,8 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char};
+use std::fmt::Display;
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 
@@ -16,6 +18,13 @@ pub(crate) fn check(status: Status) -> Result {
 
 pub(crate) fn require(is_valid: bool) -> Result {
     if is_valid { Ok(()) } else { Err(INVALID_ARGUMENT) }
+}
+
+/// A result code cannot carry a reason, so whoever has asked for UMF's log gets it there.
+pub(crate) fn log(reason: &dyn Display) {
+    if std::env::var_os("UMF_LOG").is_some() {
+        let _ = writeln!(std::io::stderr(), "usmpool: {reason}");
+    }
 }
 
 /// Lets `call` fill in a value.

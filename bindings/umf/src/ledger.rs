@@ -3,12 +3,13 @@
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock, OnceLock};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use parking_lot::Mutex;
 use usmpool_pools::Scope;
+use usmpool_providers::sharing::BackingRange;
 
 /// The built-in pools that can be found by address. Each one's tag is its handle.
 pub(crate) static SCOPE: LazyLock<Scope> = LazyLock::new(|| Scope::default().child());
@@ -30,6 +31,8 @@ pub(crate) struct Record {
     pub(crate) id: u64,
     /// The pool's handle.
     pub(crate) pool: usize,
+    /// Set when it is first exported.
+    pub(crate) exported: OnceLock<Arc<BackingRange>>,
     is_nested: bool,
 }
 
@@ -60,11 +63,21 @@ impl Ledger {
             NESTED.fetch_add(1, Relaxed);
         }
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        self.restore(Box::new(Record { base, size, id, pool: self.pool, is_nested }));
+        let exported = OnceLock::new();
+        self.restore(Box::new(Record { base, size, id, pool: self.pool, exported, is_nested }));
     }
 
+    /// Removes a record, and makes its IPC handles stale.
     pub(crate) fn take(&self, base: usize) -> Option<Box<Record>> {
-        self.records.lock().remove(&base)
+        let mut record = self.records.lock().remove(&base)?;
+        record.exported.take().inspect(|range| range.retire());
+        Some(record)
+    }
+
+    /// Makes an allocation's IPC handles stale.
+    pub(crate) fn end_exports(&self, base: usize) {
+        let range = self.records.lock().get_mut(&base).and_then(|record| record.exported.take());
+        range.inspect(|range| range.retire());
     }
 
     pub(crate) fn restore(&self, record: Box<Record>) {

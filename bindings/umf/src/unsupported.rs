@@ -22,8 +22,6 @@ macro_rules! nothing {
     )*};
 }
 
-pub(crate) use not_supported;
-
 not_supported! {
     umfPoolCreateFromMemspace umfMemoryProviderCreateFromMemspace
     umfMemspaceNew umfMemspaceCreateFromNumaArray umfMemspaceClone umfMemspaceDestroy

@@ -77,6 +77,11 @@ impl IpcHandle {
         self.parts.first().map_or(0, |part| self.bytes.start - part.range.start)
     }
 
+    /// The exporter's address of that allocation.
+    pub fn base_in_exporter(&self) -> usize {
+        self.bytes.start - self.offset()
+    }
+
     /// The identities of the driver allocations that hold the bytes. Memory that is given back
     /// and allocated again has a new one, whatever its address.
     pub fn identities(&self) -> impl ExactSizeIterator<Item = u128> {

@@ -5,7 +5,7 @@ use std::ffi::{CStr, CString};
 use usmpool_providers::cuda::Cuda;
 use usmpool_providers::{AllocFlags, Backend, ErrorKind, MemoryKind, ProviderError};
 
-use super::{Driver, Flavor, Gpu, Native, memory_kind};
+use super::{Driver, Flavor, Gpu, Native, Sharing, memory_kind};
 use crate::abi::{self, Error};
 use crate::boundary::{Out, Result, export_params, export_setters, exports, into_handle, require};
 
@@ -62,7 +62,8 @@ impl Flavor for Params {
         let gpu = Some(Gpu { kind, context, device, device_size: size_of::<i32>() });
         let translate =
             |error: &ProviderError, _| (status(error), error.code().unwrap_or(0) as i32);
-        Ok(Native { gpu, ..Native::new(&self.name, memory, translate) })
+        let sharing = Sharing::new(memory.clone(), false);
+        Ok(Native { gpu, sharing, ..Native::new(&self.name, memory, translate) })
     }
 }
 

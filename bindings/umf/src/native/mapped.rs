@@ -9,7 +9,7 @@ use rustix::mm::{MprotectFlags, mprotect};
 use usmpool_providers::file::{FileProvider, Visibility};
 use usmpool_providers::system::System;
 use usmpool_providers::{
-    self as providers, AddressSpace, AllocFlags, Allocation, Backend, ErrorKind, MemoryKind,
+    self as providers, AddressSpace, AllocFlags, Allocation, Backend, ErrorKind, Ipc, MemoryKind,
     MemoryProvider, ProviderError, ProviderInfo, Purge, PurgeMode, SplitMerge,
 };
 
@@ -236,5 +236,9 @@ unsafe impl MemoryProvider for Mapped {
 
     fn split_merge(&self) -> Option<&dyn SplitMerge> {
         self.pages.split_merge()
+    }
+
+    fn ipc(&self) -> Option<&dyn Ipc> {
+        self.pages.ipc()
     }
 }

@@ -2,6 +2,7 @@
 
 mod cuda;
 mod fixed;
+mod ipc;
 mod level_zero;
 mod mapped;
 mod numa;
@@ -20,6 +21,7 @@ use usmpool_providers::{
 
 use crate::abi::{self, Error, INVALID_ALIGNMENT, INVALID_ARGUMENT, NOT_SUPPORTED, ProviderOps};
 use crate::boundary::{Argument, Result, export_tables, require};
+use ipc::Sharing;
 
 static OS: ProviderOps = table::of::<mapped::OsParams>();
 static FILE: ProviderOps = table::of::<mapped::FileParams>();
@@ -78,12 +80,14 @@ pub(crate) struct Native {
     gpu: Option<Gpu>,
     /// C frees by address, so the rest of each allocation is kept here.
     live: Mutex<BTreeMap<usize, Allocation>>,
+    sharing: Sharing,
 }
 
 impl Native {
     fn new(name: &CStr, memory: Arc<dyn MemoryProvider>, translate: Translate) -> Self {
         let (name, live) = (name.into(), Mutex::default());
-        Self { name, memory, level_zero: None, translate, gpu: None, live }
+        let sharing = Sharing::new(memory.clone(), true);
+        Self { name, memory, level_zero: None, translate, gpu: None, live, sharing }
     }
 
     /// The state, if the table is a built-in one or a copy that initializes in the same way.
@@ -146,6 +150,7 @@ impl Native {
         require(size == 0 || self.gpu.is_some() || self.is_whole(&allocation, size))?;
         live.remove(&address);
         drop(live);
+        self.sharing.end_exports(address);
         // SAFETY: it is live, and the caller vouches for the rest.
         unsafe { self.memory.free(allocation) }.map_err(|error| {
             self.live.lock().insert(address, allocation);
@@ -172,6 +177,7 @@ impl Native {
         // SAFETY: it is a live allocation of this provider.
         let parts = unsafe { cutter.split(*whole.ok_or(INVALID_ARGUMENT)?, first) };
         let (low, high) = parts.map_err(|_| INVALID_ARGUMENT)?;
+        self.sharing.end_exports(address);
         live.extend([(low.address, low), (high.address, high)]);
         Ok(())
     }
@@ -183,6 +189,7 @@ impl Native {
         require(self.is_whole(&high, total.saturating_sub(low.len)))?;
         // SAFETY: both are live allocations of this provider.
         let whole = unsafe { cutter.merge(low, high) }.map_err(|_| INVALID_ARGUMENT)?;
+        [low, high].iter().for_each(|part| self.sharing.end_exports(part.address));
         live.remove(&high.address);
         live.insert(whole.address, whole);
         Ok(())

@@ -23,6 +23,11 @@ pub(super) const fn of<F: Flavor>() -> ProviderOps {
         ext_purge_force: Some(purge_force),
         ext_allocation_merge: Some(merge),
         ext_allocation_split: Some(split),
+        ext_get_ipc_handle_size: Some(ipc_handle_size),
+        ext_get_ipc_handle: Some(get_ipc_handle),
+        ext_put_ipc_handle: Some(put_ipc_handle),
+        ext_open_ipc_handle: Some(open_ipc_handle),
+        ext_close_ipc_handle: Some(close_ipc_handle),
         ext_get_allocation_properties: Some(property),
         ext_get_allocation_properties_size: Some(property_size),
         get_cache_line_size: Some(cache_line),
@@ -88,6 +93,29 @@ entries! {
 
     fn split(native: &Native, address: usize, total: usize, first: usize) {
         native.split(address, total, first)
+    }
+
+    fn ipc_handle_size(native: &Native, out: Out<usize>) {
+        out.set(native.ipc_handle_len()?)
+    }
+
+    fn get_ipc_handle(native: &Native, address: usize, len: usize, out: Out<u8>) {
+        // SAFETY: the caller's promise.
+        unsafe { native.get_ipc_handle(address, len, out.as_ptr()) }
+    }
+
+    fn put_ipc_handle(native: &Native, handle: Out<u8>) {
+        // SAFETY: the caller's promise.
+        unsafe { native.put_ipc_handle(handle.as_ptr()) }
+    }
+
+    fn open_ipc_handle(native: &Native, handle: Out<u8>, out: Out<usize>) {
+        // SAFETY: the caller's promise.
+        out.set(unsafe { native.open_ipc_handle(handle.as_ptr()) }?)
+    }
+
+    fn close_ipc_handle(native: &Native, address: usize, _len: usize) {
+        native.close_ipc_handle(address)
     }
 
     fn property(native: &Native, _address: usize, id: i32, out: Out<u8>) {

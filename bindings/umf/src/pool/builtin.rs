@@ -3,16 +3,16 @@
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::Arc;
 
-use usmpool_pools::{Pool, PoolError, PoolOptions, PoolStats};
+use usmpool_pools::{Hold, Pool, PoolError, PoolOptions, PoolStats};
 
 use super::overrides::Kind;
 use super::supply::{Supply, status_of};
 use super::{Design, Params};
 use crate::abi::{self, Error, INVALID_ARGUMENT, NOT_SUPPORTED, OUT_OF_HOST_MEMORY};
 use crate::boundary::{Argument, Out, Result};
-use crate::ctl;
 use crate::ledger::SCOPE;
 use crate::provider::Provider;
+use crate::{ctl, ipc};
 
 pub(crate) struct Builtin {
     pool: Pool,
@@ -94,6 +94,7 @@ impl Builtin {
         let rivals = kind.map_or_else(|| provider.pools().clone(), Kind::rivals);
         let mut options = PoolOptions::new(settings).idle_limit(idle_limit).group(rivals);
         options = limit.into_iter().fold(options, PoolOptions::limit);
+        options = options.on_out_of_memory(Arc::new(|_| ipc::end_abandoned()));
         if let Some(handle) = handle {
             options = options.scope(*SCOPE).tag(handle);
         }
@@ -145,6 +146,15 @@ impl Builtin {
             None if address == 0 => out.set(0),
             None => Err(INVALID_ARGUMENT),
         }
+    }
+
+    pub(super) fn is_live(&self, address: usize) -> bool {
+        self.pool.block_at(address).is_some()
+    }
+
+    pub(super) fn hold(&self, address: usize) -> Result<Hold> {
+        let hold = Hold::new();
+        self.pool.hold(address, &hold).then_some(hold).ok_or(INVALID_ARGUMENT)
     }
 
     pub(super) fn trim(&self, keep: usize) -> Result {

@@ -9,17 +9,21 @@ mod supply;
 mod table;
 
 use std::mem::MaybeUninit;
+use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 
 use parking_lot::RwLock;
+use usmpool_pools::Hold;
 
 pub(crate) use builtin::Builtin;
 use custom::Custom;
 pub(crate) use params::{Design, Params};
+pub(crate) use supply::{failure, status_of};
 
 use crate::abi::{self, INVALID_ARGUMENT, PoolOps};
 use crate::boundary::{Argument, Result, require};
 use crate::ctl::{self, Query};
+use crate::ipc::{self, Gateway};
 use crate::ledger::{self, Ledger, SCOPE};
 use crate::provider::Provider;
 
@@ -37,6 +41,8 @@ pub(crate) struct Pool {
     tag: AtomicUsize,
     /// The engine keeps its address.
     provider: Box<Provider>,
+    /// Made on first use.
+    gateway: OnceLock<Gateway>,
     name: String,
     owns_provider: bool,
     is_tracked: bool,
@@ -73,7 +79,8 @@ impl Pool {
         };
         // SAFETY: nothing is left that could use the memory.
         let (name, engine) = created.inspect_err(|_| _ = unsafe { provider.free_all() })?;
-        let pool = Self { engine, tag: 0.into(), provider, name, owns_provider, is_tracked };
+        let (tag, gateway) = (0.into(), OnceLock::new());
+        let pool = Self { engine, tag, provider, gateway, name, owns_provider, is_tracked };
         POOLS.write().push(Box::into_raw(Box::write(place, pool)).expose_provenance());
         Ok(handle)
     }
@@ -88,6 +95,7 @@ impl Pool {
         let at = pools.iter().rposition(|pool| *pool == handle).ok_or(INVALID_ARGUMENT)?;
         pools.remove(at);
         drop(pools);
+        ipc::end_for_pool(handle);
         // SAFETY: the handle is a pool's, and the caller gives up it and its memory.
         unsafe {
             // A user's `finalize` may still use the handle.
@@ -95,8 +103,8 @@ impl Pool {
                 Engine::Builtin(_) => Ok(()),
                 Engine::Custom(pool) => pool.finalize(),
             };
-            let Self { engine, provider, owns_provider, .. } = *Box::from_c(handle)?;
-            drop(engine);
+            let Self { engine, provider, gateway, owns_provider, .. } = *Box::from_c(handle)?;
+            drop((gateway, engine));
             let outcome = finalized.and(provider.free_all());
             let owned = owns_provider.then(|| provider.handle());
             let outcome = outcome.and(provider.destroy());
@@ -107,6 +115,32 @@ impl Pool {
     /// The pool's view of its provider.
     pub(crate) fn provider(&self) -> &Provider {
         &self.provider
+    }
+
+    pub(crate) fn handle(&self) -> usize {
+        std::ptr::from_ref(self).expose_provenance()
+    }
+
+    /// As in UMF, only a pool that is tracked has IPC.
+    pub(crate) fn gateway(&self) -> Result<&Gateway> {
+        require(self.is_tracked)?;
+        match self.gateway.get() {
+            Some(gateway) => Ok(gateway),
+            None => Gateway::new(&self.provider).map(|new| self.gateway.get_or_init(|| new)),
+        }
+    }
+
+    /// Keeps the memory of the live block around `address` in place, if the pool is built in.
+    pub(crate) fn hold(&self, address: usize) -> Result<Option<Hold>> {
+        match &self.engine {
+            Engine::Builtin(pool) => pool.hold(address).map(Some),
+            Engine::Custom(_) => Ok(None),
+        }
+    }
+
+    /// Whether a block that is [held](Self::hold) has been freed.
+    pub(crate) fn has_freed(&self, address: usize) -> bool {
+        matches!(&self.engine, Engine::Builtin(pool) if !pool.is_live(address))
     }
 
     /// The handles of the pools with this name, oldest first.

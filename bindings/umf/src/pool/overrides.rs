@@ -3,7 +3,6 @@
 #![forbid(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::io::Write;
 
 use parking_lot::Mutex;
 use usmpool::config::{Config, PoolKind};
@@ -98,10 +97,7 @@ impl Kind {
     }
 }
 
-/// A result code cannot carry the reason, so whoever has asked for UMF's log gets it there.
 fn refuse(reason: &dyn std::fmt::Display) -> Error {
-    if std::env::var_os("UMF_LOG").is_some() {
-        let _ = writeln!(std::io::stderr(), "usmpool: {VARIABLE}: {reason}");
-    }
+    crate::boundary::log(&format_args!("{VARIABLE}: {reason}"));
     INVALID_ARGUMENT
 }

@@ -39,7 +39,7 @@ unsafe impl Sync for Supply {}
 
 /// Carries the result code as it is. Any failure that is not the request's own fault may be
 /// exhaustion, which providers report in many ways.
-fn failure(status: Error) -> ProviderError {
+pub(crate) fn failure(status: Error) -> ProviderError {
     let kind = match status {
         abi::INVALID_ARGUMENT | abi::INVALID_ALIGNMENT => ErrorKind::InvalidArgument,
         abi::NOT_SUPPORTED => ErrorKind::Unsupported,
@@ -48,7 +48,7 @@ fn failure(status: Error) -> ProviderError {
     ProviderError::new(kind, "the provider failed").with_code(status.get())
 }
 
-pub(super) fn status_of(error: &ProviderError) -> Error {
+pub(crate) fn status_of(error: &ProviderError) -> Error {
     match (error.code(), error.kind()) {
         (Some(code), _) => Error::new(code as i32).unwrap_or(abi::UNKNOWN),
         (None, ErrorKind::OutOfMemory) => abi::OUT_OF_HOST_MEMORY,

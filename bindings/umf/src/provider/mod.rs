@@ -1,6 +1,7 @@
 //! What a provider handle stands for: a table of functions, built in or the user's, with its state.
 
 mod exports;
+mod ipc;
 
 use std::cell::Cell;
 use std::mem::offset_of;
@@ -86,9 +87,9 @@ impl Provider {
         let [handle, allocated, peak] = [0; 3].map(AtomicUsize::new);
         let shared = Shared { ops, state, handle, allocated, peak, pools: PoolGroup::new() };
         let provider = Box::new(Self { shared: Arc::new(shared), ledger: None });
+        let name = provider.name()?;
         // SAFETY: see `Shared`.
         unsafe {
-            let name = read_name(|out| call!(ops.get_name, state, out))?;
             ctl::apply_defaults(Family::Provider, &name, ops.ext_ctl, state);
             // Version 1.0 had no such step, and Unified Runtime's provider refuses it.
             if ops.version & 0xffff > 0 {
@@ -109,6 +110,16 @@ impl Provider {
     /// A view of the provider for one pool.
     pub(crate) fn recording_in(&self, ledger: Ledger) -> Self {
         Self { shared: Arc::clone(&self.shared), ledger: Some(ledger) }
+    }
+
+    /// A view of the provider that records nothing.
+    pub(crate) fn unrecorded(&self) -> Self {
+        Self { shared: Arc::clone(&self.shared), ledger: None }
+    }
+
+    pub(crate) fn name(&self) -> Result<String> {
+        // SAFETY: see `Shared`.
+        unsafe { read_name(|out| call!(self.shared.ops.get_name, self.shared.state, out)) }
     }
 
     pub(crate) fn ledger(&self) -> Option<&Ledger> {
@@ -194,6 +205,7 @@ impl Provider {
         for &(base, size) in old {
             require(ledger.with_record(base, |it| (it.base, it.size)) == Some((base, size)))?;
         }
+        old.iter().for_each(|&(base, _)| ledger.end_exports(base));
         self.with(call)?;
         new.iter().for_each(|&(base, size)| ledger.add(base, size));
         old.iter().skip(1).for_each(|&(base, _)| drop(ledger.take(base)));
@@ -257,7 +269,7 @@ impl Provider {
                 Ok(())
             }
             (Err(INVALID_CTL_PATH), "params.ipc_enabled") if self.native().is_some() => {
-                query.answer(0_i32)
+                query.answer(i32::from(self.native().is_some_and(|it| it.ipc_handle_len().is_ok())))
             }
             (outcome, _) => outcome,
         }

@@ -46,6 +46,29 @@ unsafe extern "C" {
     pub(crate) fn umfPoolGetTag(pool: usize, out: *mut usize) -> i32;
     pub(crate) fn umfPoolTrimMemory(pool: usize, keep: usize) -> i32;
     pub(crate) fn umfPoolGetIPCHandleSize(pool: usize, out: *mut usize) -> i32;
+    pub(crate) fn umfPoolGetIPCHandler(pool: usize, out: *mut usize) -> i32;
+    pub(crate) fn umfGetIPCHandle(address: usize, out: *mut usize, size: *mut usize) -> i32;
+    pub(crate) fn umfPutIPCHandle(handle: usize) -> i32;
+    pub(crate) fn umfOpenIPCHandle(handler: usize, handle: *const u8, out: *mut usize) -> i32;
+    pub(crate) fn umfCloseIPCHandle(address: usize) -> i32;
+    pub(crate) fn umfMemoryProviderGetIPCHandleSize(provider: usize, out: *mut usize) -> i32;
+    pub(crate) fn umfMemoryProviderGetIPCHandle(
+        provider: usize,
+        address: usize,
+        size: usize,
+        out: *mut u8,
+    ) -> i32;
+    pub(crate) fn umfMemoryProviderPutIPCHandle(provider: usize, handle: *const u8) -> i32;
+    pub(crate) fn umfMemoryProviderOpenIPCHandle(
+        provider: usize,
+        handle: *const u8,
+        out: *mut usize,
+    ) -> i32;
+    pub(crate) fn umfMemoryProviderCloseIPCHandle(
+        provider: usize,
+        address: usize,
+        size: usize,
+    ) -> i32;
     pub(crate) fn umfGetMemoryPropertiesHandle(address: usize, out: *mut usize) -> i32;
     pub(crate) fn umfGetMemoryProperty(handle: usize, id: i32, out: *mut usize, room: usize)
     -> i32;

@@ -9,7 +9,7 @@ use crate::c::*;
 
 const KINDS: [(i32, &str); 3] = [(1, "host"), (2, "device"), (3, "shared")];
 
-fn cuda_provider(context: usize, kind: i32) -> Result<usize, i32> {
+pub(crate) fn cuda_provider(context: usize, kind: i32) -> Result<usize, i32> {
     unsafe {
         let params = get(|out| umfCUDAMemoryProviderParamsCreate(out))?;
         ok(umfCUDAMemoryProviderParamsSetContext(params, context));
@@ -20,7 +20,7 @@ fn cuda_provider(context: usize, kind: i32) -> Result<usize, i32> {
 }
 
 /// Host memory takes no device, and the rest is on device 1.
-fn level_zero_provider(
+pub(crate) fn level_zero_provider(
     ze: &LevelZero,
     kind: i32,
     set: impl FnOnce(usize) -> i32,

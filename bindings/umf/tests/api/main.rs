@@ -8,6 +8,7 @@ mod config;
 mod ctl;
 mod gpu;
 mod host_providers;
+mod ipc;
 mod mock;
 mod pools;
 mod stacking;

@@ -8,6 +8,7 @@ use std::sync::{Mutex, MutexGuard};
 use crate::c::{self, INVALID_ARGUMENT, INVALID_CTL_PATH, PROVIDER_SPECIFIC, Pool};
 
 pub(crate) const NATIVE_CODE: i32 = 42;
+pub(crate) const OPENED_AT: usize = 1 << 44;
 
 #[derive(Default)]
 pub(crate) struct State {
@@ -20,6 +21,9 @@ pub(crate) struct State {
     pub(crate) is_finalized: bool,
     /// Takes its memory from this pool.
     pub(crate) upstream: Option<Pool>,
+    /// The IPC handles that are out, and the allocations that are open.
+    pub(crate) exported: Vec<usize>,
+    pub(crate) opened: Vec<(usize, usize)>,
     /// The path, source and type of each ctl query.
     pub(crate) queries: Vec<(String, i32, i32)>,
 }
@@ -42,6 +46,14 @@ impl Mock {
     /// A provider with a table of version 1.0.
     pub(crate) fn provider(&'static self) -> usize {
         c::new_provider(table(0).as_ptr(), std::ptr::from_ref(self) as usize)
+    }
+
+    /// The same with IPC. An allocation opens [`OPENED_AT`] further on.
+    pub(crate) fn sharing_provider(&'static self) -> usize {
+        let entries: [*const (); 5] = [ipc_size as _, get as _, put as _, open as _, close as _];
+        let mut table = table(0);
+        table[13..18].copy_from_slice(&entries.map(|function| function as usize));
+        c::new_provider(table.as_ptr(), std::ptr::from_ref(self) as usize)
     }
 }
 
@@ -97,11 +109,40 @@ extern "C" fn free(mock: &Mock, address: usize, size: usize) -> i32 {
     if state.refuses_frees {
         return PROVIDER_SPECIFIC;
     }
-    if state.is_finalized || state.live.get(&address) != Some(&size) {
+    if state.is_finalized || state.live.get(&address) != Some(&size) || state.exported.contains(&address) {
         return INVALID_ARGUMENT;
     }
     state.live.remove(&address);
     state.upstream.map_or(0, |pool| pool.free(address))
+}
+
+extern "C" fn ipc_size(_: &Mock, out: &mut usize) -> i32 {
+    *out = size_of::<[usize; 2]>();
+    0
+}
+
+extern "C" fn get(mock: &Mock, address: usize, size: usize, out: &mut [usize; 2]) -> i32 {
+    let mut state = mock.state();
+    assert_eq!(state.live.get(&address), Some(&size));
+    state.exported.push(address);
+    *out = [address, size];
+    0
+}
+
+extern "C" fn put(mock: &Mock, &[address, _]: &[usize; 2]) -> i32 {
+    assert_eq!(mock.state().exported.extract_if(.., |it| *it == address).count(), 1);
+    0
+}
+
+extern "C" fn open(mock: &Mock, &[address, size]: &[usize; 2], out: &mut usize) -> i32 {
+    *out = address + OPENED_AT;
+    mock.state().opened.push((*out, size));
+    0
+}
+
+extern "C" fn close(mock: &Mock, address: usize, size: usize) -> i32 {
+    assert_eq!(mock.state().opened.extract_if(.., |it| *it == (address, size)).count(), 1);
+    0
 }
 
 extern "C" fn error(_: &Mock, text: &mut *const c_char, code: &mut i32) -> i32 {

@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 use std::ptr;
 
 use parking_lot::Mutex;
+use usmpool_providers::level_zero::{LevelZero, LevelZeroOptions};
 use usmpool_providers::{
-    Allocation, ErrorKind, MemoryKind, MemoryProvider, ProviderError, ProviderInfo, Result,
+    Allocation, ErrorKind, Ipc, MemoryKind, MemoryProvider, ProviderError, ProviderInfo, Result,
 };
 
 use super::Params;
@@ -68,6 +69,7 @@ pub(in crate::native) struct Memory {
     /// A `ze_driver_memory_free_policy_ext_flags_t`, or 0 for a plain free.
     free_policy: u32,
     residency: Mutex<Residency>,
+    ipc: Option<Box<dyn Ipc + Send + Sync>>,
 }
 
 fn check(call: &str, status: u32) -> Result<()> {
@@ -110,7 +112,10 @@ impl Memory {
         let Params { context, device, ordinal, .. } = *params;
         let devices = params.resident_on.clone();
         let residency = Mutex::new(Residency { devices, allocations: BTreeMap::new() });
-        Ok(Self { api, info, context, device, ordinal, free_policy, residency })
+        // SAFETY: the caller's promise is the same.
+        let ipc = || unsafe { LevelZero::ipc_in(&LevelZeroOptions::default(), context, device) };
+        let ipc = (kind == MemoryKind::Device).then(ipc).and_then(Result::ok);
+        Ok(Self { api, info, context, device, ordinal, free_policy, residency, ipc })
     }
 
     /// Returns the driver's status and the address.
@@ -186,7 +191,7 @@ unsafe impl MemoryProvider for Memory {
             }
         }
         check("zeMemAlloc", status)?;
-        let allocation = Allocation { address, len, handle: 0 };
+        let allocation = Allocation { address, len, handle: address };
         let mut residency = self.residency.lock();
         residency.allocations.insert(address, len);
         let devices = residency.devices.clone();
@@ -211,5 +216,9 @@ unsafe impl MemoryProvider for Memory {
         // A driver that has shut down has freed everything.
         check("zeMemFree", if status == UNINITIALIZED { 0 } else { status })
             .inspect_err(|_| _ = self.residency.lock().allocations.insert(address, len))
+    }
+
+    fn ipc(&self) -> Option<&dyn Ipc> {
+        self.ipc.as_deref().map(|ipc| ipc as _)
     }
 }

@@ -1,0 +1,135 @@
+//! A pool's way to other processes: its provider's IPC entries, and the cache of what is open.
+
+use std::sync::Arc;
+
+use usmpool_providers::sharing::{BackingRange, Export, Import, Importer, IpcHandle};
+use usmpool_providers::{
+    self as providers, Allocation, ErrorKind, Ipc, MemoryKind, MemoryProvider, Piece,
+    ProviderError, ProviderInfo, Ticket,
+};
+
+use super::status;
+use crate::abi::INVALID_ARGUMENT;
+use crate::boundary::Result;
+use crate::pool::{failure, status_of};
+use crate::provider::Provider;
+
+pub(crate) struct Gateway {
+    importer: Importer,
+    handle_len: usize,
+}
+
+impl Gateway {
+    pub(crate) fn new(provider: &Provider) -> Result<Self> {
+        let ticket_len = provider.ipc_handle_size()?;
+        // A built-in provider may have any name, and checks its back end itself.
+        let name = if provider.native().is_some() { "umf".into() } else { provider.name()? };
+        let handle_len = IpcHandle::len_for(name.len(), ticket_len);
+        let info = ProviderInfo::new(name, MemoryKind::Device, 1);
+        let entries = Entries { provider: provider.unrecorded(), info, ticket_len };
+        Ok(Self { importer: Importer::new(Arc::new(entries)).opening_own_handles(), handle_len })
+    }
+
+    pub(super) fn handle_len(&self) -> usize {
+        self.handle_len
+    }
+
+    /// Exports from `address` to the end of its allocation. `provider` is the pool's view.
+    pub(super) fn export(&self, provider: &Provider, address: usize) -> Result<Export> {
+        let range = provider.ledger().and_then(|ledger| {
+            ledger.with_record(address, |record| {
+                let allocation = Allocation { address: record.base, len: record.size, handle: 0 };
+                let (entries, piece) = (self.importer.provider(), Piece::Allocation(allocation));
+                // SAFETY: the record retires the range before the allocation is freed or reshaped.
+                let new = || Arc::new(unsafe { BackingRange::new(entries.clone(), piece, 0..0) });
+                Arc::clone(record.exported.get_or_init(new))
+            })
+        });
+        let range = range.ok_or(INVALID_ARGUMENT)?;
+        let bytes = address..range.addresses().end;
+        Export::new(&[range], bytes).map_err(|error| status(error, status_of))
+    }
+
+    pub(super) fn open(&self, handle: &IpcHandle) -> Result<Import> {
+        self.importer.open(handle).map_err(|error| status(error, status_of))
+    }
+
+    /// Closes what nothing uses.
+    pub(crate) fn trim(&self) {
+        self.importer.trim();
+    }
+}
+
+/// A UMF provider that has only IPC. A ticket's bytes are its handle.
+struct Entries {
+    provider: Provider,
+    info: ProviderInfo,
+    ticket_len: usize,
+}
+
+impl Entries {
+    /// Runs `call` on a copy of a handle that is aligned for any struct, and returns that copy.
+    fn on_copy<T>(
+        &self,
+        bytes: &[u8],
+        call: impl FnOnce(*mut u8) -> Result<T>,
+    ) -> providers::Result<(T, Vec<u8>)> {
+        if bytes.len() != self.ticket_len {
+            return Err(failure(INVALID_ARGUMENT));
+        }
+        let mut words = vec![0_u128; bytes.len().div_ceil(size_of::<u128>()).max(1)];
+        // SAFETY: the words are at least that many bytes.
+        let copy = unsafe { std::slice::from_raw_parts_mut(words.as_mut_ptr().cast(), bytes.len()) };
+        copy.copy_from_slice(bytes);
+        Ok((call(copy.as_mut_ptr()).map_err(failure)?, copy.to_vec()))
+    }
+}
+
+fn only_ipc() -> ProviderError {
+    ProviderError::new(ErrorKind::Unsupported, "this provider only shares memory")
+}
+
+// SAFETY: it makes no allocations.
+unsafe impl MemoryProvider for Entries {
+    fn info(&self) -> &ProviderInfo {
+        &self.info
+    }
+
+    fn alloc(&self, _: usize, _: usize) -> providers::Result<Allocation> {
+        Err(only_ipc())
+    }
+
+    unsafe fn free(&self, _: Allocation) -> providers::Result<()> {
+        Err(only_ipc())
+    }
+
+    fn ipc(&self) -> Option<&dyn Ipc> {
+        Some(self)
+    }
+}
+
+impl Ipc for Entries {
+    unsafe fn export(&self, piece: Piece) -> providers::Result<Ticket> {
+        let range = piece.range();
+        // SAFETY: the caller promises a live allocation, and the copy has room for a handle.
+        let get = |out| unsafe { self.provider.get_ipc_handle(range.start, range.len(), out) };
+        let ((), bytes) = self.on_copy(&vec![0; self.ticket_len], get)?;
+        Ok(Ticket { bytes, ..Ticket::default() })
+    }
+
+    unsafe fn retract(&self, ticket: &Ticket) {
+        // SAFETY: the caller promises a handle of this provider. There is nobody to tell of failure.
+        let _ = self.on_copy(&ticket.bytes, |it| unsafe { self.provider.put_ipc_handle(it) });
+    }
+
+    unsafe fn open(&self, ticket: &Ticket, len: usize) -> providers::Result<Allocation> {
+        // SAFETY: the caller promises a handle of such a provider.
+        let open = |handle| unsafe { self.provider.open_ipc_handle(handle) };
+        Ok(Allocation { address: self.on_copy(&ticket.bytes, open)?.0, len, handle: 0 })
+    }
+
+    unsafe fn close(&self, opened: Allocation) -> providers::Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.provider.close_ipc_handle(opened.address, opened.len) }.map_err(failure)
+    }
+}
