@@ -27,11 +27,20 @@
 // One back end with some of its devices.
 typedef struct usmpool_context usmpool_context;
 
+// A range of a block, as dma-bufs.
+typedef struct usmpool_dma_buf usmpool_dma_buf;
+
 // A point in a stream. It may outlive the stream.
 typedef struct usmpool_event usmpool_event;
 
+// A block that other processes may open.
+typedef struct usmpool_export usmpool_export;
+
 // Keeps the blocks of a CUDA or HIP graph out of reuse.
 typedef struct usmpool_graph_scope usmpool_graph_scope;
+
+// Another process's block, which stays mapped while this lives.
+typedef struct usmpool_import usmpool_import;
 
 // A cap on the bytes that any number of pools, of any contexts, hold from their drivers.
 typedef struct usmpool_limit usmpool_limit;
@@ -41,6 +50,9 @@ typedef struct usmpool_pool usmpool_pool;
 
 // A queue of work on one device. On a back end with no streams, work completes as it is queued.
 typedef struct usmpool_stream usmpool_stream;
+
+// Is told of the memory behind the blocks of any number of pools, and keeps a value for each range.
+typedef struct usmpool_subscription usmpool_subscription;
 
 // USMPOOL_SUCCESS or a USMPOOL_ERROR_* code. Later versions may add codes.
 typedef uint32_t usmpool_result;
@@ -173,6 +185,11 @@ typedef struct usmpool_pool_desc {
     bool (*on_out_of_memory)(void *user_data, size_t size, size_t retries);
     // Runs if blocks are still live when the last reference goes.
     void (*on_leak)(void *user_data, size_t blocks, size_t bytes);
+    // Nonzero asks the driver for memory that usmpool_export_create and usmpool_dma_buf_create can
+    // export. A forked child must not use such a pool.
+    uint64_t exportable;
+    // Is told of all the memory behind the pool's blocks.
+    struct usmpool_subscription *subscription;
 } usmpool_pool_desc;
 
 // Sums over the selected kinds and devices. Each of those, and each set of flags, has peaks of
@@ -225,6 +242,87 @@ typedef struct usmpool_pointer_info {
 // How a stream runs its work: USMPOOL_IN_ORDER or USMPOOL_OUT_OF_ORDER.
 typedef uint32_t usmpool_order;
 
+// Where an import is in this process.
+typedef struct usmpool_import_info {
+    // The sizeof this struct.
+    size_t struct_size;
+    // Its first byte, for kernels and, if the kind allows, for the CPU. It is in no pool.
+    void *ptr;
+    // Its length.
+    size_t size;
+    // Its kind.
+    usmpool_kind kind;
+    // Always 0.
+    uint32_t reserved;
+} usmpool_import_info;
+
+// Addresses that lie one after the other in a dma-buf.
+typedef struct usmpool_dma_buf_segment {
+    // The sizeof this struct.
+    size_t struct_size;
+    // The first address.
+    void *ptr;
+    // How many there are.
+    size_t size;
+    // Where the first is in the dma-buf.
+    uint64_t offset;
+    // The dma-buf. It is borrowed: duplicate it for anything that would close it.
+    int descriptor;
+    // Always 0.
+    uint32_t reserved;
+} usmpool_dma_buf_segment;
+
+// One allocation of the driver, or one granule.
+typedef struct usmpool_backing {
+    // The sizeof this struct.
+    size_t struct_size;
+    // Its first byte.
+    void *base;
+    // Its length.
+    size_t size;
+    // A number that no other range of this process ever has, whatever its address.
+    uint64_t id;
+    // Its device, or 0 for host memory.
+    size_t device;
+    // Its kind.
+    usmpool_kind kind;
+    // With `wants_dma_bufs`, a dma-buf that holds all of it, borrowed until `removing` returns.
+    // Otherwise, and for memory that has none, -1.
+    int dma_buf;
+    // Where it starts in that dma-buf.
+    uint64_t dma_buf_offset;
+} usmpool_backing;
+
+// The options of usmpool_subscription_create. The callbacks run on whichever thread grows, trims or
+// releases a pool, perhaps on several at once. They must not allocate from that pool, free to it or
+// trim it.
+typedef struct usmpool_subscription_desc {
+    // The sizeof this struct.
+    size_t struct_size;
+    // Passed to the callbacks.
+    void *user_data;
+    // Required. A range has appeared, and no block is in it yet. An error gives the range back,
+    // and is that of the allocation that needed it. After USMPOOL_ERROR_OUT_OF_MEMORY, the pool
+    // first gives back idle ranges and tries again.
+    usmpool_result (*added)(void *user_data, const struct usmpool_backing *range, void **value);
+    // A range is about to go or move. Its memory is still there.
+    void (*removing)(void *user_data, const struct usmpool_backing *range, void *value);
+    // Nonzero asks the driver for each range's dma-buf. Most give one only in an `exportable` pool.
+    uint64_t wants_dma_bufs;
+} usmpool_subscription_desc;
+
+// A range, and what `added` made of it.
+typedef struct usmpool_registration {
+    // The sizeof this struct.
+    size_t struct_size;
+    // The range's first byte.
+    void *base;
+    // Its length.
+    size_t size;
+    // Its value.
+    void *value;
+} usmpool_registration;
+
 // The call succeeded.
 #define USMPOOL_SUCCESS 0
 
@@ -260,6 +358,21 @@ typedef uint32_t usmpool_order;
 
 // A bug in usmpool.
 #define USMPOOL_ERROR_INTERNAL 11
+
+// An IPC handle is cut short, damaged, of another version or for another back end.
+#define USMPOOL_ERROR_INVALID_IPC_HANDLE 12
+
+// The export behind an IPC handle or an import has ended.
+#define USMPOOL_ERROR_STALE 13
+
+// The other process has exited, or has closed the socket.
+#define USMPOOL_ERROR_PEER_GONE 14
+
+// The other process did not do its part in the time given.
+#define USMPOOL_ERROR_TIMED_OUT 15
+
+// This process may not take descriptors from the exporter. Send the handle over a Unix socket.
+#define USMPOOL_ERROR_DENIED 16
 
 // Pools device and host memory of any size.
 #define USMPOOL_DEFAULTS_TUNED 0
@@ -598,6 +711,124 @@ usmpool_result usmpool_graph_scope_retain(struct usmpool_graph_scope *scope);
 
 // Drops a reference. Drop the last when the graph's last launch has finished.
 usmpool_result usmpool_graph_scope_release(struct usmpool_graph_scope *scope);
+
+// Exports a live block of an `exportable` pool, from `ptr` to its end. While the export lives, the
+// block's memory is not reused, moved or given back, even if the block is freed. An importer can
+// reach the block's neighbours too: see usmpool_alloc_isolated.
+usmpool_result usmpool_export_create(struct usmpool_pool *pool,
+                                     const void *ptr,
+                                     struct usmpool_export **out);
+
+// Gives the IPC handle as bytes for usmpool_import_open, which live as long as the export. Their
+// number varies from block to block.
+usmpool_result usmpool_export_get_bytes(struct usmpool_export *exported,
+                                        size_t *size,
+                                        const void **out);
+
+// Sends the IPC handle and its descriptors over a connected Unix stream socket, for
+// usmpool_import_receive. After an error, part of it may be in the socket, so close that.
+usmpool_result usmpool_export_send(struct usmpool_export *exported,
+                                   int socket,
+                                   uint64_t timeout_ms);
+
+// Adds a reference.
+usmpool_result usmpool_export_retain(struct usmpool_export *exported);
+
+// Drops a reference. Drop the last when the importers have finished: its IPC handle is then stale.
+usmpool_result usmpool_export_release(struct usmpool_export *exported);
+
+// Allocates a zeroed block that has no neighbours, so that exporting it shows an importer nothing
+// else. It comes straight from the driver, rounded up to 2 MiB (to a page on "system"). `pool`
+// gets a new exportable pool that has only this block: release it to free the block.
+usmpool_result usmpool_alloc_isolated(struct usmpool_context *context,
+                                      usmpool_kind kind,
+                                      size_t device,
+                                      size_t size,
+                                      struct usmpool_pool **pool,
+                                      void **out);
+
+// Maps the block that an IPC handle's bytes name, for a device. It takes the descriptors from the
+// exporter itself, which the system may answer with USMPOOL_ERROR_DENIED. A block whose driver
+// allocation is already open takes no driver call.
+usmpool_result usmpool_import_open(struct usmpool_context *context,
+                                   size_t device,
+                                   const void *bytes,
+                                   size_t size,
+                                   struct usmpool_import **out);
+
+// Receives what usmpool_export_send sent, and opens it. It needs no permission over the exporter.
+// After an error, part of a message may have been read, so close the socket.
+usmpool_result usmpool_import_receive(struct usmpool_context *context,
+                                      size_t device,
+                                      int socket,
+                                      uint64_t timeout_ms,
+                                      struct usmpool_import **out);
+
+// Describes an import.
+usmpool_result usmpool_import_get_info(struct usmpool_import *imported,
+                                       struct usmpool_import_info *out);
+
+// Fails once the export has ended or the exporter has died. It makes no driver call.
+usmpool_result usmpool_import_check(struct usmpool_import *imported);
+
+// Copies from `offset` of an import to any host memory, and waits. It checks the import first.
+usmpool_result usmpool_import_read(struct usmpool_import *imported,
+                                   void *dst,
+                                   size_t offset,
+                                   size_t size);
+
+// Copies from any host memory to `offset` of an import, and waits. It checks the import first.
+usmpool_result usmpool_import_write(struct usmpool_import *imported,
+                                    size_t offset,
+                                    const void *src,
+                                    size_t size);
+
+// Adds a reference.
+usmpool_result usmpool_import_retain(struct usmpool_import *imported);
+
+// Drops a reference. The driver allocation stays open for the next import from it.
+usmpool_result usmpool_import_release(struct usmpool_import *imported);
+
+// Closes the other processes' memory that no import uses, and gives the number of driver
+// allocations that stay open.
+usmpool_result usmpool_context_trim_imports(struct usmpool_context *context, size_t *out);
+
+// Exports `size` bytes of a live block of an `exportable` pool. While the result lives, the
+// block's memory is not reused, moved or given back, even if the block is freed.
+usmpool_result usmpool_dma_buf_create(struct usmpool_pool *pool,
+                                      const void *ptr,
+                                      size_t size,
+                                      struct usmpool_dma_buf **out);
+
+// Gives the number of segments. It is 1, unless the range spans granules on HIP.
+usmpool_result usmpool_dma_buf_get_segment_count(struct usmpool_dma_buf *dma_buf, size_t *out);
+
+// Describes a segment. They are in the order of their addresses.
+usmpool_result usmpool_dma_buf_get_segment(struct usmpool_dma_buf *dma_buf,
+                                           size_t index,
+                                           struct usmpool_dma_buf_segment *out);
+
+// Adds a reference.
+usmpool_result usmpool_dma_buf_retain(struct usmpool_dma_buf *dma_buf);
+
+// Drops a reference. Drop the last when the other device has finished.
+usmpool_result usmpool_dma_buf_release(struct usmpool_dma_buf *dma_buf);
+
+// Makes a subscription, for usmpool_pool_desc. The callbacks have to work while its pools live.
+usmpool_result usmpool_subscription_create(const struct usmpool_subscription_desc *desc,
+                                           struct usmpool_subscription **out);
+
+// Finds the range that holds `ptr`, or else gives USMPOOL_ERROR_INVALID_POINTER. The range stays
+// while a block in it is live. A block may go on in the next range, unless its pool has "vmm=off".
+usmpool_result usmpool_subscription_find(struct usmpool_subscription *subscription,
+                                         const void *ptr,
+                                         struct usmpool_registration *out);
+
+// Adds a reference.
+usmpool_result usmpool_subscription_retain(struct usmpool_subscription *subscription);
+
+// Drops a reference. Its pools go on calling the callbacks.
+usmpool_result usmpool_subscription_release(struct usmpool_subscription *subscription);
 
 #ifdef __cplusplus
 }  // extern "C"

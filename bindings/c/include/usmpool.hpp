@@ -98,6 +98,11 @@ using stream = handle<usmpool_stream, usmpool_stream_retain, usmpool_stream_rele
 using event = handle<usmpool_event, usmpool_event_retain, usmpool_event_release>;
 using graph_scope =
     handle<usmpool_graph_scope, usmpool_graph_scope_retain, usmpool_graph_scope_release>;
+using ipc_export = handle<usmpool_export, usmpool_export_retain, usmpool_export_release>;
+using ipc_import = handle<usmpool_import, usmpool_import_retain, usmpool_import_release>;
+using dma_buf = handle<usmpool_dma_buf, usmpool_dma_buf_retain, usmpool_dma_buf_release>;
+using subscription =
+    handle<usmpool_subscription, usmpool_subscription_retain, usmpool_subscription_release>;
 
 // A zeroed struct of the C API, with its struct_size set.
 template <class Struct>

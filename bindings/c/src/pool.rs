@@ -77,7 +77,9 @@ fn parse(config: &str, defaults: Defaults) -> Result<Config> {
 ///
 /// The fields keep the crate's contract, and the callbacks work while the pool lives.
 unsafe fn descriptor_from_c(desc: &usmpool_pool_desc) -> Result<PoolDescriptor> {
-    let mut descriptor = PoolDescriptor::new().zero_initialise(desc.zero_blocks != 0).exportable(desc.exportable != 0);
+    let mut descriptor = PoolDescriptor::new()
+        .zero_initialise(desc.zero_blocks != 0)
+        .exportable(desc.exportable != 0);
     let (defaults, user_data) = (defaults_from_c(desc.defaults)?, UserData::new(desc.user_data));
     // SAFETY: the caller's promise is the same.
     unsafe {

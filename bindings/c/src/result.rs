@@ -193,8 +193,9 @@ pub(crate) fn call_user(
         return Ok(());
     }
     let kind = PROVIDER_CODES.iter().find_map(|&(kind, code)| (code == result).then_some(kind));
-    let error =
-        |text: &str| ProviderError::new(kind.unwrap_or(ErrorKind::Driver), format!("{name}: {text}"));
+    let error = |text: &str| {
+        ProviderError::new(kind.unwrap_or(ErrorKind::Driver), format!("{name}: {text}"))
+    };
     if changes() == before {
         return Err(error(&format!("result {result}")));
     }

@@ -70,7 +70,24 @@ static void the_resource_serves_containers(const usmpool::context &context) {
     CHECK(kind_at(context, empty) == 0);
 }
 
+static void an_export_ends_with_its_last_handle() {
+    auto context = usmpool::make_context("system");
+    auto desc = usmpool::sized<usmpool_pool_desc>();
+    desc.exportable = 1;
+    auto pool = usmpool::pool::create(usmpool_pool_create, context.get(), &desc);
+    auto block = usmpool::make_block(pool, USMPOOL_KIND_HOST, 0, 64);
+    auto exported = usmpool::ipc_export::create(usmpool_export_create, pool.get(), block.get());
+    const void *bytes;
+    std::size_t size;
+    OK(usmpool_export_get_bytes(exported.get(), &size, &bytes));
+    auto imported = usmpool::ipc_import::create(usmpool_import_open, context.get(), 0, bytes, size);
+    OK(usmpool_import_check(imported.get()));
+    exported.reset();
+    FAILS(STALE, usmpool_import_check(imported.get()));
+}
+
 int main() {
+    an_export_ends_with_its_last_handle();
     auto context = usmpool::make_context("sim");
     handles_count_references(context);
     failures_throw(context);

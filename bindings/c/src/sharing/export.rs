@@ -111,7 +111,8 @@ pub unsafe extern "C" fn usmpool_alloc_isolated(
             if pool.is_null() {
                 return Err(is_null("pool"));
             }
-            let block = context.get()?.inner.alloc_isolated(Memory::of_kind(memory, device), size)?;
+            let block =
+                context.get()?.inner.alloc_isolated(Memory::of_kind(memory, device), size)?;
             pool.write(pool::create_handle(&context, block.pool().clone())?);
             Ok(block.into_ptr().as_ptr())
         })

@@ -79,7 +79,8 @@ impl Entries {
         }
         let mut words = vec![0_u128; bytes.len().div_ceil(size_of::<u128>()).max(1)];
         // SAFETY: the words are at least that many bytes.
-        let copy = unsafe { std::slice::from_raw_parts_mut(words.as_mut_ptr().cast(), bytes.len()) };
+        let copy =
+            unsafe { std::slice::from_raw_parts_mut(words.as_mut_ptr().cast(), bytes.len()) };
         copy.copy_from_slice(bytes);
         Ok((call(copy.as_mut_ptr()).map_err(failure)?, copy.to_vec()))
     }

@@ -5,8 +5,10 @@ use crate::boundary::{Out, Result, call, exports, output, require};
 
 impl Provider {
     pub(crate) fn ipc_handle_size(&self) -> Result<usize> {
-        // SAFETY: see `Shared`.
-        self.with(|ops, state| output(|out| unsafe { call!(ops.ext_get_ipc_handle_size, state, out) }))
+        self.with(|ops, state| {
+            // SAFETY: see `Shared`.
+            output(|out| unsafe { call!(ops.ext_get_ipc_handle_size, state, out) })
+        })
     }
 
     /// # Safety

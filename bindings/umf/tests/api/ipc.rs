@@ -17,7 +17,10 @@ const SIZES: [usize; 3] = [512, 512, 5 * MIB];
 fn export(address: usize) -> Result<(usize, Vec<u8>), i32> {
     let mut size = 0;
     let handle = get(|out| unsafe { umfGetIPCHandle(address, out, &mut size) })?;
-    assert_eq!(get(|out| unsafe { umfPoolGetIPCHandleSize(owner(address).unwrap().0, out) }), Ok(size));
+    assert_eq!(
+        get(|out| unsafe { umfPoolGetIPCHandleSize(owner(address).unwrap().0, out) }),
+        Ok(size)
+    );
     Ok((handle, bytes(handle, size).to_vec()))
 }
 
@@ -153,7 +156,10 @@ fn a_users_provider_exports_and_opens_each_allocation_once() {
     assert_eq!(open(importer, &handles[0].1), Err(INVALID_ARGUMENT));
     importer.destroy();
     assert_eq!((to.state().opened.len(), close(opened[0])), (0, INVALID_ARGUMENT));
-    assert_eq!([put(handles[0].0), put(0), put(blocks[0])], [0, INVALID_ARGUMENT, INVALID_ARGUMENT]);
+    assert_eq!(
+        [put(handles[0].0), put(0), put(blocks[0])],
+        [0, INVALID_ARGUMENT, INVALID_ARGUMENT]
+    );
 }
 
 #[test]
@@ -210,7 +216,8 @@ fn a_provider_shares_without_a_pool() {
         get(|_| unsafe { umfMemoryProviderGetIPCHandle(from, address, len, handle.as_mut_ptr()) })
             .map(|_| handle)
     };
-    let open = |it: &[u8]| get(|out| unsafe { umfMemoryProviderOpenIPCHandle(to, it.as_ptr(), out) });
+    let open =
+        |it: &[u8]| get(|out| unsafe { umfMemoryProviderOpenIPCHandle(to, it.as_ptr(), out) });
     let put = |it: &[u8]| unsafe { umfMemoryProviderPutIPCHandle(from, it.as_ptr()) };
     assert_eq!(export(address + 1, MIB), Err(INVALID_ARGUMENT));
     let [returned, kept] = [0; 2].map(|_| export(address, MIB).unwrap());

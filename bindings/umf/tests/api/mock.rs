@@ -109,7 +109,10 @@ extern "C" fn free(mock: &Mock, address: usize, size: usize) -> i32 {
     if state.refuses_frees {
         return PROVIDER_SPECIFIC;
     }
-    if state.is_finalized || state.live.get(&address) != Some(&size) || state.exported.contains(&address) {
+    if state.is_finalized
+        || state.live.get(&address) != Some(&size)
+        || state.exported.contains(&address)
+    {
         return INVALID_ARGUMENT;
     }
     state.live.remove(&address);
