@@ -99,6 +99,7 @@ impl DeviceEntry {
 impl KindEntry {
     fn probe(backend: &dyn Backend, device: usize, kind: MemoryKind) -> Self {
         let provider = backend.provider(kind, device, AllocFlags::NONE);
+        let exportable = backend.provider(kind, device, AllocFlags::NONE.exportable());
         let offered = provider.iter().flat_map(|provider| {
             [
                 ("cpu_access", provider.info().address_space == AddressSpace::Host),
@@ -107,6 +108,8 @@ impl KindEntry {
                 ("purge", provider.purge().is_some()),
                 ("split_merge", provider.split_merge().is_some()),
                 ("hints", provider.hints().is_some()),
+                ("ipc", exportable.as_ref().is_ok_and(|it| it.ipc().is_some())),
+                ("dmabuf", exportable.as_ref().is_ok_and(|it| it.dma_bufs().is_some())),
             ]
         });
         Self {

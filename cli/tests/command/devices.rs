@@ -19,6 +19,7 @@ fn every_back_end_is_listed_with_devices_or_a_reason() {
     let can = |kind: usize, what| {
         sim["kinds"][kind]["capabilities"].as_array().unwrap().contains(&json!(what))
     };
+    assert!(backends[0]["devices"][0]["kinds"][0].to_string().contains("ipc") && !can(0, "ipc"));
     assert!(can(0, "virtual_memory") && !can(0, "cpu_access") && can(2, "cpu_access"));
     assert!(
         succeeds(&mut usmpool(&["devices"])).contains("0: simulated device 0, 80 GiB of 80 GiB")
@@ -37,11 +38,13 @@ fn the_self_test_passes_whatever_the_environment_says() {
         }
         assert!(results.contains(&"streams passed".into()), "{report}");
         assert_eq!(report["stream_timings"][0].is_object(), backend == "sim");
+        let ipc = if backend == "system" { "ipc passed" } else { "ipc skipped" };
+        assert!([ipc, "dmabuf skipped"].iter().all(|&it| results.contains(&it.into())), "{report}");
         assert_eq!(report["timings"].as_array().unwrap().len(), 9);
     }
     let table = succeeds(&mut usmpool(&["selftest", "--backend", "sim"]));
     assert!(
-        table.contains("passed  device, shared, host") && table.contains("speed-up"),
+        table.contains("passed   device, shared, host") && table.contains("speed-up"),
         "{table}"
     );
 }

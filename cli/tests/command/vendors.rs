@@ -40,6 +40,10 @@ fn the_self_test_passes_on_a_second_device() {
     for vendor in Vendor::ALL {
         let mut command = usmpool(&["selftest", "--backend", vendor.name(), "--device", "1"]);
         let (report, _) = run(&[vendor.driver().devices(2)], &mut command, 0);
+        let ipc = if vendor == Vendor::Neuron { "ipc skipped" } else { "ipc passed" };
+        for expected in [ipc, "dmabuf passed"] {
+            assert!(results(&report).contains(&expected.into()), "{report}");
+        }
         let shared = if vendor == Vendor::Neuron { "shared skipped" } else { "shared passed" };
         for expected in ["device passed", shared, "copy passed", "pool passed", "timing passed"] {
             assert!(results(&report).contains(&expected.into()), "{report}");
@@ -61,6 +65,14 @@ fn streams_are_checked_and_timed_beside_the_drivers_allocator_where_there_is_one
             "{report}"
         );
     }
+}
+
+#[test]
+fn the_self_test_reports_a_failure_in_its_second_process() {
+    let refusing = Vendor::Cuda.driver().command("fail cuIpcOpenMemHandle_v2 1 1 999");
+    let (report, message) = run(&[refusing], &mut usmpool(&["selftest", "--backend", "cuda"]), 1);
+    assert_eq!(message, "error: these checks failed: ipc\n");
+    assert!(report.to_string().contains("cuIpcOpenMemHandle"), "{report}");
 }
 
 #[test]

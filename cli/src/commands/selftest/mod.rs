@@ -1,6 +1,7 @@
 //! `usmpool selftest`: checks an installed driver.
 
 mod pool;
+mod sharing;
 mod streams;
 mod timing;
 
@@ -19,6 +20,9 @@ pub(crate) struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Be the second process of the `ipc` check
+    #[arg(long, hide = true)]
+    as_importer: bool,
 }
 
 /// Scripts depend on the names in this and the types in it.
@@ -54,6 +58,9 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
         }
         Err(error) => return Err(error),
     };
+    if args.as_importer {
+        return sharing::import(&device);
+    }
     let results = Results::gather(&device);
     if args.json {
         output::json(&results)?;
@@ -82,6 +89,10 @@ impl Results {
         spinner.set_message("checking a pool");
         checks.push(pool::on_each_kind("pool", device, pool::verify));
         streams::extend(&mut checks, device);
+        spinner.set_message("checking sharing");
+        let ipc = |context: &_, memory| sharing::ipc(device, context, memory);
+        checks.push(pool::on_each_kind("ipc", device, ipc));
+        checks.push(pool::on_each_kind("dmabuf", device, sharing::dma_buf));
         spinner.set_message("timing");
         let (mut timings, mut stream_timings) = (Vec::new(), Vec::new());
         checks.push(pool::on_each_kind("timing", device, |context, memory| {
