@@ -5,7 +5,10 @@ use std::sync::Arc;
 
 use usmpool::providers::Backend;
 use usmpool::providers::sim::{Sim, SimOptions};
-use usmpool::{Config, Context, Defaults, Memory, Stream, StreamOrder, UsmPool, UsmPtr};
+use usmpool::providers::system::System;
+use usmpool::{
+    Config, Context, Defaults, Memory, PoolDescriptor, Stream, StreamOrder, UsmPool, UsmPtr,
+};
 
 use crate::provider::Untouchable;
 
@@ -51,10 +54,17 @@ impl Usmpool {
     pub(crate) fn on_sim(config: &str) -> Self {
         let sim =
             Sim::with_options(SimOptions::default().capacity(1 << 40)).expect("valid options");
-        Self::new(Arc::new(sim.clone()), config.parse().expect("a valid config"), Some(sim))
+        let config: Config = config.parse().expect("a valid config");
+        Self::new(Arc::new(sim.clone()), config, Some(sim))
     }
 
-    fn new(backend: Arc<dyn Backend>, config: Config, sim: Option<Sim>) -> Self {
+    /// On `system`, whose exportable memory is a shared file.
+    pub(crate) fn on_system(exportable: bool) -> Self {
+        let descriptor = PoolDescriptor::from(Config::default()).exportable(exportable);
+        Self::new(Arc::new(System::new()), descriptor, None)
+    }
+
+    fn new(backend: Arc<dyn Backend>, config: impl Into<PoolDescriptor>, sim: Option<Sim>) -> Self {
         let context = Context::with_devices(backend, &[0], config).expect("a context");
         Self { pool: context.default_pool().clone(), context, sim }
     }

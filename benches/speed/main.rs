@@ -25,6 +25,8 @@ const UR: &str = "usmpool_ur";
 const TUNED: &str = "usmpool_tuned";
 const UMF: &str = "umf";
 const MIMALLOC: &str = "mimalloc";
+const PLAIN: &str = "plain";
+const EXPORTABLE: &str = "exportable";
 
 const LIVE_COUNTS: [usize; 4] = [100, 1_000, 10_000, 100_000];
 
@@ -105,7 +107,8 @@ fn main() -> anyhow::Result<()> {
     ];
     small_on_one_thread.iter().for_each(|(name, churn)| suite.compare(name, churn));
     suite.compare("mixed_4k_2_threads", &Churn { threads: 2, ..mixed });
-    suite.compare("mixed_1m", &Churn { live: 256, sizes: Sizes(8, 1 << 20), ..mixed });
+    let large_churn = Churn { live: 256, sizes: Sizes(8, 1 << 20), ..mixed };
+    suite.compare("mixed_1m", &large_churn);
     suite.compare("handoff_512", &Handoff { size: 512 });
 
     for path in bundled_traces()? {
@@ -128,6 +131,12 @@ fn main() -> anyhow::Result<()> {
     suite.scale("stream_pair_512", on_stream, small, Action::Pair(512));
     suite.scale("stream_churn_4k", on_stream, small, Action::Churn);
     suite.scale("stream_pair_4m", on_stream, large, Action::Pair(4 << 20));
+
+    for (name, churn) in [small_on_one_thread[0], ("mixed_4k", mixed), ("mixed_1m", large_churn)] {
+        let name = format!("sharing_{name}");
+        suite.run((&name, PLAIN), &churn, || Usmpool::on_system(false));
+        suite.run((&name, EXPORTABLE), &churn, || Usmpool::on_system(true));
+    }
 
     suite.summary.print(&small_on_one_thread.map(|(name, _)| name));
     Ok(())

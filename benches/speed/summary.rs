@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use usmpool_benches::{Table, geometric_mean};
 
-use crate::{LIVE_COUNTS, MIMALLOC, TUNED, UMF, UR, allocators};
+use crate::{EXPORTABLE, LIVE_COUNTS, MIMALLOC, PLAIN, TUNED, UMF, UR, allocators};
 
 pub(crate) const SAMPLES: usize = 10;
 
@@ -66,7 +66,7 @@ impl Summary {
         if cfg!(debug_assertions) {
             println!("This is a debug build: its figures say nothing.\n");
         }
-        print!("{}{}", self.comparison(small_on_one_thread), self.scaling());
+        print!("{}{}{}", self.comparison(small_on_one_thread), self.scaling(), self.sharing());
     }
 
     fn ns(&self, group: &str, name: &str) -> Option<f64> {
@@ -90,6 +90,18 @@ impl Summary {
                     geometric_mean(small_on_one_thread.iter().map(|group| self.ns(group, name)))
                 });
             }
+        }
+        table
+    }
+
+    fn sharing(&self) -> Table {
+        let headings = ["Plain", "Exportable", "Exportable ÷ plain"];
+        let mut table = Table::new("usmpool `tuned` on `system`", headings);
+        for Group { name: group, .. } in &self.groups {
+            let [plain, exportable] = [PLAIN, EXPORTABLE].map(|name| self.ns(group, name));
+            let times = [plain, exportable].map(|ns| ns.map(|ns| format!("{ns:.1}")));
+            let ratio = exportable.zip(plain).map(|(it, plain)| format!("{:.2}", it / plain));
+            table.row(&format!("`{group}`"), times.into_iter().chain([ratio]));
         }
         table
     }
