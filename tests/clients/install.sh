@@ -12,6 +12,7 @@ conda_packages=(
 )
 tools=(cmake pkg-config)
 debian_packages=(libze-dev libamdhip64-dev libamdhip64-5)
+fabric_packages=(libfabric-dev)
 # Bindings generated from HIP headers that are not packaged: 5.4, and 6.2 to 7.14.
 crates=(hip-runtime-sys@=0.1.2 cubecl-hip-sys@=7.14.6085002)
 # UMF, Unified Runtime, SYCL and dpctl, with all that they need. Most are under Intel's licence.
@@ -41,19 +42,20 @@ from_conda_forge() {
 install_conda() { from_conda_forge conda "$@"; }
 install_tools() { from_conda_forge tools "$@"; }
 
-# Also takes the dependencies that the system lacks. The arguments are options for apt.
+# Takes $packages, and the dependencies that the system lacks. The arguments are options for apt.
 download_debian() {
     local missing
-    missing=$(apt-get "$@" --simulate --no-install-recommends install "${debian_packages[@]}" |
+    missing=$(apt-get "$@" --simulate --no-install-recommends install "${packages[@]}" |
         awk '$1 == "Inst" { print $2 }') || return
     # shellcheck disable=SC2086
-    apt-get "$@" -qq -o APT::Sandbox::User="$(id -un)" download "${debian_packages[@]}" $missing
+    apt-get "$@" -qq -o APT::Sandbox::User="$(id -un)" download "${packages[@]}" $missing
 }
 
-install_debian() (
-    need apt-get "it downloads Debian's Level Zero and HIP packages"
+# unpack_debian FOLDER PACKAGE...
+unpack_debian() (
+    need apt-get "it downloads Debian's Level Zero, HIP and libfabric packages"
     need dpkg-deb "it unpacks them"
-    local work=$root/apt
+    local work=$root/apt folder=$1 packages=("${@:2}")
     rm -rf "$work" && mkdir -p "$work/lists/partial" && cd "$work"
     if ! download_debian; then
         # The system's package lists may be missing or stale, and updating them takes root.
@@ -63,9 +65,20 @@ install_debian() (
         download_debian "${private[@]}"
     fi
     for package in ./*.deb; do
-        dpkg-deb --extract "$package" "$root/debian"
+        dpkg-deb --extract "$package" "$root/$folder"
     done
     rm -rf "$work"
+)
+
+install_debian() { unpack_debian debian "$@"; }
+
+# The libraries lie in several folders, and one gets its soname only from its package's script.
+install_fabric() (
+    unpack_debian fabric "$@"
+    mkdir "$root/fabric/sonames" && cd "$root/fabric/sonames"
+    find .. -type f -name 'lib*.so.*' | while read -r file; do
+        ln -sf "$file" "$(basename "$file" | sed -E 's/(\.so\.[0-9]+).*/\1/')"
+    done
 )
 
 # Only their sources are read: building them would take an installed ROCm.
@@ -110,6 +123,7 @@ need c++ "it compiles the checks of the vendors' headers"
 ensure conda "${conda_packages[@]}"
 ensure tools "${tools[@]}"
 ensure debian "${debian_packages[@]}"
+ensure fabric "${fabric_packages[@]}"
 ensure crates "${crates[@]}"
 ensure python "${python_packages[@]}"
 

@@ -9,7 +9,8 @@ pub mod opencl;
 
 use std::path::PathBuf;
 
-/// A file or folder of the installed packages, under `conda/`, `crates/`, `debian/` or `python/`.
+/// A file or folder of the installed packages, under `conda/`, `crates/`, `debian/`, `fabric/` or
+/// `python/`.
 ///
 /// # Panics
 ///
