@@ -63,3 +63,7 @@ struct Usage;
 #[cfg(doctest)]
 #[doc = include_str!("../../docs/streams.md")]
 struct Streams;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../docs/sharing.md")]
+struct Sharing;
