@@ -140,6 +140,35 @@ fn blocks_that_share_granules_open_each_once() {
 }
 
 #[test]
+fn a_block_with_more_descriptors_than_one_message_takes_arrives_whole() {
+    const GRANULES: usize = 260;
+    on_driver(Vendor::Cuda.driver().capacity(1 << 30), |target| {
+        let marks = || (0..GRANULES).map(|index| (index * 2 * MIB, index.to_ne_bytes()));
+        let exporter = |link: &mut Link| {
+            let pool = target.pool("1");
+            let block = UsmBlock::new(&pool, DEVICE, GRANULES * 2 * MIB, 0).unwrap();
+            let export = pool.export_ipc(block.ptr()).unwrap();
+            assert_eq!(export.handle().identities().len(), GRANULES);
+            for (at, mark) in marks() {
+                unsafe { pool.context().write(block.ptr().offset(at), &mark) }.unwrap();
+            }
+            send(link, export.handle());
+            link.meet();
+        };
+        target.pair(exporter, |link| {
+            let import = target.context().open_ipc(&receive(link), 0).unwrap();
+            for (at, mark) in marks() {
+                let mut found = [0; size_of::<usize>()];
+                unsafe { import.read(at, &mut found) }.unwrap();
+                assert_eq!(found, mark);
+            }
+            drop(import);
+            link.meet();
+        });
+    });
+}
+
+#[test]
 fn the_exporter_opens_its_own_handle_in_place() {
     everywhere(|target, config| {
         target.leaving_nothing(|| {

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use usmpool::StreamOrder;
 use usmpool_tests::in_forked_child;
 
 use super::*;
@@ -37,6 +38,29 @@ fn exported_memory_is_not_reused_moved_or_given_back() {
 }
 
 #[test]
+fn an_exported_block_that_is_freed_on_a_stream_is_not_reused_on_it() {
+    everywhere(|target, config| {
+        let pool = target.pool(config);
+        let stream = pool.context().create_stream(0, StreamOrder::InOrder).unwrap();
+        for size in SIZES {
+            let ptr = pool.alloc_on(&stream, DEVICE, size, 0).unwrap();
+            let export = pool.export_ipc(ptr).unwrap();
+            unsafe { stream.free(ptr) }.unwrap();
+            for _ in 0..2 {
+                let next = pool.alloc_on(&stream, DEVICE, size, 0).unwrap();
+                assert!(next.address().abs_diff(ptr.address()) >= size);
+                unsafe { stream.free(next) }.unwrap();
+                stream.synchronize().unwrap();
+                pool.trim(0).unwrap();
+            }
+            pool.context().open_ipc(export.handle(), 0).unwrap();
+        }
+        pool.trim(0).unwrap();
+        assert_eq!(pool.stats().reserved(), 0);
+    });
+}
+
+#[test]
 fn memory_that_comes_back_has_a_new_identity_and_evicts_the_old_mapping() {
     everywhere(|target, config| {
         let exporter = |link: &mut Link| {
@@ -45,9 +69,13 @@ fn memory_that_comes_back_has_a_new_identity_and_evicts_the_old_mapping() {
             let anchor = filled(&pool, 2 * MIB, 0);
             let anchor = pool.export_ipc(anchor.ptr()).unwrap();
             send(link, anchor.handle());
-            let mut after_first = None;
+            let (mut after_first, mut first_ptr) = (None, None);
             for seed in 1..6 {
                 let block = filled(&pool, 4 * MIB, seed);
+                // Where the addresses are the pool's own, and not the driver's choice.
+                if config == "1" && target.0 != Some(Vendor::LevelZero) {
+                    assert_eq!(*first_ptr.get_or_insert(block.ptr()), block.ptr());
+                }
                 let export = pool.export_ipc(block.ptr()).unwrap();
                 send(link, export.handle());
                 link.meet();
