@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::{fmt, io};
 
+use super::pickle::BYTES_PER_OPCODE;
 use super::{
     MAX_LINE_BYTES, MAX_PICKLE_BYTES, MAX_PICKLE_DEPTH, MAX_PICKLE_MEMORY, MAX_SNAPSHOT_ENTRIES,
     MAX_TITLE_LINES,
@@ -125,11 +126,13 @@ pub enum TraceErrorKind {
     /// A pickle nests deeper than [`MAX_PICKLE_DEPTH`].
     #[error("the pickle nests deeper than the limit of {MAX_PICKLE_DEPTH} levels")]
     PickleTooDeep,
-    /// A pickle passes [`MAX_PICKLE_BYTES`] or [`MAX_PICKLE_MEMORY`].
+    /// A pickle passes [`MAX_PICKLE_BYTES`], has more opcodes than a quarter of that, or passes
+    /// [`MAX_PICKLE_MEMORY`].
     #[error(
-        "the pickle passes the limit of {} GiB in length or of {} GiB in memory; record fewer \
-         entries, with `max_entries`",
+        "the pickle passes the limit of {} GiB in length, of {} opcodes or of {} GiB in memory; \
+         record fewer entries, with `max_entries`",
         MAX_PICKLE_BYTES >> 30,
+        MAX_PICKLE_BYTES / BYTES_PER_OPCODE,
         MAX_PICKLE_MEMORY >> 30
     )]
     PickleTooLarge,

@@ -192,7 +192,11 @@ impl TraceReader<'static> {
         if path.as_os_str() == "-" {
             return Self::new(io::stdin());
         }
-        match File::open(path).map_err(TraceError::from).and_then(Self::new) {
+        let read = |file: File| {
+            let len = file.metadata().map_or(0, |metadata| metadata.len());
+            Self::with_len(file, len)
+        };
+        match File::open(path).map_err(TraceError::from).and_then(read) {
             Ok(reader) => Ok(Self { path: Some(path.into()), ..reader }),
             Err(error) => Err(error.in_file(Some(path))),
         }
@@ -202,9 +206,17 @@ impl TraceReader<'static> {
 impl<'a> TraceReader<'a> {
     /// Reads CSV up to its header, or all of a snapshot. The source needs no buffer of its own.
     pub fn new(source: impl Read + 'a) -> Result<Self, TraceError> {
+        Self::with_len(source, 0)
+    }
+
+    /// `source` is known to have at least `len` bytes.
+    fn with_len(source: impl Read + 'a, len: u64) -> Result<Self, TraceError> {
         let mut skipped = Skipped::default();
         let records = match input::content(input::decompress(source)?)? {
             Content::Text(text) => Records::Csv(Box::new(CsvTrace::new(text)?)),
+            Content::Pickle(_) if len > MAX_PICKLE_BYTES => {
+                return Err(TraceErrorKind::PickleTooLarge.in_whole());
+            }
             Content::Pickle(bytes) => Records::Torch(
                 TorchTrace::new(bytes, &mut skipped).map_err(TraceErrorKind::in_whole)?,
             ),

@@ -5,7 +5,9 @@ use std::io::{self, Read, Write};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use lzma_rust2::{XzOptions, XzWriter};
-use usmpool::trace::{Event, MAX_LINE_BYTES, Op, TraceError, TraceErrorKind, TraceReader};
+use usmpool::trace::{
+    Event, MAX_LINE_BYTES, MAX_PICKLE_BYTES, Op, TraceError, TraceErrorKind, TraceReader,
+};
 
 const TEXT: &str = "op,id,size,note\r\na,1,4096,\u{1f600}\r\na,2,123456\r\nf,1,\r\n";
 
@@ -119,6 +121,16 @@ fn errors_name_the_file() {
     std::fs::write(path, "op,id,size\nf,4,\n").unwrap();
     let bad = TraceReader::open(path).unwrap().next().unwrap().unwrap_err();
     assert!(bad.to_string().starts_with(&format!("{path}: line 2: id 4 is freed")), "{bad}");
+}
+
+#[test]
+fn a_pickle_file_past_the_limit_is_refused_unread() {
+    let path = concat!(env!("CARGO_TARGET_TMPDIR"), "/sparse.pickle");
+    let mut file = std::fs::File::create(path).unwrap();
+    file.write_all(b"\x80\x04").and_then(|()| file.set_len(MAX_PICKLE_BYTES + 1)).unwrap();
+    let error = TraceReader::open(path).unwrap_err();
+    std::fs::remove_file(path).unwrap();
+    assert!(matches!(error.kind(), TraceErrorKind::PickleTooLarge), "{error}");
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use std::io::{self, BufRead, Read};
 
-use super::{Container, END, Item, Pickle, Result, Value};
+use super::{BYTES_PER_OPCODE, Container, END, Item, Pickle, Result, Value};
 use crate::trace::input::Text;
 use crate::trace::{MAX_PICKLE_DEPTH, TraceErrorKind};
 
@@ -45,7 +45,7 @@ impl<'a> Machine<'a> {
 
     pub(super) fn run(mut self) -> Result<(Pickle, Value)> {
         let mut highest_stack = 0;
-        loop {
+        for _ in 0..self.most_bytes / BYTES_PER_OPCODE {
             self.opcode_offset = self.offset;
             match self.unsigned::<1>()? as u8 {
                 b'.' => {
@@ -66,9 +66,10 @@ impl<'a> Machine<'a> {
                 + size_of_val(&self.pickle.containers[..])
                 + size_of_val(&self.pickle.items[..]);
             if memory > self.most_memory {
-                return Err(TraceErrorKind::PickleTooLarge);
+                break;
             }
         }
+        Err(TraceErrorKind::PickleTooLarge)
     }
 
     fn step(&mut self, opcode: u8) -> Result<()> {
@@ -165,9 +166,18 @@ impl<'a> Machine<'a> {
         Ok(Value::Other)
     }
 
+    #[inline(always)]
     fn unsigned<const LEN: usize>(&mut self) -> Result<u64> {
         let mut bytes = [0; 8];
-        self.fill(&mut bytes[..LEN])?;
+        // Every opcode comes through here, and nearly all are in the buffer.
+        match self.source.buffer().first_chunk::<LEN>() {
+            Some(buffered) if self.offset + LEN as u64 <= self.most_bytes => {
+                bytes[..LEN].copy_from_slice(buffered);
+                self.source.consume(LEN);
+                self.offset += LEN as u64;
+            }
+            _ => self.fill(&mut bytes[..LEN])?,
+        }
         Ok(u64::from_le_bytes(bytes))
     }
 
@@ -263,7 +273,8 @@ mod tests {
     #[test]
     fn endless_pickles_end_at_the_limits() {
         for (unit, most_bytes, most_memory) in [
-            (&b"N0"[..], 10_000, usize::MAX),
+            (&b"N0"[..], 30_000, usize::MAX),
+            (b"G123456780", 90_000, usize::MAX),
             (b"N", u64::MAX, 10_000),
             (b"]0", u64::MAX, 10_000),
             (b"\x94", u64::MAX, 10_000),

@@ -12,6 +12,10 @@ use machine::Machine;
 
 type Result<T> = std::result::Result<T, TraceErrorKind>;
 
+/// About the mean in a snapshot. It bounds the opcodes, so that a pickle of the shortest ones takes
+/// no longer to refuse than the longest snapshot takes to read.
+pub(super) const BYTES_PER_OPCODE: u64 = 4;
+
 const END: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
