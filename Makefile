@@ -2,10 +2,11 @@ CARGO ?= cargo
 CLIENTS := $(CURDIR)/.clients
 DIST := $(CURDIR)/target/dist
 PREFIX ?= /usr/local
+CHROMIUM ?= $(shell command -v chromium || command -v chromium-browser || command -v google-chrome)
 # Not every shell expands the tilde in PREFIX=~/.local.
 DESTINATION = $(DESTDIR)$(if $(filter ~/%,$(firstword $(PREFIX))),$(HOME)$(PREFIX:~%=%),$(PREFIX))
 
-.PHONY: test clients test-clients ur-speed dist install test-dist test-python
+.PHONY: test clients test-clients ur-speed dist install test-dist test-python test-report
 
 # Needs only Rust and a C compiler.
 test:
@@ -47,3 +48,12 @@ test-dist: clients
 test-python:
 	tests/clients/install.sh "$(CLIENTS)" python-tools
 	$(MAKE) -C bindings/python CLIENTS="$(abspath $(CLIENTS))" lint test
+
+# Runs the page of `usmpool report` in a browser. Needs Node.js 20, and Chromium on PATH or in CHROMIUM.
+test-report:
+	@test -x "$(CHROMIUM)" || { echo "Install Chromium, or set CHROMIUM to its path." >&2; exit 1; }
+	npm install --silent --prefix "$(CLIENTS)/browser" playwright-core@1
+	$(CARGO) build -p usmpool-cli
+	CHROMIUM="$(CHROMIUM)" NODE_PATH="$(abspath $(CLIENTS))/browser/node_modules" \
+	    USMPOOL="$(or $(CARGO_TARGET_DIR),$(CURDIR)/target)/debug/usmpool" \
+	    node --test cli/tests/browser/report.test.cjs

@@ -7,6 +7,7 @@ use anyhow::Context;
 use serde::Serialize;
 use usmpool::config::PoolKind;
 use usmpool::pools::ProviderCalls;
+use usmpool::trace::Skipped;
 
 /// Prints `text` and a line break. A reader that has gone, as `head` does, is no failure.
 pub(crate) fn line(text: impl Display) -> anyhow::Result<()> {
@@ -23,6 +24,23 @@ pub(crate) fn json(value: &impl Serialize) -> anyhow::Result<()> {
 
 pub(crate) fn calls_json(calls: &ProviderCalls) -> serde_json::Map<String, serde_json::Value> {
     calls.by_type().map(|(name, count)| (name.to_owned(), count.into())).collect()
+}
+
+/// Scripts depend on these names.
+#[derive(Serialize)]
+pub(crate) struct SkippedJson {
+    failed_allocations: u64,
+    empty_allocations: u64,
+    unmatched_frees: u64,
+    cut_lines: u64,
+}
+
+impl From<Skipped> for SkippedJson {
+    fn from(skipped: Skipped) -> Self {
+        let Skipped { failed_allocations, empty_allocations, unmatched_frees, cut_lines, .. } =
+            skipped;
+        Self { failed_allocations, empty_allocations, unmatched_frees, cut_lines }
+    }
 }
 
 pub(crate) fn pool_name(kind: PoolKind, device: Option<usize>) -> String {

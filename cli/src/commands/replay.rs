@@ -10,7 +10,7 @@ use usmpool::trace::Skipped;
 use usmpool::{Config, Memory};
 
 use crate::options::{self, DefaultsName, Device, Target, TraceArgs};
-use crate::output::{self, Table};
+use crate::output::{self, SkippedJson, Table};
 use crate::progress;
 
 #[derive(clap::Args)]
@@ -169,12 +169,7 @@ impl Summary {
             peak_resident_bytes: self.resident,
             ns_per_event: report.ns_per_event(),
             pools: report.pools.iter().map(pool).collect(),
-            skipped: SkippedJson {
-                failed_allocations: self.skipped.failed_allocations,
-                empty_allocations: self.skipped.empty_allocations,
-                unmatched_frees: self.skipped.unmatched_frees,
-                cut_lines: self.skipped.cut_lines,
-            },
+            skipped: self.skipped.into(),
         }
     }
 }
@@ -210,12 +205,4 @@ struct PoolJson {
     peak_live_bytes: usize,
     peak_reserved_bytes: usize,
     provider_allocations: u64,
-}
-
-#[derive(Serialize)]
-struct SkippedJson {
-    failed_allocations: u64,
-    empty_allocations: u64,
-    unmatched_frees: u64,
-    cut_lines: u64,
 }

@@ -64,7 +64,7 @@ function explain(element, describe) {
 
 // Fills `parent` with an empty chart. `x` and `y` map values to pixels, and `valueAt` undoes `x`.
 function chart(parent, height, title, across, up) {
-  const [width, left, right, top, bottom] = [parent.clientWidth, 62, 22, 8, 22];
+  const [width, left, right, top, bottom] = [parent.clientWidth, 62, 28, 8, 22];
   const x = (value) => left + across.place(value) * (width - left - right);
   const y = (value) => height - bottom - up.place(value) * (height - top - bottom);
   const root = svg("svg", { width, height, role: "img", "aria-label": title });
@@ -89,7 +89,7 @@ function steps(plot, points) {
 
 // Draws `bins`, each with a `label` for its right edge, a `value` and the `lines` of its tip.
 function histogram(parent, title, bins, label) {
-  const every = Math.ceil((bins.length * 62) / Math.max(parent.clientWidth - 84, 62));
+  const every = Math.ceil((bins.length * 62) / Math.max(parent.clientWidth - 90, 62));
   const across = {
     top: bins.length,
     ticks: bins.map((_, index) => index + 1).filter((edge) => (bins.length - edge) % every === 0),

@@ -56,9 +56,9 @@ function writeHeader() {
   ].filter(Boolean).join(" · ");
   byId("about").textContent =
     `Written by usmpool ${data.version}. Each point of a curve is the highest of its stretch of events. ` +
-    "Driver time comes from a model of a GPU driver, not from a measurement.";
+    "Sizes are binned by powers of two. Driver time comes from a model of a GPU driver, not from a measurement.";
   byId("clock").hidden = !course.at(-1).time;
-  byId("lines").append(keyed(colourOf("live"), "live"), ...configs.map((it) => keyed(it.colour, `reserved: ${it.name}`)));
+  byId("lines").append(keyed(colourOf("live"), "live"), ...configs.map((it) => keyed(it.colour, `reserved: ${it.name}`)), note("○ peak"));
   const shown = Object.entries(STATES).filter(([state]) => configs.some((it) => it.totals[state] > 0));
   byId("states").append(...shown.map(([state, { name }]) => keyed(colourOf(state), name)));
 }
@@ -72,10 +72,11 @@ function writeCards() {
         figure(bytes(config.peak_reserved), "peak reserved"),
         config.failure
           ? figure(percent(config.peak.events, data.events), "of the trace ran")
-          : figure(`${(config.peak_reserved / data.peak_live).toFixed(3)}×`, "peak live"),
+          : figure(`${(config.peak_reserved / data.peak_live).toFixed(3)}×`, "the live peak"),
         figure(count(config.total_calls), "driver calls")),
       config.failure && html("p", { class: "failure" }, `Ran out of memory at ${config.failure}`),
       html("details", {}, html("summary", {}, "All settings"), html("code", {}, config.string)));
+  document.body.dataset.configs = configs.length;
   byId("configs").append(...configs.map(card));
 }
 
@@ -83,9 +84,9 @@ function writeWaste() {
   const largest = most(configs.flatMap((config) => Object.keys(CAUSES).map((cause) => config.totals[cause])));
   const measure = (config, size, colour) =>
     html("div", { class: "measure", title: `${count(size)} bytes` },
-      html("i", { style: colour ? `background:${colour};width:${percent(size, largest)}` : "" }),
       html("span", {}, bytes(size)),
-      note(percent(size, config.held)));
+      note(percent(size, config.held)),
+      html("i", { style: colour ? `background:${colour};width:${percent(size, largest)}` : "" }));
   const row = (label, size, colour) => [label, ...configs.map((config) => measure(config, size(config), colour))];
   const causes = Object.entries(CAUSES).map(([cause, { name, why }]) =>
     row([keyed(colourOf(cause), name), note(why)], (config) => config.totals[cause], colourOf(cause)));
@@ -93,7 +94,7 @@ function writeWaste() {
     row("all waste", (config) => config.held - config.peak.live),
     row("live, as asked for", (config) => config.peak.live),
   ]);
-  byId("waste").style.minWidth = `${280 + 200 * configs.length}px`;
+  byId("waste").style.minWidth = `${340 + 190 * configs.length}px`;
 }
 
 function writeCalls() {
@@ -111,7 +112,7 @@ function drawHistory(id, height, title, field, up, format) {
   const tickCount = Math.max(2, Math.floor(byId(id).clientWidth / 110));
   const across = clock.checked
     ? linearAxis(course.at(-1).time, duration, tickCount)
-    : linearAxis(data.events, roughCount, tickCount);
+    : linearAxis(data.events, (tick) => (tick ? roughCount(tick) : "event 0"), tickCount);
   const plot = chart(byId(id), height, title, across, up);
   const path = (samples, key) => steps(plot, samples.map((sample) => [at(sample), sample[key]]));
   const holding = (samples, events) => samples.find((sample) => sample.events >= events);

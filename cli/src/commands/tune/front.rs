@@ -9,7 +9,7 @@ use super::space::Point;
 const LEAST_SAVING: f64 = 0.1;
 const MOST_LISTED: usize = 12;
 /// With no limit, the choice may take this much more than the smallest footprint.
-const TOLERANCE_PERCENT: usize = 5;
+pub(super) const TOLERANCE_PERCENT: usize = 5;
 
 /// One config, and what it cost on the trace.
 #[derive(Clone, PartialEq, Eq)]
@@ -22,6 +22,8 @@ pub(super) struct Trial {
 
 pub(super) struct Member {
     pub(super) point: Point,
+    /// How many settings differ from the defaults.
+    pub(super) changes: usize,
     pub(super) trial: Trial,
     /// Whether it stays within the limit.
     pub(super) fits: bool,
@@ -40,12 +42,11 @@ impl Member {
         self.cost().0 <= bytes && self.cost().1 <= calls
     }
 
-    /// Of two with the same figures, the one with the shorter string is better.
+    /// Of two with the same figures, the one that changes fewer settings is better.
     fn beats(&self, other: &Self) -> bool {
-        let is_longer = self.trial.string.len() > other.trial.string.len();
         (self.fits || !other.fits)
             && self.is_no_worse_than(other.cost())
-            && !(self.cost() == other.cost() && is_longer)
+            && !(self.cost() == other.cost() && self.changes > other.changes)
     }
 }
 

@@ -9,11 +9,12 @@ mod tuner;
 use anyhow::Context;
 use serde::Serialize;
 use usmpool::config::parse_size;
+use usmpool::trace::Skipped;
 
 use crate::options::{DefaultsName, TestbedArgs, TraceArgs};
-use crate::output::{self, Table};
+use crate::output::{self, SkippedJson, Table};
 use crate::progress;
-use front::Trial;
+use front::{TOLERANCE_PERCENT, Trial};
 use tuner::{Tuner, Tuning};
 
 #[derive(clap::Args)]
@@ -55,18 +56,15 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     drop(bar);
 
     let summary =
-        Summary { args, device: testbed.name, peak_live: trace.peak_live_bytes(), tuning };
-    if args.json {
-        output::json(&summary.json())
-    } else {
-        output::line(summary.text(&skipped.to_string()))
-    }
+        Summary { args, device: testbed.name, peak_live: trace.peak_live_bytes(), skipped, tuning };
+    if args.json { output::json(&summary.json()) } else { output::line(summary.text()) }
 }
 
 struct Summary<'a> {
     args: &'a Args,
     device: String,
     peak_live: usize,
+    skipped: Skipped,
     tuning: Tuning,
 }
 
@@ -78,18 +76,20 @@ impl Summary<'_> {
         }
     }
 
-    fn text(&self, skipped: &str) -> String {
-        let Self { tuning, device, .. } = self;
+    fn text(&self) -> String {
+        let Self { tuning, device, skipped, .. } = self;
         let peak_live = output::bytes(self.peak_live);
         let mut lines =
             vec![format!("peak live {peak_live}; configs tried on {device}: {}", tuning.trials)];
-        lines.extend((!skipped.is_empty()).then(|| format!("left out: {skipped}")));
+        lines.extend((*skipped != Skipped::default()).then(|| format!("left out: {skipped}")));
         if tuning.left_shared_unpooled {
             lines.push("writable shared memory stays unpooled; see --pool-shared".into());
         }
         let rule = match self.args.limit {
             Some(limit @ ..usize::MAX) => format!("within {}", output::bytes(limit)),
-            _ => "near the smallest footprint, or within that of the defaults".into(),
+            _ => format!(
+                "within {TOLERANCE_PERCENT}% of the smallest footprint, or within that of the defaults"
+            ),
         };
         let setting = format!("export {}='{}'", self.variable(), tuning.choice.string);
         format!(
@@ -115,8 +115,10 @@ impl Summary<'_> {
         for trial in &self.tuning.trade_off {
             row(if *trial == self.tuning.choice { "*" } else { "" }, trial, &trial.string);
         }
-        if let Some(trial) = &self.tuning.defaults {
-            row("", trial, &format!("(the {} defaults, to compare)", self.args.defaults));
+        let defaults = format!("(the {} defaults, to compare)", self.args.defaults);
+        match &self.tuning.defaults {
+            Some(trial) => row("", trial, &defaults),
+            None => table.row("", ["out of memory", "", "", "", &defaults]),
         }
         table
     }
@@ -127,6 +129,7 @@ impl Summary<'_> {
             device: &self.device,
             variable: self.variable(),
             peak_live_bytes: self.peak_live,
+            skipped: self.skipped.into(),
             trials: tuning.trials,
             choice: TrialJson::new(&tuning.choice),
             trade_off: tuning.trade_off.iter().map(TrialJson::new).collect(),
@@ -141,6 +144,7 @@ struct TuneJson<'a> {
     device: &'a str,
     variable: &'static str,
     peak_live_bytes: usize,
+    skipped: SkippedJson,
     trials: usize,
     choice: TrialJson<'a>,
     trade_off: Vec<TrialJson<'a>>,

@@ -12,6 +12,7 @@ const PATIENCE: usize = 2000;
 
 pub(super) struct Candidate {
     pub(super) point: Point,
+    pub(super) changes: usize,
     pub(super) string: String,
     pub(super) config: Config,
 }
@@ -47,8 +48,10 @@ impl<'a> Search<'a> {
         let mut parents: Vec<_> = front.fitting().collect();
         parents.extend(front.smallest().filter(|_| parents.is_empty()));
         parents.extend(listed.first().into_iter().cycle().take(parents.len() / 2));
+        // What is found at the very end could not be simplified any more.
+        let draws = if 8 * self.proposed < 7 * self.budget { PATIENCE } else { 0 };
         planned.find_map(|point| self.admit(point)).or_else(|| {
-            (0..PATIENCE).find_map(|draw| {
+            (0..draws).find_map(|draw| {
                 let point = if quarter == 0 || parents.is_empty() || draw > PATIENCE / 2 {
                     self.anywhere()
                 } else {
@@ -65,7 +68,7 @@ impl<'a> Search<'a> {
         let string = self.space.spell(&point);
         let config = Config::parse(&string, self.defaults).ok()?;
         self.proposed += 1;
-        Some(Candidate { point, string, config })
+        Some(Candidate { changes: self.space.changes(&point), point, string, config })
     }
 
     /// The defaults, with about half of the settings drawn afresh.

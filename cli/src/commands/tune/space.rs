@@ -122,6 +122,11 @@ impl Space {
         self.axes.iter().map(|axis| axis.values.len()).collect()
     }
 
+    /// How many settings of `point` are not the default.
+    pub(super) fn changes(&self, point: &Point) -> usize {
+        self.axes.iter().zip(point).filter(|(axis, index)| **index != axis.default).count()
+    }
+
     /// `point` with one setting back at its default, for each that is not there.
     pub(super) fn simplifications(&self, point: &Point) -> Vec<Point> {
         let changed = self.axes.iter().enumerate().filter(|(at, axis)| point[*at] != axis.default);

@@ -138,6 +138,7 @@ impl Tuner {
             Ok(report) if !is_beaten.get() => Ok(Some(Member {
                 fits: self.fits(&report),
                 point: candidate.point.clone(),
+                changes: candidate.changes,
                 trial: Trial {
                     string: candidate.string.clone(),
                     peak_reserved: report.stats.peak_reserved,
