@@ -150,6 +150,8 @@ fn errors_give_cause_place_and_fix() {
         ("[128M]", BadEnable, Some("1;128M")),
         ("vmm=off;[8M,2]", BadEnable, Some("vmm=off;1;8M,2")),
         ("[1,128M]", BadEnable, Some("1;128M")),
+        ("[01];8M", BadEnable, Some("1;8M")),
+        ("[0K,8M]", BadEnable, Some("0;8M")),
         ("[1 128M]", BadEnable, None),
         ("[-1];8M", Negative, Some("1;8M")),
         ("1;[-8M]", Negative, None),

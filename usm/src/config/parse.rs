@@ -194,7 +194,10 @@ fn enable(field: Token) -> Result<bool, Fault> {
                 field.fault(Kind::Negative, message).suggest("1")
             }
             Err(_) => fault,
-            Ok(0 | 1) => fault.suggest(field.text.replacen(',', ";", 1)),
+            Ok(digit @ (0 | 1)) => match field.text.split_once(',') {
+                Some((_, rest)) => fault.suggest(format!("{digit};{rest}")),
+                None => fault.suggest(digit.to_string()),
+            },
             Ok(_) => fault.suggest(format!("1;{}", field.text)),
         }
     })
