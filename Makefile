@@ -6,7 +6,7 @@ CHROMIUM ?= $(shell command -v chromium || command -v chromium-browser || comman
 # Not every shell expands the tilde in PREFIX=~/.local.
 DESTINATION = $(DESTDIR)$(if $(filter ~/%,$(firstword $(PREFIX))),$(HOME)$(PREFIX:~%=%),$(PREFIX))
 
-.PHONY: test clients test-clients ur-speed dist install test-dist test-python test-report
+.PHONY: test clients test-clients ur-speed dist install test-dist test-python test-report fuzz
 
 # Needs only Rust and a C compiler.
 test:
@@ -57,3 +57,7 @@ test-report:
 	CHROMIUM="$(CHROMIUM)" NODE_PATH="$(abspath $(CLIENTS))/browser/node_modules" \
 	    USMPOOL="$(or $(CARGO_TARGET_DIR),$(CURDIR)/target)/debug/usmpool" \
 	    node --test cli/tests/browser/report.test.cjs
+
+# Runs each fuzz target for DURATION seconds. docs/fuzzing.md has the other settings.
+fuzz:
+	$(MAKE) -C fuzz
