@@ -6,7 +6,7 @@ CHROMIUM ?= $(shell command -v chromium || command -v chromium-browser || comman
 # Not every shell expands the tilde in PREFIX=~/.local.
 DESTINATION = $(DESTDIR)$(if $(filter ~/%,$(firstword $(PREFIX))),$(HOME)$(PREFIX:~%=%),$(PREFIX))
 
-.PHONY: test clients test-clients ur-speed dist install test-dist test-python test-report fuzz
+.PHONY: test clients test-clients ur-speed dist install test-dist test-python test-install test-report fuzz
 
 # Needs only Rust and a C compiler.
 test:
@@ -43,6 +43,11 @@ install: dist
 # Installs into a temporary folder, and builds and runs the C and C++ examples against it.
 test-dist: clients
 	. "$(CLIENTS)/env" && bindings/c/tests/installed.sh
+
+# Installs the command, the library and the Python package from a git URL and from crate archives.
+test-install:
+	tests/clients/install.sh "$(CLIENTS)" python-tools
+	tests/install.sh "$(CLIENTS)"
 
 # Lints all Python, then builds and tests the package. ARGS goes to pytest.
 test-python:

@@ -16,7 +16,7 @@ speed: $(filter $(UMF)/%,$(UMF_LIBRARY))
 PLOT ?= $(ROOT)/target/footprint.svg
 footprint:
 	mkdir -p "$(dir $(PLOT))"
-	$(CARGO) run --release -p usmpool-benches --bin footprint -- --plot "$(PLOT)" $(TRACES)
+	$(CARGO) run --release -p usmpool-benches --example footprint -- --plot "$(PLOT)" $(TRACES)
 
 $(UMF)/lib/libumf.so.1:
 	$(PYTHON) -m venv "$(UMF)"

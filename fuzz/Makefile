@@ -6,7 +6,7 @@ INPUT_SECONDS ?= 20
 
 # Naming the platform keeps the flags away from build scripts, which do not link libFuzzer.
 PLATFORM := $(shell rustc --print host-tuple)
-BUILT := target/$(PLATFORM)/release
+BUILT := target/$(PLATFORM)/release/examples
 COVERAGE := level=4 inline-8bit-counters pc-table trace-compares
 FLAGS := --cfg fuzzing -Cpasses=sancov-module $(COVERAGE:%=-Cllvm-args=-sanitizer-coverage-%)
 
@@ -16,7 +16,7 @@ seeds = $(if $(filter pickle,$1),../usm/tests/trace/pickles,seeds/$1)
 run: $(TARGETS)
 
 build:
-	RUSTFLAGS="$(FLAGS)" $(CARGO) build --release --target $(PLATFORM) --target-dir target
+	RUSTFLAGS="$(FLAGS)" $(CARGO) build --release --examples --target $(PLATFORM) --target-dir target
 
 $(TARGETS): build
 	mkdir -p corpus/$@ findings

@@ -32,8 +32,8 @@ library:
 	for file in *.cmake; do $(FILL_IN) $$file >"$(OUT)/lib/cmake/usmpool/$$file" || exit; done
 
 header check-header: GENERATE = mkdir -p "$(TARGET)" && \
-    $(CARGO) run --quiet --locked --manifest-path header/Cargo.toml --target-dir "$(TARGET)/header" \
-    >"$(TARGET)/usmpool.h"
+    $(CARGO) run --quiet --locked --manifest-path header/Cargo.toml --example generate \
+    --target-dir "$(TARGET)/header" >"$(TARGET)/usmpool.h"
 
 header:
 	$(GENERATE)

@@ -265,8 +265,3 @@ unsafe impl Backend for Sim {
         Some(self)
     }
 }
-
-/// Runs the manual's examples.
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/sim.md")]
-struct Manual;

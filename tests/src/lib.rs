@@ -20,6 +20,8 @@
 mod checks;
 mod control;
 mod driver;
+#[cfg(doctest)]
+mod manual;
 mod native;
 mod peer;
 pub mod pooled;

@@ -54,16 +54,3 @@ pub use error::{Error, Result};
 pub use pointer::{Memory, PointerInfo, UsmPtr};
 pub use pool::{Leak, PoolDescriptor, PoolSnapshot, Snapshot, UsmPool, UsmStats};
 pub use stream::{Event, GraphScope, InFlight, NotQueued, Stream, StreamBuffer};
-
-/// Runs the manual's examples.
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/usage.md")]
-struct Usage;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/streams.md")]
-struct Streams;
-
-#[cfg(doctest)]
-#[doc = include_str!("../../docs/sharing.md")]
-struct Sharing;
