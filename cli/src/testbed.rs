@@ -25,7 +25,7 @@ pub(crate) struct Testbed {
 
 impl Testbed {
     /// A simulated device with virtual memory and no practical limit. It needs no driver and
-    /// hardly any RAM, and gives the same figures on every machine.
+    /// hardly any RAM, and its device memory has the same addresses on every run.
     pub(crate) fn simulated() -> anyhow::Result<Self> {
         static COUNT: AtomicUsize = AtomicUsize::new(1);
         let options = SimOptions::default()

@@ -19,7 +19,7 @@ use crate::loaded::LoadedTrace;
 use crate::output;
 use crate::testbed::Testbed;
 
-/// Trials are chosen this many at a time, so that the outcome is the same on any number of cores.
+/// Trials are chosen this many at a time, so that the choice does not depend on the number of cores.
 const BATCH: usize = 8;
 
 pub(super) struct Tuner {
