@@ -88,6 +88,7 @@ impl IdleLimit {
     }
 
     /// The cap.
+    #[inline]
     pub fn bytes(&self) -> Option<usize> {
         self.0.as_ref().map(|budgets| budgets.all.max)
     }

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
 use usmpool_providers::{
     Allocation, ErrorKind, Granule, MemoryProvider, NoDriverCalls, ProviderError, ProviderInfo,
     VirtualMemory,
@@ -12,7 +11,7 @@ use usmpool_providers::{
 
 use crate::error::Refusal;
 use crate::stream::Gate;
-use crate::util::align_up;
+use crate::util::{SpinLock, align_up};
 use crate::{Captures, Limit, ProviderCalls};
 
 /// A provider's allocation, and the aligned part of it that is used.
@@ -54,9 +53,9 @@ pub(crate) struct Source {
     pub(crate) limits: Vec<Limit>,
     reserved: AtomicUsize,
     peak_reserved: AtomicUsize,
-    calls: Mutex<ProviderCalls>,
+    calls: SpinLock<ProviderCalls>,
     /// What the provider refused to take, or could not be given at the time. Oldest first.
-    owed: Mutex<Vec<Holding>>,
+    owed: SpinLock<Vec<Holding>>,
     captures: Captures,
 }
 
@@ -72,8 +71,8 @@ impl Source {
             limits,
             reserved: AtomicUsize::new(0),
             peak_reserved: AtomicUsize::new(0),
-            calls: Mutex::default(),
-            owed: Mutex::default(),
+            calls: SpinLock::default(),
+            owed: SpinLock::default(),
             captures,
         }
     }

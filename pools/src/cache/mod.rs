@@ -3,10 +3,12 @@
 mod barrier;
 mod per_thread;
 mod thread_index;
+mod thread_word;
 
 pub(crate) use per_thread::PerThread;
+pub(crate) use thread_index::current as current_thread;
 
-use crate::map::{Chunk, Claim};
+use crate::map::{Candidate, Chunk, Fate, Keeper};
 
 /// The classes that can have magazines. Having those inside the cache saves the fast path a load.
 pub(crate) const CACHED_CLASSES: usize = 64;
@@ -16,15 +18,27 @@ const ALLOCATIONS_PER_TICK: u64 = 1024;
 
 /// A stack of one class's free chunks.
 #[derive(Default)]
+#[repr(align(64))]
 pub(crate) struct Magazine {
     /// As many as the magazine may hold.
     places: Vec<Chunk>,
     len: usize,
     chunk_size: usize,
     pub(crate) allocations: u64,
+    /// Another thread has freed a chunk that this one kept, so it keeps no more slabs.
+    pub(crate) is_shared: bool,
 }
 
 impl Magazine {
+    /// The keeper of the slabs that this magazine opens, which is `thread`'s.
+    pub(crate) fn keeper(&self, thread: usize) -> Keeper {
+        if self.is_shared || !barrier::is_available() {
+            Keeper::SHARED
+        } else {
+            Keeper::thread(thread)
+        }
+    }
+
     pub(crate) fn len(&self) -> usize {
         self.len
     }
@@ -67,21 +81,30 @@ impl Magazine {
 /// A thread's change to its pool's used bytes since they were last added up.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Tally {
-    pub(crate) net: isize,
-    /// The most that `net` has been.
+    /// The most that the change has been.
     pub(crate) high: isize,
+    /// How far it is below that now. In this form, an update is nearly always one instruction.
+    slack: isize,
 }
 
 impl Tally {
     #[inline]
-    pub(crate) fn add(&mut self, bytes: usize) {
-        self.net = self.net.wrapping_add_unsigned(bytes);
-        self.high = self.high.max(self.net);
+    pub(crate) fn net(self) -> isize {
+        self.high.wrapping_sub(self.slack)
     }
 
-    #[inline]
+    #[inline(always)]
+    pub(crate) fn add(&mut self, bytes: usize) {
+        self.slack = self.slack.wrapping_sub_unsigned(bytes);
+        if self.slack < 0 {
+            std::hint::cold_path();
+            *self = Self { high: self.net(), slack: 0 };
+        }
+    }
+
+    #[inline(always)]
     pub(crate) fn subtract(&mut self, bytes: usize) {
-        self.net = self.net.wrapping_sub_unsigned(bytes);
+        self.slack = self.slack.wrapping_add_unsigned(bytes);
     }
 }
 
@@ -100,6 +123,31 @@ impl ThreadCache {
         Self { magazines, tally: Tally::default(), thread }
     }
 
+    #[inline(always)]
+    fn alloc(&mut self, class: usize) -> Option<usize> {
+        let magazine = self.magazines.get_mut(class)?;
+        let allocations = magazine.allocations.wrapping_add(1);
+        if allocations.is_multiple_of(ALLOCATIONS_PER_TICK) {
+            std::hint::cold_path();
+            return None;
+        }
+        let chunk = magazine.pop()?;
+        magazine.allocations = allocations;
+        self.tally.add(magazine.chunk_size);
+        Some(chunk.activate())
+    }
+
+    #[inline(always)]
+    fn free(&mut self, candidate: Candidate, thread: usize) -> Option<()> {
+        let magazine = self.magazines.get_mut(candidate.class)?;
+        let (len, size) = (magazine.len, magazine.chunk_size);
+        let place = magazine.places.get_mut(len)?;
+        *place = candidate.claim_from_cache(Keeper::thread(thread), Fate::Free)?;
+        magazine.len = len + 1;
+        self.tally.subtract(size);
+        Some(())
+    }
+
     pub(crate) fn heap_bytes(&self) -> usize {
         let places: usize = self.magazines.iter().map(|magazine| magazine.places.capacity()).sum();
         size_of::<Self>() + places * size_of::<Chunk>()
@@ -108,55 +156,39 @@ impl ThreadCache {
 
 /// The fast path.
 impl PerThread<ThreadCache> {
-    /// Takes a chunk of `class` from this thread's magazine.
-    #[inline]
-    pub(crate) fn pop(&self, class: usize) -> Option<Chunk> {
-        let pop = |cache: &mut ThreadCache| {
-            let magazine = cache.magazines.get_mut(class)?;
-            let allocations = magazine.allocations.wrapping_add(1);
-            if allocations.is_multiple_of(ALLOCATIONS_PER_TICK) {
-                return None;
-            }
-            let chunk = magazine.pop()?;
-            magazine.allocations = allocations;
-            cache.tally.add(magazine.chunk_size);
-            Some(chunk)
-        };
+    /// Allocates a chunk of `class` from this thread's magazine.
+    #[inline(always)]
+    pub(crate) fn alloc(&self, class: usize) -> Option<usize> {
         // SAFETY: the closure touches only the cache that it is given, and cannot panic.
-        unsafe { self.try_with(pop) }
+        unsafe { self.try_with(|cache, _| cache.alloc(class)) }
     }
 
-    /// Puts a freed chunk in this thread's magazine, and returns whether it did.
-    #[inline]
-    pub(crate) fn push(&self, claim: Claim) -> bool {
-        let push = |cache: &mut ThreadCache| {
-            let magazine = cache.magazines.get_mut(claim.class)?;
-            magazine.push(claim.chunk).then_some(())?;
-            cache.tally.subtract(magazine.chunk_size);
-            Some(())
+    /// Claims the chunk that `find` gives, if this thread's magazine has room for it.
+    #[inline(always)]
+    pub(crate) fn free(&self, find: impl FnOnce() -> Option<Candidate>) -> bool {
+        // SAFETY: the closure touches only the cache that it is given and the map, and cannot panic.
+        unsafe { self.try_with(|cache, thread| cache.free(find()?, thread)) }.is_some()
+    }
+
+    /// Makes a live chunk pending, and counts it as freed.
+    #[inline(always)]
+    pub(crate) fn retire(&self, candidate: Candidate) -> Option<Chunk> {
+        let retire = |cache: &mut ThreadCache, thread| {
+            let chunk = candidate.claim_from_cache(Keeper::thread(thread), Fate::Pending)?;
+            cache.tally.subtract(chunk.size());
+            Some(chunk)
         };
-        // SAFETY: the closure touches only the cache that it is given, and cannot panic.
-        unsafe { self.try_with(push) }.is_some()
+        // SAFETY: the closure touches only the cache that it is given and the chunk, and cannot panic.
+        unsafe { self.try_with(retire) }
     }
 
     /// Counts an allocation that went past the magazine, and returns whether it did.
     #[inline]
     pub(crate) fn count_allocation(&self, chunk: Chunk) -> bool {
-        let count = |cache: &mut ThreadCache| {
+        let count = |cache: &mut ThreadCache, _| {
             let magazine = cache.magazines.get_mut(chunk.span.class())?;
             magazine.allocations = magazine.allocations.wrapping_add(1);
             cache.tally.add(chunk.size());
-            Some(())
-        };
-        // SAFETY: the closure touches only the cache that it is given, and cannot panic.
-        unsafe { self.try_with(count) }.is_some()
-    }
-
-    /// Counts a free that goes past the magazine, and returns whether it did.
-    #[inline]
-    pub(crate) fn count_free(&self, chunk: Chunk) -> bool {
-        let count = |cache: &mut ThreadCache| {
-            cache.tally.subtract(chunk.size());
             Some(())
         };
         // SAFETY: the closure touches only the cache that it is given, and cannot panic.
@@ -167,6 +199,6 @@ impl PerThread<ThreadCache> {
     #[inline]
     pub(crate) fn take_tally(&self) -> Option<Tally> {
         // SAFETY: the closure touches only the cache that it is given, and cannot panic.
-        unsafe { self.try_with(|cache| Some(std::mem::take(&mut cache.tally))) }
+        unsafe { self.try_with(|cache, _| Some(std::mem::take(&mut cache.tally))) }
     }
 }

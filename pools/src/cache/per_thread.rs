@@ -6,18 +6,19 @@
 //! owner that sees `stop` takes the lock. Where there is no such barrier, `stop` stays set.
 
 use std::cell::UnsafeCell;
-use std::sync::OnceLock;
+
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, compiler_fence};
 
+use once_cell::race::OnceBox;
 use parking_lot::Mutex;
 
 use super::{barrier, thread_index};
 
 /// The threads whose values take one load to find.
-const NEAR: usize = 64;
+const NEAR: usize = 128;
 
-type Place<T> = OnceLock<Box<Guarded<T>>>;
+type Place<T> = OnceBox<Guarded<T>>;
 
 /// Aligned so that neighbouring threads' values share no pair of cache lines.
 #[repr(C, align(128))]
@@ -31,25 +32,37 @@ struct Guarded<T> {
 // SAFETY: the protocol above gives `value` to one thread at a time.
 unsafe impl<T: Send> Sync for Guarded<T> {}
 
+impl<T> Guarded<T> {
+    fn wait_until_idle(&self) {
+        while self.busy.load(Acquire) {
+            std::thread::yield_now();
+        }
+    }
+}
+
 pub(crate) struct PerThread<T> {
     near: [Place<T>; NEAR],
     /// Entry `n` holds the indexes from `NEAR << n` up to twice that.
-    far: [OnceLock<Box<[Place<T>]>>; 20],
+    far: [OnceBox<Box<[Place<T>]>>; 20],
 }
 
 impl<T: Send> PerThread<T> {
     pub(crate) fn new() -> Self {
-        Self { near: [const { OnceLock::new() }; NEAR], far: [const { OnceLock::new() }; 20] }
+        Self { near: [const { OnceBox::new() }; NEAR], far: [const { OnceBox::new() }; 20] }
     }
 
-    /// Runs `work` on this thread's value, unless that would take a lock or an allocation.
+    /// Runs `work` on this thread's value and index, unless that would take a lock or an allocation.
     ///
     /// # Safety
     ///
     /// `work` does not use `self`, and does not unwind.
-    #[inline]
-    pub(super) unsafe fn try_with<R>(&self, work: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
-        let own = self.existing(thread_index::current())?;
+    #[inline(always)]
+    pub(super) unsafe fn try_with<R>(
+        &self,
+        work: impl FnOnce(&mut T, usize) -> Option<R>,
+    ) -> Option<R> {
+        let index = thread_index::current();
+        let own = self.existing(index)?;
         own.busy.store(true, Relaxed);
         compiler_fence(SeqCst);
         let result = if own.stop.load(Acquire) {
@@ -58,7 +71,7 @@ impl<T: Send> PerThread<T> {
         } else {
             // SAFETY: only this thread has the index. Others wait for `busy` to clear, and this
             // one is neither inside `work` nor holding the lock, since `stop` would then be set.
-            work(unsafe { &mut *own.value.get() })
+            work(unsafe { &mut *own.value.get() }, index)
         };
         own.busy.store(false, Release);
         result
@@ -101,9 +114,7 @@ impl<T: Send> PerThread<T> {
         let is_stopped = all().all(is_own) || !barrier::is_available() || barrier::on_all_threads();
         let mut values = Vec::with_capacity(locked.len());
         for guarded in all().filter(|guarded| is_stopped || is_own(guarded)) {
-            while guarded.busy.load(Acquire) {
-                std::thread::yield_now();
-            }
+            guarded.wait_until_idle();
             // SAFETY: the owner is outside `try_with`, will see `stop`, and cannot get the lock.
             values.push(unsafe { &mut *guarded.value.get() });
         }
@@ -112,40 +123,56 @@ impl<T: Send> PerThread<T> {
         result
     }
 
-    pub(crate) fn iter_mut(&mut self) -> impl Iterator<Item = &mut T> {
-        let far = self.far.iter_mut().filter_map(OnceLock::get_mut).flatten();
-        self.near.iter_mut().chain(far).filter_map(OnceLock::get_mut).map(|it| it.value.get_mut())
+    /// As [`with_all`](Self::with_all), for the value of the thread with this index.
+    pub(crate) fn with_other(&self, index: usize, work: impl FnOnce(Option<&mut T>)) {
+        let Some(other) = self.existing(index) else { return work(None) };
+        let _lock = other.lock.lock();
+        other.stop.store(true, SeqCst);
+        let is_stopped = !barrier::is_available() || barrier::on_all_threads();
+        other.wait_until_idle();
+        // SAFETY: as in `with_all`.
+        work(is_stopped.then(|| unsafe { &mut *other.value.get() }));
+        other.stop.store(!barrier::is_available(), Release);
     }
 
-    #[inline]
+    /// Whether this thread has a value.
+    pub(crate) fn has_own(&self) -> bool {
+        self.existing(thread_index::current()).is_some()
+    }
+
+    /// Visits every value, while no other thread can use one.
+    pub(crate) fn for_each_mut(&mut self, mut visit: impl FnMut(&mut T)) {
+        // SAFETY: `self` is borrowed exclusively.
+        self.all().for_each(|guarded| visit(unsafe { &mut *guarded.value.get() }));
+    }
+
+    /// With no call in it, so that the fast path saves no registers.
+    #[inline(always)]
     fn existing(&self, index: usize) -> Option<&Guarded<T>> {
-        match self.near.get(index) {
-            Some(place) => place.get().map(|guarded| &**guarded),
-            None => self.existing_far(index),
+        if let Some(place) = self.near.get(index) {
+            return place.get();
         }
-    }
-
-    #[cold]
-    fn existing_far(&self, index: usize) -> Option<&Guarded<T>> {
+        std::hint::cold_path();
         let (block, first) = far_block(index);
-        self.far.get(block)?.get()?.get(index - first)?.get().map(|guarded| &**guarded)
+        self.far.get(block)?.get()?.get(index - first)?.get()
     }
 
     fn place(&self, index: usize) -> Option<&Place<T>> {
         self.near.get(index).or_else(|| {
             let (block, first) = far_block(index);
-            let places = || (0..first).map(|_| OnceLock::new()).collect();
+            let places = || Box::new((0..first).map(|_| OnceBox::new()).collect());
             self.far.get(block)?.get_or_init(places).get(index - first)
         })
     }
 
     fn all(&self) -> impl Iterator<Item = &Guarded<T>> {
-        let far = self.far.iter().filter_map(OnceLock::get).flatten();
-        self.near.iter().chain(far).filter_map(OnceLock::get).map(|guarded| &**guarded)
+        let far = self.far.iter().filter_map(OnceBox::get).flatten();
+        self.near.iter().chain(far).filter_map(OnceBox::get)
     }
 }
 
 /// The entry of `far` that holds `index`, and that entry's first index.
+#[inline(always)]
 fn far_block(index: usize) -> (usize, usize) {
     let block = (index / NEAR).ilog2() as usize;
     (block, NEAR << block)

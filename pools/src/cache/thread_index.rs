@@ -3,12 +3,14 @@
 //! This is all the thread-local state there is. Caches belong to their pools, so destroying a pool
 //! leaves nothing dangling, and a thread's exit touches no pool and calls no driver.
 
-use std::cell::Cell;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use parking_lot::Mutex;
 
+use super::thread_word;
+
+/// What the thread's word starts as.
 const UNASSIGNED: usize = usize::MAX;
 
 struct Indexes {
@@ -23,7 +25,8 @@ struct ReturnOnExit;
 
 impl Drop for ReturnOnExit {
     fn drop(&mut self) {
-        let index = INDEX.replace(UNASSIGNED);
+        let index = current();
+        thread_word::set(UNASSIGNED);
         if index != UNASSIGNED {
             INDEXES.lock().returned.push(Reverse(index));
         }
@@ -31,15 +34,14 @@ impl Drop for ReturnOnExit {
 }
 
 thread_local! {
-    // Apart from its destructor, so that reading it needs no check of the thread's state.
-    static INDEX: Cell<usize> = const { Cell::new(UNASSIGNED) };
+    // Apart from the index, so that reading that needs no check of the thread's state.
     static RETURN_ON_EXIT: ReturnOnExit = const { ReturnOnExit };
 }
 
 /// The index that no other running thread has, or `usize::MAX` if this thread has none.
-#[inline]
-pub(super) fn current() -> usize {
-    INDEX.get()
+#[inline(always)]
+pub(crate) fn current() -> usize {
+    thread_word::get()
 }
 
 /// Gives the thread an index if it has none. `None` once it is exiting.
@@ -54,6 +56,6 @@ fn take_index() -> Option<usize> {
     let mut indexes = INDEXES.lock();
     let index = indexes.returned.pop().map_or(indexes.issued, |Reverse(index)| index);
     indexes.issued = indexes.issued.max(index + 1);
-    INDEX.set(index);
+    thread_word::set(index);
     Some(index)
 }

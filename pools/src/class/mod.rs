@@ -4,14 +4,13 @@ mod slabs;
 
 use std::sync::OnceLock;
 
-use parking_lot::Mutex;
 use usmpool_providers::ProviderInfo;
 
 pub(crate) use slabs::{SlabMemory, SlabRecord, Slabs};
 
 use crate::PoolParams;
 use crate::cache::CACHED_CLASSES;
-use crate::util::{Ladder, align_up};
+use crate::util::{Ladder, SpinLock, align_up};
 
 /// No size, alignment or sum of the two overflows below this.
 pub(crate) const MAX_SIZE: usize = 1 << (usize::BITS - 2);
@@ -36,7 +35,15 @@ pub(crate) struct Class {
     pub(crate) keep: usize,
     /// How many chunks a thread may cache. 0 for a class with no magazines.
     pub(crate) max_cached: usize,
-    pub(crate) slabs: Mutex<Slabs>,
+    pub(crate) slabs: SpinLock<Slabs>,
+}
+
+impl Class {
+    /// Whether a slab holds more than one chunk.
+    #[inline]
+    pub(crate) fn is_chunked(&self) -> bool {
+        self.chunks_per_slab > 1
+    }
 }
 
 /// All classes of a pool.
@@ -129,6 +136,7 @@ impl Classes {
         set.get(self.shape.ladder.rung(size - 1))
     }
 
+    #[inline]
     pub(crate) fn by_number(&self, number: usize) -> Option<&Class> {
         let set = match number >> u16::BITS {
             0 => &self.plain,
@@ -162,7 +170,7 @@ impl Shape {
                 chunks_per_slab,
                 keep: if is_chunked { 1 } else { self.capacity },
                 max_cached: if is_cached { max_cached } else { 0 },
-                slabs: Mutex::default(),
+                slabs: SpinLock::default(),
             }
         };
         (0..self.count).map(class).take_while(|class| class.slab_len <= room).collect()

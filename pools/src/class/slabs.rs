@@ -5,7 +5,7 @@ use slab::Slab;
 use super::Class;
 use crate::IdleLimit;
 use crate::large::NodeKey;
-use crate::map::{Chunk, Span};
+use crate::map::{Chunk, Keeper, Span};
 use crate::source::Extent;
 use crate::util::{BitSet, Linked, Links, Lists};
 
@@ -13,7 +13,6 @@ use crate::util::{BitSet, Linked, Links, Lists};
 /// own lane, so that threads seldom write state words in the same cache line.
 const LANES: usize = 8;
 const FULLNESS_STEPS: usize = 4;
-const EMPTY: usize = LANES * FULLNESS_STEPS;
 
 /// A thread takes over another lane's slab, and gets no new one, once this fraction is free.
 const TOLERATED_WASTE: usize = 8;
@@ -37,7 +36,8 @@ pub(crate) struct SlabRecord {
 impl SlabRecord {
     pub(crate) fn new(class: &Class, span: &'static Span, memory: SlabMemory) -> Self {
         let free_count = class.chunks_per_slab;
-        let free = BitSet::full(free_count as usize);
+        let free =
+            if class.is_chunked() { BitSet::full(free_count as usize) } else { BitSet::default() };
         Self { span, memory, free, free_count, lane: 0, links: Links::UNLINKED }
     }
 
@@ -73,9 +73,10 @@ impl Linked for SlabRecord {
 pub(crate) struct Slabs {
     records: Slab<SlabRecord>,
     lists: Lists,
+    /// The keys of the empty slabs.
+    shelf: Vec<usize>,
     /// Chunks that are live, cached or pending.
     pub(crate) out: usize,
-    pub(crate) empty: usize,
     pub(crate) empty_bytes: usize,
     /// Allocations that no magazine counted.
     pub(crate) allocations: u64,
@@ -93,6 +94,11 @@ impl Slabs {
 
     pub(crate) fn records(&self) -> impl Iterator<Item = &SlabRecord> {
         self.records.iter().map(|(_, record)| record)
+    }
+
+    #[inline]
+    pub(crate) fn empty(&self) -> usize {
+        self.shelf.len()
     }
 
     pub(crate) fn free_chunks(&self, class: &Class) -> usize {
@@ -134,18 +140,22 @@ impl Slabs {
     }
 
     /// Takes up to `count` chunks, at least one: from the slab `key`, then from its lane's others.
+    /// A slab that was wholly free gets `keeper`.
     pub(crate) fn take(
         &mut self,
         class: &Class,
-        mut key: usize,
+        (mut key, keeper): (usize, Keeper),
         mut count: usize,
         mut sink: impl FnMut(Chunk),
     ) {
-        self.peak_in_use = self.peak_in_use.max(self.count() - self.empty);
+        self.peak_in_use = self.peak_in_use.max(self.count() - self.empty());
         loop {
             let record = &mut self.records[key];
             let (span, lane, taken) =
                 (record.span, record.lane.into(), count.min(record.free_count as usize));
+            if record.free_count == class.chunks_per_slab {
+                span.set_keeper(keeper);
+            }
             record.free.take_smallest(taken, |index| sink(span.chunk(index)));
             record.free_count -= taken as u32;
             self.out += taken;
@@ -158,7 +168,42 @@ impl Slabs {
         }
     }
 
-    /// Takes free chunks back. Empty slabs beyond what may be kept move to `surplus`.
+    /// Takes the only chunk of `fresh`, else of an empty slab, in a class that is not chunked.
+    #[inline(always)]
+    pub(crate) fn take_whole(
+        &mut self,
+        class: &Class,
+        fresh: Option<SlabRecord>,
+        idle: &IdleLimit,
+    ) -> Option<Chunk> {
+        let key = match fresh {
+            Some(record) => {
+                record.span.set_keeper(Keeper::SHARED);
+                self.add(record, 0)
+            }
+            None => self.pop_empty(class, idle)?,
+        };
+        self.out += 1;
+        self.allocations += 1;
+        self.peak_in_use = self.peak_in_use.max(self.out);
+        let record = &mut self.records[key];
+        record.free_count = 0;
+        Some(record.span.chunk(0))
+    }
+
+    /// Undoes [`take_whole`](Self::take_whole). Returns the slab if it may not be kept.
+    #[inline]
+    pub(crate) fn put_whole(
+        &mut self,
+        class: &Class,
+        chunk: Chunk,
+        idle: &IdleLimit,
+    ) -> Option<SlabRecord> {
+        self.out -= 1;
+        self.shelve(class, chunk.span.record(), idle)
+    }
+
+    /// Takes free chunks of a chunked class back. Empty slabs beyond what may be kept move to `surplus`.
     pub(crate) fn put(
         &mut self,
         class: &Class,
@@ -176,18 +221,31 @@ impl Slabs {
                 self.relist(class, key);
                 continue;
             }
-            let bytes = record.bytes(class);
             self.lists.unlink(&mut self.records, key);
-            if self.empty < class.keep && idle.try_charge(bytes) {
-                self.lists.push(&mut self.records, EMPTY, key);
-                self.empty += 1;
-                self.peak_empty = self.peak_empty.max(self.empty);
-                self.empty_bytes += bytes;
-                self.emptied_recently = true;
-            } else {
-                surplus.push(self.records.remove(key));
-            }
+            surplus.extend(self.shelve(class, key, idle));
         }
+    }
+
+    /// Keeps a slab that has become empty, or removes and returns it.
+    #[inline]
+    fn shelve(&mut self, class: &Class, key: usize, idle: &IdleLimit) -> Option<SlabRecord> {
+        let record = &mut self.records[key];
+        record.free_count = class.chunks_per_slab;
+        let bytes = record.bytes(class);
+        if self.empty() >= class.keep || !idle.try_charge(bytes) {
+            return Some(self.records.remove(key));
+        }
+        self.shelf.push(key);
+        self.peak_empty = self.peak_empty.max(self.empty());
+        self.empty_bytes += bytes;
+        self.emptied_recently = true;
+        None
+    }
+
+    /// Shares the slabs of a keeper whose cache is stopped.
+    pub(crate) fn share(&self, keeper: Keeper) {
+        let spans = self.records.iter().map(|(_, record)| record.span);
+        spans.filter(|span| span.keeper() == keeper).for_each(|it| it.set_keeper(Keeper::SHARED));
     }
 
     /// Removes one empty slab.
@@ -206,14 +264,14 @@ impl Slabs {
             |(_, record): (_, &SlabRecord)| record.span.heap_bytes() + record.free.heap_bytes();
         self.records.capacity() * size_of::<SlabRecord>()
             + self.lists.heap_bytes()
+            + self.shelf.capacity() * size_of::<usize>()
             + self.records.iter().map(own).sum::<usize>()
     }
 
+    #[inline]
     fn pop_empty(&mut self, class: &Class, idle: &IdleLimit) -> Option<usize> {
-        let key = self.lists.head(EMPTY)?;
-        self.lists.unlink(&mut self.records, key);
+        let key = self.shelf.pop()?;
         let bytes = self.records[key].bytes(class);
-        self.empty -= 1;
         self.empty_bytes -= bytes;
         idle.refund(bytes);
         Some(key)

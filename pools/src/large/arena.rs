@@ -10,6 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use slab::Slab;
 use usmpool_providers::Granule;
 
+use super::books::Newest;
 use super::granules::Eligible;
 use super::placement::{Fit, Node, Placement, State, Zone, start_within};
 use super::region::{Backing, Region, Starts};
@@ -38,6 +39,7 @@ pub(super) struct Arena {
     pub(super) placement: Placement,
     pub(super) regions: Slab<Region>,
     pub(super) streak: Streak,
+    pub(super) newest: Option<Newest>,
     pub(super) live_blocks: usize,
     /// Written only under the books' lock, and read without it.
     pub(super) live_bytes: Arc<AtomicUsize>,
@@ -49,7 +51,7 @@ pub(super) struct Arena {
 
 impl Arena {
     /// Lets the streak see a request, once.
-    #[inline]
+    #[inline(always)]
     pub(super) fn observe(&mut self, request: Request) {
         self.streak.observe(request.size, self.live_bytes.load(Relaxed));
     }
@@ -59,6 +61,16 @@ impl Arena {
     pub(super) fn backed_fit(&self, request: Request) -> Option<Fit> {
         let fit = self.placement.find(request.zone, request.size, request.align)?;
         self.region_of(fit.hole).is_backed(&(fit.start..fit.start + request.size)).then_some(fit)
+    }
+
+    /// Takes the best fit out of its hole, if it has memory behind it.
+    #[inline(never)]
+    pub(super) fn hold_backed_fit(&mut self, request: Request) -> Option<NodeKey> {
+        let fit = self.placement.find(request.zone, request.size, request.align)?;
+        let region = &mut self.regions[self.placement.nodes[fit.hole].region as usize];
+        let block = fit.start..fit.start + request.size;
+        self.idle -= region.claim_if_backed(&block, self.streak.number())?;
+        Some(self.placement.carve(fit, request.size))
     }
 
     #[inline]
@@ -76,7 +88,7 @@ impl Arena {
     }
 
     /// Completes a request whose node is held and backed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn deliver(&mut self, key: NodeKey, is_block: bool) -> Placed {
         let node = &mut self.placement.nodes[key];
         if is_block {
@@ -89,7 +101,7 @@ impl Arena {
     }
 
     /// Turns a live block into a held node.
-    #[inline]
+    #[inline(always)]
     pub(super) fn retire(&mut self, key: NodeKey) -> Placed {
         let node = &mut self.placement.nodes[key];
         node.state = State::Held;
@@ -100,7 +112,7 @@ impl Arena {
     }
 
     /// Frees a held node, and returns the hole that it becomes part of.
-    #[inline]
+    #[inline(never)]
     pub(super) fn release(&mut self, key: NodeKey) -> NodeKey {
         let node = &self.placement.nodes[key];
         let (block, region) = (node.range(), &mut self.regions[node.region as usize]);
@@ -110,12 +122,27 @@ impl Arena {
     }
 
     /// The block that a free of `address` means, and its state.
-    #[inline]
+    #[inline(always)]
     pub(super) fn block_starting_at(
         &self,
         span: &Span,
         address: usize,
     ) -> Result<(NodeKey, State), PoolError> {
+        let guess = self.regions.get(span.record()).and_then(|it| it.starts.guess(address));
+        if let Some(key) = guess
+            && self
+                .placement
+                .nodes
+                .get(key)
+                .is_some_and(|it| it.start == address && it.state == State::Live)
+        {
+            return Ok((key, State::Live));
+        }
+        self.search_block(span, address)
+    }
+
+    #[cold]
+    fn search_block(&self, span: &Span, address: usize) -> Result<(NodeKey, State), PoolError> {
         match self.live_block(span, address) {
             Some((key, node)) if node.start == address => Ok((key, node.state)),
             Some((_, node)) => Err(PoolError::InteriorPointer { address, base: node.start }),
@@ -135,7 +162,7 @@ impl Arena {
     }
 
     /// Brings the idle limit's charge in line with `idle`. Returns whether the limit allows that.
-    #[inline]
+    #[inline(always)]
     pub(super) fn charge(&mut self, limit: &IdleLimit) -> bool {
         match self.idle.checked_sub(self.charged) {
             Some(0) => {}

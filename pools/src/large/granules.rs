@@ -41,6 +41,16 @@ struct Group {
 }
 
 impl Group {
+    /// Marks the slots of `mask` as overlapped by a block, and returns those that were idle.
+    #[inline(always)]
+    fn claim(&mut self, mask: u64, streak: u64) -> u64 {
+        let woken = self.idle & mask;
+        self.idle &= !mask;
+        self.used = if self.streak == streak { self.used | mask } else { mask };
+        self.streak = streak;
+        woken
+    }
+
     fn eligible(&self, which: Eligible) -> u64 {
         self.idle
             & match which {
@@ -54,6 +64,7 @@ impl Group {
 pub(super) struct Granules {
     base: usize,
     slots: Ladder,
+    narrowest: usize,
     /// Up to the highest slot ever claimed.
     groups: Vec<Group>,
     by_slot: BTreeMap<usize, Granule>,
@@ -71,7 +82,13 @@ fn masks(slots: Range<usize>) -> impl Iterator<Item = (usize, u64)> {
 
 impl Granules {
     pub(super) fn new(base: usize, slots: Ladder) -> Self {
-        Self { base, slots, groups: Vec::new(), by_slot: BTreeMap::new() }
+        Self {
+            base,
+            slots,
+            narrowest: slots.width(0),
+            groups: Vec::new(),
+            by_slot: BTreeMap::new(),
+        }
     }
 
     /// The slots that a range of addresses overlaps.
@@ -99,29 +116,49 @@ impl Granules {
     }
 
     /// Marks `slots` as overlapped by a block, and returns how many bytes stop being idle.
-    #[inline]
     pub(super) fn claim(&mut self, slots: Range<usize>, streak: u64) -> usize {
         if self.groups.len() < slots.end.div_ceil(64) {
             self.groups.resize(slots.end.div_ceil(64), Group::default());
         }
         let mut bytes = 0;
         for (at, mask) in masks(slots) {
-            let group = &mut self.groups[at];
-            let woken = group.idle & mask;
-            group.idle &= !mask;
-            group.used = if group.streak == streak { group.used | mask } else { mask };
-            group.streak = streak;
+            let woken = self.groups[at].claim(mask, streak);
             bytes += self.bytes(at, woken);
         }
         bytes
     }
 
+    /// As [`claim`](Self::claim), if every slot under `block` has a granule.
+    #[inline(always)]
+    pub(super) fn claim_if_mapped(&mut self, block: &Range<usize>, streak: u64) -> Option<usize> {
+        let (first, width) = self.slots.locate(block.start - self.base);
+        // The slots of a group are equally wide.
+        let further = ((block.start - self.base) % width + (block.end - 1 - block.start))
+            >> width.trailing_zeros();
+        if first % 64 + further >= 64 {
+            let slots = self.under(block);
+            return self.all_mapped(slots.clone()).then(|| self.claim(slots, streak));
+        }
+        let mask = u64::MAX >> (63 - further) << (first % 64);
+        let group = self.groups.get_mut(first / 64).filter(|it| it.mapped & mask == mask)?;
+        Some(match group.claim(mask, streak) {
+            0 => 0,
+            woken => woken.count_ones() as usize * width,
+        })
+    }
+
     /// Notes that `block` is now part of `hole`, and returns how many bytes become idle.
-    #[inline]
+    #[inline(always)]
     pub(super) fn vacate(&mut self, block: &Range<usize>, hole: &Range<usize>) -> usize {
-        let mut slots = self.under(block);
-        slots.start += usize::from(self.addresses(slots.start).start < hole.start);
-        slots.end -= usize::from(self.addresses(slots.end - 1).end > hole.end);
+        if hole.end - hole.start < self.narrowest {
+            return 0;
+        }
+        let (start, end) = (block.start - self.base, block.end - 1 - self.base);
+        let ((first, first_width), (last, last_width)) =
+            (self.slots.locate(start), self.slots.locate(end));
+        let is_first_shared = start & !(first_width - 1) < hole.start - self.base;
+        let is_last_shared = end | (last_width - 1) >= hole.end - self.base;
+        let slots = first + usize::from(is_first_shared)..last + usize::from(!is_last_shared);
         if slots.is_empty() {
             return 0;
         }

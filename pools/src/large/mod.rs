@@ -9,6 +9,7 @@
 
 mod arena;
 mod backlog;
+mod books;
 mod granules;
 mod growth;
 mod pending;
@@ -22,7 +23,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::{Mutex, ReentrantMutex};
+use parking_lot::ReentrantMutex;
 use usmpool_providers::ProviderError;
 
 pub(crate) use placement::NodeKey;
@@ -34,8 +35,9 @@ use crate::source::{Holding, Source};
 use crate::util::{align_up, floor_pow2};
 use crate::{Block, IdleLimit, PoolError, PoolParams};
 use arena::{Arena, Idle};
+use books::Books;
 use granules::Eligible;
-use placement::{State, Zone};
+use placement::Zone;
 use region::Backing;
 
 /// The smallest granule, and the unit of segments: a huge page on CPUs and GPUs alike.
@@ -68,7 +70,7 @@ pub(crate) struct Totals {
 }
 
 pub(crate) struct LargePool {
-    arena: Mutex<Arena>,
+    arena: Books,
     live_bytes: Arc<AtomicUsize>,
     /// Reentrant, so that a provider that calls back into the pool is noticed and not deadlocked.
     growth: ReentrantMutex<RefCell<()>>,
@@ -108,7 +110,7 @@ impl LargePool {
         let arena = Arena::default();
         Self {
             live_bytes: arena.live_bytes.clone(),
-            arena: Mutex::new(arena),
+            arena: Books::new(arena),
             alignment: unit.min(source.info.alignment).max(source.info.cache_line),
             growth: ReentrantMutex::default(),
             source,
@@ -125,6 +127,7 @@ impl LargePool {
     #[inline]
     pub(crate) fn block(&self, size: usize, align: usize) -> Request {
         let size = align_up(size, self.unit).max(self.min_block);
+        let align = if align <= self.alignment { 1 } else { align };
         Request { size, align, zone: Zone::Blocks, is_block: true }
     }
 
@@ -138,29 +141,18 @@ impl LargePool {
     /// Places a new request, if that takes no provider call.
     #[inline]
     pub(crate) fn try_alloc(&self, request: Request) -> Option<Placed> {
-        let mut arena = self.arena.lock();
-        if request.is_block {
-            arena.observe(request);
-        }
-        let fit = arena.backed_fit(request)?;
-        let node = arena.hold(fit, request.size);
-        arena.charge(&self.idle_limit);
-        Some(arena.deliver(node, request.is_block))
+        self.arena.place(request, &self.idle_limit)
     }
 
     /// Frees the block at `address` in the region `span`, and returns its length. A marked block
     /// is left as it is, and gives `None`.
     #[inline]
     pub(crate) fn free(&self, span: &Span, address: usize) -> Result<Option<usize>, PoolError> {
-        let mut arena = self.arena.lock();
-        let (key, State::Live) = arena.block_starting_at(span, address)? else { return Ok(None) };
-        let len = arena.retire(key).len;
-        arena.release(key);
-        if !arena.charge(&self.idle_limit) {
-            drop(arena);
+        let freed = self.arena.free(span, address, &self.idle_limit)?;
+        if freed.as_ref().is_some_and(|it| !it.is_within_idle_limit) {
             self.obey_idle_limit();
         }
-        Ok(Some(len))
+        Ok(freed.map(|it| it.len))
     }
 
     /// Frees a slab, or a retired block.
@@ -170,8 +162,7 @@ impl LargePool {
     }
 
     pub(crate) fn block_at(&self, span: &Span, address: usize) -> Option<Block> {
-        let arena = self.arena.lock();
-        arena.live_block(span, address).map(|(_, node)| Block { base: node.start, size: node.len })
+        self.arena.block_at(span, address)
     }
 
     /// Gives back idle memory until at most `keep` bytes are left, and then any bare address range.
@@ -223,7 +214,7 @@ impl LargePool {
 
     /// Leaves every region to be given back, whatever is live in it.
     pub(crate) fn abandon(&mut self) {
-        let arena = std::mem::take(self.arena.get_mut());
+        let arena = std::mem::take(&mut *self.arena.lock());
         self.idle_limit.refund(arena.charged);
         for (_, region) in arena.regions {
             map::unregister(region.span);

@@ -6,9 +6,8 @@
 
 #![forbid(unsafe_code)]
 
+use std::hint::select_unpredictable;
 use std::ops::Range;
-
-use slab::Slab;
 
 use super::backlog::{Backlog, Entry, EntryKey};
 use crate::util::{Ladder, Linked, Links, Lists, align_up};
@@ -41,9 +40,11 @@ pub(super) enum State {
     Marked,
     /// Freed on a stream, and in the backlog.
     Pending,
+    /// Merged away. `above` names the next such node.
+    Spare,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Node {
     pub(super) start: usize,
     pub(super) len: usize,
@@ -85,7 +86,8 @@ pub(super) struct Fit {
 
 #[derive(Default)]
 pub(super) struct Placement {
-    pub(super) nodes: Slab<Node>,
+    pub(super) nodes: Vec<Node>,
+    first_spare: Option<u32>,
     bins: [Lists; 2],
     pub(super) backlog: Backlog,
 }
@@ -101,7 +103,7 @@ pub(super) fn start_within(range: Range<usize>, size: usize, align: usize) -> Op
 impl Placement {
     /// Adds a region as one hole. Its key stays that of the region's lowest node.
     pub(super) fn add_region(&mut self, region: usize, zone: Zone, range: Range<usize>) -> NodeKey {
-        let key = self.nodes.insert(Node {
+        let key = self.insert(Node {
             start: range.start,
             len: range.len(),
             entry: NONE,
@@ -119,37 +121,52 @@ impl Placement {
     /// Removes a region that is one hole.
     pub(super) fn remove_region(&mut self, hole: NodeKey) {
         self.unlist(hole);
-        self.nodes.remove(hole);
+        self.remove(hole);
     }
 
     /// The shortest hole that fits, and of equal ones the lowest.
-    #[inline]
+    #[inline(always)]
     pub(super) fn find(&self, zone: Zone, size: usize, align: usize) -> Option<Fit> {
+        match align {
+            1 => self.find_by(zone, size, |node| (node.len >= size).then_some(node.start)),
+            _ => self.find_aligned(zone, size, align),
+        }
+    }
+
+    #[inline(never)]
+    fn find_aligned(&self, zone: Zone, size: usize, align: usize) -> Option<Fit> {
+        self.find_by(zone, size, |node| start_within(node.range(), size, align))
+    }
+
+    #[inline(always)]
+    fn find_by(
+        &self,
+        zone: Zone,
+        size: usize,
+        start: impl Fn(&Node) -> Option<usize>,
+    ) -> Option<Fit> {
         let bins = &self.bins[zone as usize];
         let mut bin = BINS.rung(size);
         loop {
             bin = bins.next_occupied(bin)?;
-            let mut best = None;
-            let mut best_rank = (usize::MAX, usize::MAX);
+            let (mut best, mut best_rank) = (NONE as usize, u128::MAX);
             let count = if bins.len(bin) <= SCAN { SCAN } else { GLANCE };
             for hole in bins.keys(&self.nodes, bin).take(count) {
                 let node = &self.nodes[hole];
-                if (node.len, node.start) < best_rank
-                    && let Some(start) = start_within(node.range(), size, align)
-                {
-                    best = Some(Fit { hole, start });
-                    best_rank = (node.len, node.start);
-                }
+                let rank = (node.len as u128) << 64 | node.start as u128;
+                let is_better = (rank < best_rank) & start(node).is_some();
+                best = select_unpredictable(is_better, hole, best);
+                best_rank = select_unpredictable(is_better, rank, best_rank);
             }
-            if best.is_some() {
-                return best;
+            if let Some(start) = self.nodes.get(best).and_then(&start) {
+                return Some(Fit { hole: best, start });
             }
             bin += 1;
         }
     }
 
     /// Cuts a held node of `size` bytes out of a hole.
-    #[inline]
+    #[inline(always)]
     pub(super) fn carve(&mut self, fit: Fit, size: usize) -> NodeKey {
         let mut key = fit.hole;
         self.unlist(key);
@@ -166,7 +183,7 @@ impl Placement {
     }
 
     /// Turns a node into a hole, and returns the hole that it becomes part of.
-    #[inline]
+    #[inline(always)]
     pub(super) fn release(&mut self, mut key: NodeKey) -> NodeKey {
         let Node { below, above, .. } = self.nodes[key];
         self.nodes[key].state = State::Hole;
@@ -234,7 +251,7 @@ impl Placement {
     }
 
     pub(super) fn holes(&self) -> impl Iterator<Item = (NodeKey, &Node)> {
-        self.nodes.iter().filter(|(_, node)| node.state == State::Hole)
+        self.nodes.iter().enumerate().filter(|(_, node)| node.state == State::Hole)
     }
 
     pub(super) fn heap_bytes(&self) -> usize {
@@ -243,19 +260,39 @@ impl Placement {
             + self.bins.iter().map(Lists::heap_bytes).sum::<usize>()
     }
 
-    #[inline]
+    #[inline(always)]
     fn hole(&self, key: u32) -> Option<NodeKey> {
         let key = key as usize;
         self.nodes.get(key).is_some_and(|node| node.state == State::Hole).then_some(key)
     }
 
+    #[inline(always)]
+    fn insert(&mut self, node: Node) -> NodeKey {
+        let Some(key) = self.first_spare else {
+            self.nodes.push(node);
+            return self.nodes.len() - 1;
+        };
+        let next = std::mem::replace(&mut self.nodes[key as usize], node).above;
+        self.first_spare = (next != NONE).then_some(next);
+        key as usize
+    }
+
+    #[inline(always)]
+    fn remove(&mut self, key: NodeKey) -> Node {
+        let place = &mut self.nodes[key];
+        let node = *place;
+        place.state = State::Spare;
+        place.above = self.first_spare.replace(key as u32).unwrap_or(NONE);
+        node
+    }
+
     /// Cuts an unlisted node at `address`, and returns the upper part.
-    #[inline]
+    #[inline(always)]
     fn split(&mut self, key: NodeKey, address: usize) -> NodeKey {
         let node = &self.nodes[key];
         let len = node.start + node.len - address;
         let upper = Node { start: address, len, below: key as u32, ..*node };
-        let (above, upper) = (upper.above, self.nodes.insert(upper));
+        let (above, upper) = (upper.above, self.insert(upper));
         let node = &mut self.nodes[key];
         node.len -= len;
         node.above = upper as u32;
@@ -266,9 +303,9 @@ impl Placement {
     }
 
     /// Merges `upper` into its neighbour `key`. Neither is listed.
-    #[inline]
+    #[inline(always)]
     fn absorb(&mut self, key: NodeKey, upper: NodeKey) {
-        let Node { len, above, .. } = self.nodes.remove(upper);
+        let Node { len, above, .. } = self.remove(upper);
         let node = &mut self.nodes[key];
         node.len += len;
         node.above = above;
@@ -277,13 +314,13 @@ impl Placement {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn list(&mut self, key: NodeKey) {
         let Node { zone, len, .. } = self.nodes[key];
         self.bins[zone as usize].push(&mut self.nodes, BINS.rung(len), key);
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlist(&mut self, key: NodeKey) {
         self.bins[self.nodes[key].zone as usize].unlink(&mut self.nodes, key);
     }

@@ -25,6 +25,12 @@ impl Segment {
         Self { extent, is_idle: true, is_recent: true, streak: 0 }
     }
 
+    #[inline]
+    fn claim(&mut self, streak: u64) -> usize {
+        self.streak = streak;
+        usize::from(std::mem::take(&mut self.is_idle)) * self.extent.reserved()
+    }
+
     pub(super) fn is_eligible(&self, which: Eligible) -> bool {
         self.is_idle
             && match which {
@@ -69,16 +75,22 @@ impl Region {
     #[inline]
     pub(super) fn claim(&mut self, block: &Range<usize>, streak: u64) -> usize {
         match &mut self.backing {
-            Backing::Segment(segment) => {
-                segment.streak = streak;
-                usize::from(std::mem::take(&mut segment.is_idle)) * segment.extent.reserved()
-            }
+            Backing::Segment(segment) => segment.claim(streak),
             Backing::Granules(granules) => granules.claim(granules.under(block), streak),
         }
     }
 
+    /// As [`claim`](Self::claim), if the block has memory behind it.
+    #[inline(always)]
+    pub(super) fn claim_if_backed(&mut self, block: &Range<usize>, streak: u64) -> Option<usize> {
+        match &mut self.backing {
+            Backing::Segment(segment) => Some(segment.claim(streak)),
+            Backing::Granules(granules) => granules.claim_if_mapped(block, streak),
+        }
+    }
+
     /// Notes that `block` is now part of `hole`, and returns how many bytes become idle.
-    #[inline]
+    #[inline(always)]
     pub(super) fn vacate(&mut self, block: &Range<usize>, hole: &Range<usize>) -> usize {
         match &mut self.backing {
             Backing::Segment(segment) if *hole == self.range => {
@@ -129,7 +141,7 @@ impl Starts {
         Self { base, cell_shift: cell.ilog2(), nodes: Vec::new(), occupied: BitSet::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn insert(&mut self, start: usize, node: NodeKey) {
         let cell = self.cell(start);
         if cell >= self.nodes.len() {
@@ -139,9 +151,15 @@ impl Starts {
         self.occupied.insert(cell);
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn remove(&mut self, start: usize) {
         self.occupied.remove(self.cell(start));
+    }
+
+    /// The node that last started in the cell of `address`, whatever has become of it, or node 0.
+    #[inline(always)]
+    pub(super) fn guess(&self, address: usize) -> Option<NodeKey> {
+        self.nodes.get(address.wrapping_sub(self.base) >> self.cell_shift).map(|&it| it as usize)
     }
 
     /// The last block that starts in the cell of `address` or before it.

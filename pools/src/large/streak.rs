@@ -33,7 +33,7 @@ impl Streak {
         self.number += 1;
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn observe(&mut self, size: usize, used: usize) {
         let mixed = u128::from(size as u64 ^ 0x243f_6a88_85a3_08d3)
             * u128::from(used as u64 ^ 0x9e37_79b9_7f4a_7c15);
@@ -54,6 +54,7 @@ impl Streak {
         }
     }
 
+    #[inline(never)]
     fn remember(&mut self, word: usize, bits: u64) {
         if self.filters.is_empty() {
             self.filters = vec![[0; 2]; WORDS];

@@ -37,7 +37,9 @@ impl LargePool {
                             range.push(RunState::Idle, part.len());
                         }
                         (State::Hole, _) => range.push(RunState::Hole, part.len()),
-                        (State::Held | State::Pending, _) => match slabs.get(&part.start) {
+                        (State::Held | State::Pending | State::Spare, _) => match slabs
+                            .get(&part.start)
+                        {
                             // Another thread may have replaced the slab since it was listed.
                             Some(slab) if node.state == State::Held && slab.len <= part.len() => {
                                 slab.runs.iter().for_each(|run| range.push_run(*run));

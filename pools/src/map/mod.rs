@@ -8,18 +8,21 @@
 //!
 //! Writers take the lock. Readers take it only for a crowded cell.
 
+mod chunk;
 mod span;
 mod static_ref;
+mod storage;
 
 use std::collections::BTreeMap;
 use std::ptr;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
 use usmpool_providers::{ErrorKind, ProviderError};
 
-pub(crate) use span::{Chunk, Claim, Fate, Owner, Role, Span};
+use crate::util::SpinLock;
+pub(crate) use chunk::{Candidate, Chunk, Fate, Keeper};
+pub(crate) use span::{Owner, Role, Span};
 use static_ref::{OptionalStaticRef, StaticRef};
 
 /// The logarithm of each tier's cell size.
@@ -27,15 +30,22 @@ const TIER_SHIFTS: [u32; 7] = [16, 21, 27, 33, 39, 45, 51];
 const LEAF_BITS: u32 = 10;
 const ROOT_BITS: u32 = 13;
 
-static VACANT: Span = Span::empty(&[]);
-static CROWDED: Span = Span::empty(&[]);
+static VACANT: Span = Span::empty();
+static CROWDED: Span = Span::empty();
 
 static ROOT: [OptionalStaticRef<Leaf>; 1 << ROOT_BITS] =
     [const { OptionalStaticRef::new() }; 1 << ROOT_BITS];
 static LEAVES: AtomicUsize = AtomicUsize::new(0);
 
-/// The spans of each crowded cell, oldest first. Its lock also serialises writers.
-static CROWDS: Mutex<Crowds> = Mutex::new(BTreeMap::new());
+static WRITER: SpinLock<Writer> =
+    SpinLock::new(Writer { crowds: BTreeMap::new(), scratch: Vec::new() });
+
+struct Writer {
+    crowds: Crowds,
+    scratch: Vec<&'static Span>,
+}
+
+/// The spans of each crowded cell, oldest first.
 type Crowds = BTreeMap<CellId, Vec<&'static Span>>;
 
 #[repr(C)]
@@ -72,38 +82,46 @@ impl CellId {
 
     #[inline]
     fn root(self) -> &'static OptionalStaticRef<Leaf> {
-        // Neighbouring leaves get neighbouring slots, and each tier starts at a slot of its own.
-        let key = self.number >> LEAF_BITS;
-        &ROOT[(key ^ key >> ROOT_BITS ^ key >> (2 * ROOT_BITS) ^ self.tier << 10) % ROOT.len()]
+        // Multiples of the golden ratio spread a run of leaves evenly over the slots.
+        &ROOT[self.leaf_key().wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - ROOT_BITS)]
     }
 
     #[inline]
     fn get(self) -> Option<&'static Cell> {
+        Some(&self.leaf()?.cells[self.number % (1 << LEAF_BITS)])
+    }
+
+    #[inline]
+    fn leaf(self) -> Option<&'static Leaf> {
         let mut leaf = self.root().load()?;
         while leaf.key != self.leaf_key() {
             std::hint::cold_path();
             leaf = leaf.next?;
         }
-        Some(&leaf.cells[self.number % (1 << LEAF_BITS)])
+        Some(leaf)
     }
 
-    /// The caller holds the lock.
-    fn get_or_create(self) -> &'static Cell {
-        self.get().unwrap_or_else(|| {
-            let vacant = |_| Cell {
-                split: AtomicUsize::new(usize::MAX),
-                spans: [StaticRef::new(&VACANT), StaticRef::new(&VACANT)],
-            };
-            let (key, next) = (self.leaf_key(), self.root().load());
-            let leaf = Box::leak(Box::new(Leaf { key, next, cells: std::array::from_fn(vacant) }));
-            LEAVES.fetch_add(1, Relaxed);
-            self.root().store(leaf);
-            &leaf.cells[self.number % (1 << LEAF_BITS)]
-        })
+    /// This cell and the later ones of its leaf. The caller holds the lock.
+    #[inline]
+    fn rest_of_leaf(self) -> &'static [Cell] {
+        &self.leaf().unwrap_or_else(|| self.create_leaf()).cells[self.number % (1 << LEAF_BITS)..]
+    }
+
+    #[cold]
+    fn create_leaf(self) -> &'static Leaf {
+        let vacant = |_| Cell {
+            split: AtomicUsize::new(usize::MAX),
+            spans: [StaticRef::new(&VACANT), StaticRef::new(&VACANT)],
+        };
+        let (key, next) = (self.leaf_key(), self.root().load());
+        let leaf = Box::leak(Box::new(Leaf { key, next, cells: std::array::from_fn(vacant) }));
+        LEAVES.fetch_add(1, Relaxed);
+        self.root().store(leaf);
+        leaf
     }
 
     /// Enters `spans`, which are all that touch this cell, oldest first.
-    fn fill(self, crowds: &mut Crowds, spans: &[&'static Span]) {
+    fn fill(self, cell: &Cell, crowds: &mut Crowds, spans: &[&'static Span]) {
         let starts_here = |span: &Span| Self::of(span.base(), self.tier) == self;
         let side_by_side = |low: &Span, high: &Span| {
             !starts_here(low) && starts_here(high) && low.owner_of(high.base()).is_none()
@@ -120,7 +138,6 @@ impl CellId {
             }
         };
         // A span keeps its side, so a reader that checks both finds it or sees the crowd.
-        let cell = self.get_or_create();
         cell.split.store(if high.len() == 0 { usize::MAX } else { high.base() }, Relaxed);
         cell.spans[0].store(low);
         cell.spans[1].store(high);
@@ -129,11 +146,11 @@ impl CellId {
     /// Lets `change` edit the list of this cell's spans.
     fn edit(
         self,
+        cell: &Cell,
         crowds: &mut Crowds,
         scratch: &mut Vec<&'static Span>,
         change: impl FnOnce(&mut Vec<&'static Span>),
     ) {
-        let cell = self.get_or_create();
         scratch.clear();
         if cell.is_crowded()
             && let Some(crowd) = crowds.get_mut(&self)
@@ -147,7 +164,7 @@ impl CellId {
             scratch.extend(cell.load().into_iter().filter(|span| !ptr::eq(*span, &VACANT)));
             change(scratch);
         }
-        self.fill(crowds, scratch);
+        self.fill(cell, crowds, scratch);
     }
 }
 
@@ -157,18 +174,28 @@ impl Cell {
         [self.spans[0].load(), self.spans[1].load()]
     }
 
+    #[inline(always)]
+    fn guess(&self, address: usize) -> &'static Span {
+        // Loading both keeps the choice from adding a load to the chain.
+        let [low, high] = self.load();
+        std::hint::select_unpredictable(address >= self.split.load(Relaxed), high, low)
+    }
+
     fn is_crowded(&self) -> bool {
         ptr::eq(self.spans[0].load(), &CROWDED)
     }
 }
 
+/// The chunk that starts at `address`, if it is in a slab in an uncrowded cell.
+#[inline(always)]
+pub(crate) fn probe_chunk(address: usize) -> Option<Candidate> {
+    CellId::of(address, 0).get()?.guess(address).candidate(address)
+}
+
 /// A guess at the span that holds `address`, which is right for a slab in an uncrowded cell.
-#[inline]
+#[inline(always)]
 pub(crate) fn probe(address: usize) -> Option<&'static Span> {
-    let cell = CellId::of(address, 0).get()?;
-    // Loading both keeps the choice from adding a load to the chain.
-    let [low, high] = cell.load();
-    Some(std::hint::select_unpredictable(address >= cell.split.load(Relaxed), high, low))
+    CellId::of(address, 0).get().map(|cell| cell.guess(address))
 }
 
 /// A span, and its owner at the time of the lookup.
@@ -197,8 +224,8 @@ pub(crate) fn find(address: usize, accept: impl Fn(Owner) -> bool) -> Found {
 
 #[cold]
 fn find_in_crowd(id: CellId, cell: &Cell, check: &dyn Fn(&'static Span) -> Found) -> Found {
-    let crowds = CROWDS.lock();
-    match crowds.get(&id) {
+    let writer = WRITER.lock();
+    match writer.crowds.get(&id) {
         // An inner span is entered after the one around it.
         Some(crowd) => crowd.iter().rev().copied().find_map(check),
         None => cell.load().into_iter().find_map(check),
@@ -224,26 +251,37 @@ pub(crate) fn register(
         Role::Slab(_) | Role::Direct => by_length,
     };
     // Lookups go from the first tier up, and have to meet an inner span first.
-    let outer_tier = find(base, |_| true).map_or(tier, |(outer, _)| outer.tier.load(Relaxed));
-    span.tier.store(tier.min(outer_tier), Relaxed);
-    edit_cells(span, |spans| spans.push(span));
+    let outer_tier = find(base, |_| true).map_or(tier, |(outer, _)| outer.tier());
+    span.set_tier(tier.min(outer_tier));
+    edit_cells(span, [&VACANT, span], |spans| spans.push(span));
     Ok(span)
 }
 
 /// Removes a span with no live or pending chunk. This comes before its memory is given back, since
 /// the provider may hand the addresses to another pool at once.
 pub(crate) fn unregister(span: &'static Span) {
-    edit_cells(span, |spans| spans.retain(|other| !ptr::eq(*other, span)));
+    edit_cells(span, [span, &VACANT], |spans| spans.retain(|other| !ptr::eq(*other, span)));
     span.recycle();
 }
 
-fn edit_cells(span: &Span, change: impl Fn(&mut Vec<&'static Span>)) {
-    let tier = span.tier.load(Relaxed);
+/// Most cells of a long span hold nothing else, and go from the first of `alone` to the second.
+fn edit_cells(span: &Span, alone: [&'static Span; 2], change: impl Fn(&mut Vec<&'static Span>)) {
+    let tier = span.tier();
     let first = CellId::of(span.base(), tier).number;
     let last = CellId::of(span.base() + (span.len() - 1), tier).number;
-    let (mut crowds, mut scratch) = (CROWDS.lock(), Vec::with_capacity(3));
-    for number in first..=last {
-        CellId { tier, number }.edit(&mut crowds, &mut scratch, &change);
+    let mut writer = WRITER.lock();
+    let Writer { crowds, scratch } = &mut *writer;
+    let mut number = first;
+    while number <= last {
+        for cell in (CellId { tier, number }).rest_of_leaf().iter().take(last - number + 1) {
+            let [low, high] = cell.load();
+            if number > first && ptr::eq(low, alone[0]) && ptr::eq(high, &VACANT) {
+                cell.spans[0].store(alone[1]);
+            } else {
+                CellId { tier, number }.edit(cell, crowds, scratch, &change);
+            }
+            number += 1;
+        }
     }
 }
 
@@ -252,6 +290,6 @@ pub fn pointer_map_bytes() -> usize {
     let crowd_bytes = |crowd: &Vec<&Span>| {
         size_of::<(CellId, Vec<&Span>)>() + crowd.capacity() * size_of::<&Span>()
     };
-    let crowds: usize = CROWDS.lock().values().map(crowd_bytes).sum();
+    let crowds: usize = WRITER.lock().crowds.values().map(crowd_bytes).sum();
     size_of_val(&ROOT) + LEAVES.load(Relaxed) * size_of::<Leaf>() + crowds
 }

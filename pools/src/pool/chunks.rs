@@ -3,11 +3,11 @@
 #![forbid(unsafe_code)]
 
 use super::Core;
-use crate::cache::{Magazine, ThreadCache};
+use crate::cache::{Magazine, ThreadCache, current_thread};
 use crate::class::{Class, SlabMemory, SlabRecord, Slabs};
 use crate::error::Refusal;
 use crate::large::LargePool;
-use crate::map::{self, Chunk, Role};
+use crate::map::{self, Candidate, Chunk, Keeper, Role, Span};
 use crate::source::Holding;
 
 /// A magazine starts this small, and doubles each time it runs empty or full.
@@ -16,12 +16,23 @@ const FIRST_LIMIT: usize = 4;
 impl Core {
     /// Allocates from `fresh` if that is given, else from the slabs that the class has. With `any`,
     /// another thread's slab will do.
+    #[inline(always)]
     pub(super) fn take_chunk(
         &self,
         class: &Class,
-        mut fresh: Option<SlabRecord>,
+        fresh: Option<SlabRecord>,
         any: bool,
     ) -> Option<usize> {
+        let chunk = match class.is_chunked() {
+            true => self.take_part(class, fresh, any),
+            false => class.slabs.lock().take_whole(class, fresh, &self.idle_limit),
+        }?;
+        self.note_allocated(class.size);
+        Some(chunk.activate())
+    }
+
+    #[inline(never)]
+    fn take_part(&self, class: &Class, mut fresh: Option<SlabRecord>, any: bool) -> Option<Chunk> {
         let mut choose = |slabs: &mut Slabs, thread| match fresh.take() {
             Some(record) => Some(slabs.add(record, thread)),
             None => slabs.choose(class, thread, any, &self.idle_limit),
@@ -29,35 +40,33 @@ impl Core {
         let cached = self.with_magazine(class, |magazine, thread| {
             let mut slabs = class.slabs.lock();
             if let Some(key) = choose(&mut slabs, thread) {
-                self.refill(class, &mut slabs, key, magazine)
+                self.refill(class, &mut slabs, (key, magazine.keeper(thread)), magazine)
             } else {
                 None
             }
         });
-        let chunk = cached.unwrap_or_else(|| {
+        cached.unwrap_or_else(|| {
             let (mut slabs, mut taken) = (class.slabs.lock(), None);
             let key = choose(&mut slabs, 0)?;
-            slabs.take(class, key, 1, |chunk| taken = Some(chunk));
+            slabs.take(class, (key, Keeper::SHARED), 1, |chunk| taken = Some(chunk));
             slabs.allocations += 1;
             taken
-        })?;
-        self.note_allocated(class.size);
-        Some(chunk.activate())
+        })
     }
 
-    /// Takes one chunk for the caller from the slab `key` on, and half fills the magazine.
+    /// Takes one chunk for the caller from a slab on, and half fills the magazine.
     fn refill(
         &self,
         class: &Class,
         slabs: &mut Slabs,
-        key: usize,
+        from: (usize, Keeper),
         magazine: &mut Magazine,
     ) -> Option<Chunk> {
         let live = slabs.out + 1 - magazine.len();
         let limit = self.next_limit(class, slabs, magazine, live, magazine.len());
         magazine.set_limit(limit, class.size);
         let mut first = None;
-        slabs.take(class, key, 1 + (limit / 2).saturating_sub(magazine.len()), |chunk| {
+        slabs.take(class, from, 1 + (limit / 2).saturating_sub(magazine.len()), |chunk| {
             if first.is_none() {
                 first = Some(chunk);
             } else {
@@ -69,6 +78,7 @@ impl Core {
     }
 
     /// Allocates from the thread's magazine, for a request that the fast path passed over.
+    #[inline]
     pub(super) fn take_cached_chunk(&self, class: &Class) -> Option<usize> {
         let pop =
             |magazine: &mut Magazine, _| magazine.pop().inspect(|_| magazine.allocations += 1);
@@ -89,9 +99,56 @@ impl Core {
         }
     }
 
+    /// This pool's chunk that starts at `address`, with no other thread as its keeper.
+    #[inline]
+    pub(super) fn candidate(&self, span: &'static Span, address: usize) -> Option<Candidate> {
+        let candidate = span.candidate(address).filter(|it| it.pool == self.owner.pool)?;
+        if let Some(keeper) = candidate.keeper().index().filter(|&it| it != current_thread()) {
+            self.share_slabs(keeper, candidate.class);
+        }
+        Some(candidate)
+    }
+
+    /// Ends a thread's keeping of a class's slabs for good, so that the barrier is paid once.
+    #[cold]
+    fn share_slabs(&self, thread: usize, class: usize) {
+        self.caches.with_other(thread, |cache| {
+            if let Some(magazine) = cache.and_then(|cache| cache.magazines.get_mut(class)) {
+                magazine.is_shared = true;
+            }
+            if let Some(class) = self.classes.by_number(class) {
+                class.slabs.lock().share(Keeper::thread(thread));
+            }
+        });
+    }
+
     /// Takes back a chunk that has just been freed.
+    #[inline]
     pub(super) fn put_chunk(&self, class: &Class, chunk: Chunk) {
         self.note_freed(class.size);
+        if class.is_chunked() {
+            self.cache_chunk(class, chunk)
+        } else {
+            self.return_chunk(class, chunk)
+        }
+    }
+
+    /// Takes back a free chunk, past the thread's cache.
+    #[inline]
+    pub(super) fn return_chunk(&self, class: &Class, chunk: Chunk) {
+        if class.is_chunked() {
+            let mut surplus = Vec::new();
+            class.slabs.lock().put(class, &[chunk], &self.idle_limit, &mut surplus);
+            return self.release_slabs(surplus);
+        }
+        let surplus = class.slabs.lock().put_whole(class, chunk, &self.idle_limit);
+        if let Some(record) = surplus {
+            self.release_slabs([record]);
+        }
+    }
+
+    #[inline(never)]
+    fn cache_chunk(&self, class: &Class, chunk: Chunk) {
         let mut surplus = Vec::new();
         let is_cached = self.with_magazine(class, |magazine, _| {
             magazine.push(chunk) || {
@@ -176,7 +233,7 @@ impl Core {
         for class in self.classes.iter().rev() {
             loop {
                 let mut slabs = class.slabs.lock();
-                let is_due = slabs.empty > 0 && should_evict(&slabs);
+                let is_due = slabs.empty() > 0 && should_evict(&slabs);
                 let Some(record) = is_due.then(|| slabs.evict(class, &self.idle_limit)).flatten()
                 else {
                     break;
@@ -192,7 +249,8 @@ impl Core {
         let mut idle = self.idle_slab_bytes() + self.large.as_ref().map_or(0, LargePool::idle);
         self.evict_slabs(|slabs| {
             let should_evict = idle > keep && is_due(slabs);
-            idle = idle.saturating_sub(usize::from(should_evict) * slabs.empty_bytes / slabs.empty);
+            idle =
+                idle.saturating_sub(usize::from(should_evict) * slabs.empty_bytes / slabs.empty());
             should_evict
         });
     }
@@ -258,11 +316,11 @@ impl Core {
 
     /// Gives up every slab, for a pool that is being dropped.
     pub(super) fn abandon_slabs(&mut self) {
-        for cache in self.caches.iter_mut() {
+        self.caches.for_each_mut(|cache| {
             for (magazine, class) in cache.magazines.iter().zip(self.classes.iter()) {
                 self.idle_limit.resize_cache(magazine.limit(), 0, class.slab_len);
             }
-        }
+        });
         for record in self.classes.iter().flat_map(|it| it.slabs.lock().abandon(&self.idle_limit)) {
             record.span.free_all_chunks();
             map::unregister(record.span);

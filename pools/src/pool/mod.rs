@@ -32,7 +32,7 @@ use crate::cache::{PerThread, ThreadCache};
 use crate::class::{Classes, MAX_SIZE};
 use crate::error::Refusal;
 use crate::large::LargePool;
-use crate::map::{self, Fate, Owner, Role, Span};
+use crate::map::{self, Candidate, Keeper, Owner, Role, Span};
 use crate::nesting::Nesting;
 use crate::source::{Extent, Source};
 use crate::{IdleLimit, PoolError, PoolGroup, PoolParams, PoolStats, Stream};
@@ -150,17 +150,26 @@ impl Pool {
     ///
     /// `align` is any power of two, or 0 for the default: the smaller of the provider's alignment
     /// and the smallest class, and at least a cache line.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self, size: usize, align: usize) -> Result<usize, PoolError> {
+        self.alloc_cached(size, align).map_or_else(|| self.0.alloc_slow(size, align), Ok)
+    }
+
+    /// The part of [`alloc`](Self::alloc) that takes no lock and calls nothing. After `None`,
+    /// nothing has changed. A binding can keep the rest out of line.
+    #[inline(always)]
+    pub fn alloc_cached(&self, size: usize, align: usize) -> Option<usize> {
         let core = &*self.0;
-        if align <= core.classes.alignment
-            && align & align.wrapping_sub(1) == 0
-            && let Some(class) = core.classes.quick_number(size)
-            && let Some(chunk) = core.caches.pop(class)
-        {
-            return Ok(chunk.activate());
+        if align > core.classes.alignment || align & align.wrapping_sub(1) != 0 {
+            return None;
         }
-        core.alloc_slow(size, align)
+        core.caches.alloc(core.classes.quick_number(size)?)
+    }
+
+    /// As [`alloc`](Self::alloc), for when [`alloc_cached`](Self::alloc_cached) has been tried.
+    #[inline(always)]
+    pub fn alloc_uncached(&self, size: usize, align: usize) -> Result<usize, PoolError> {
+        self.0.alloc_slow(size, align)
     }
 
     /// Frees a block, from any thread. An address that does not start a live block of this pool is
@@ -170,24 +179,41 @@ impl Pool {
     ///
     /// If the address starts a live block, the block is the caller's, and nothing uses it any more.
     /// A second free cannot be detected once the address has been handed out again.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn free(&self, address: usize) -> Result<(), PoolError> {
+        // SAFETY: the caller's promise is the same.
+        if unsafe { self.free_cached(address) } { Ok(()) } else { self.0.free_slow(address) }
+    }
+
+    /// To [`free`](Self::free) what [`alloc_cached`](Self::alloc_cached) is to `alloc`. Returns
+    /// whether it freed the block.
+    ///
+    /// # Safety
+    ///
+    /// As for `free`.
+    #[inline(always)]
+    pub unsafe fn free_cached(&self, address: usize) -> bool {
         let core = &*self.0;
-        let is_ours = |owner: Owner| owner.pool == Arc::as_ptr(&self.0).addr();
-        match map::probe(address).and_then(|span| span.claim(address, Fate::Free, is_ours)) {
-            Some(claim) if core.caches.push(claim) => Ok(()),
-            Some(claim) => core.free_claimed(claim.chunk),
-            None => core.free_slow(address),
-        }
+        core.caches.free(|| core.probe(address))
+    }
+
+    /// As [`free`](Self::free), for when [`free_cached`](Self::free_cached) has been tried.
+    ///
+    /// # Safety
+    ///
+    /// As for `free`.
+    #[inline(always)]
+    pub unsafe fn free_uncached(&self, address: usize) -> Result<(), PoolError> {
+        self.0.free_slow(address)
     }
 
     /// The live block of this pool that holds `address`.
-    #[inline]
+    #[inline(always)]
     pub fn block_at(&self, address: usize) -> Option<Block> {
-        let pool = Arc::as_ptr(&self.0).addr();
-        let probed =
-            map::probe(address).and_then(|span| span.live_chunk_starting_at(address, pool));
-        probed.map(|size| Block { base: address, size }).or_else(|| self.0.find_block(address))
+        match self.0.probe(address).and_then(Candidate::live_size) {
+            Some(size) => Some(Block { base: address, size }),
+            None => self.0.find_block(address),
+        }
     }
 
     /// Empties every thread's cache, those of idle and exited threads too, and gives idle memory
@@ -258,6 +284,11 @@ fn check_request(size: usize, align: usize) -> Result<usize, PoolError> {
 }
 
 impl Core {
+    #[inline(always)]
+    fn probe(&self, address: usize) -> Option<Candidate> {
+        map::probe_chunk(address).filter(|it| it.pool == std::ptr::from_ref(self).addr())
+    }
+
     #[inline(never)]
     fn alloc_slow(&self, size: usize, align: usize) -> Result<usize, PoolError> {
         let align = check_request(size, align)?;
@@ -285,7 +316,7 @@ impl Core {
     }
 
     /// Serves a valid request from what the pool holds.
-    #[inline]
+    #[inline(always)]
     fn alloc_held(&self, size: usize, align: usize) -> Option<usize> {
         match self.classes.for_request(size, align) {
             Some(class) => self
@@ -320,10 +351,17 @@ impl Core {
         self.large.as_ref().filter(|_| size <= self.params.max_poolable_size)
     }
 
-    /// Frees what the probe missed: a large block, a chunk in a crowded cell, or nothing.
+    /// Frees a large block, a chunk with no room in the cache or in a crowded cell, or nothing.
     #[inline(never)]
     fn free_slow(&self, address: usize) -> Result<(), PoolError> {
-        self.free_in(self.span_at(address)?, address)
+        match self
+            .probe(address)
+            .filter(|it| it.keeper() == Keeper::SHARED)
+            .and_then(Candidate::claim)
+        {
+            Some(chunk) => self.free_claimed(chunk),
+            None => self.free_in(self.span_at(address)?, address),
+        }
     }
 
     #[inline]
@@ -334,9 +372,8 @@ impl Core {
                 self.note_large(-len.cast_signed());
                 return Ok(());
             }
-        } else if let Some(claim) = span.claim(address, Fate::Free, |it| it.pool == self.owner.pool)
-        {
-            return self.free_claimed(claim.chunk);
+        } else if let Some(chunk) = self.candidate(span, address).and_then(Candidate::claim) {
+            return self.free_claimed(chunk);
         }
         self.free_after(span, address, After::Nothing)
     }
@@ -361,7 +398,7 @@ impl Core {
 
     /// Why no chunk of `span` could be claimed at `address`.
     #[cold]
-    fn bad_free(&self, span: &Span, address: usize) -> PoolError {
+    fn bad_free(&self, span: &'static Span, address: usize) -> PoolError {
         match span.live_chunk_at(address, self.owner.pool) {
             Some((base, _)) if base != address => PoolError::InteriorPointer { address, base },
             _ => PoolError::DoubleFree(address),

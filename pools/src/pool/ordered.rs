@@ -7,8 +7,8 @@ use std::sync::Arc;
 use super::pending::Retired;
 use super::uses::Uses;
 use super::{Core, Pool, check_request};
-use crate::cache::CACHED_CLASSES;
-use crate::map::{Chunk, Role, Span};
+use crate::cache::{CACHED_CLASSES, ThreadCache};
+use crate::map::{Candidate, Chunk, Role, Span};
 use crate::stream::Timeline;
 use crate::{Event, Hold, PoolError, Stream};
 
@@ -164,7 +164,9 @@ impl Core {
         let mut uses = self.pending.uses.lock();
         let base = match (span.role(), &self.large) {
             (Role::Region, Some(large)) => large.mark(span, address),
-            _ => span.mark(address, self.owner.pool),
+            _ => span
+                .live_chunk_at(address, self.owner.pool)
+                .and_then(|(base, _)| self.candidate(span, base)?.mark()),
         };
         base.map(|base| note(uses.entry(base).or_default())).is_some()
     }
@@ -173,9 +175,7 @@ impl Core {
     #[inline]
     pub(super) fn free_claimed_on(&self, chunk: Chunk, stream: &Stream) {
         let timeline = stream.timeline();
-        if !self.caches.count_free(chunk) {
-            self.note_freed(chunk.size());
-        }
+
         let mut lanes = timeline.lanes.lock();
         if lanes.graph.is_some() {
             drop(lanes);
@@ -211,6 +211,9 @@ impl Core {
                     return Ok(());
                 }
             }
+        } else if !self.caches.has_own() {
+            // The fast path needs a cache, which a thread that never allocates lacks.
+            self.caches.with(ThreadCache::new, |_| ());
         }
         self.free_after(span, address, After::Stream(stream))
     }
@@ -228,7 +231,7 @@ impl Core {
                 .retire(span, address)
                 .map(|(block, is_marked)| (Retired::Large(block), is_marked))?,
             _ => {
-                let claimed = span.retire(address, self.owner.pool);
+                let claimed = self.candidate(span, address).and_then(Candidate::retire);
                 let (chunk, is_marked) = claimed.ok_or_else(|| self.bad_free(span, address))?;
                 (Retired::Chunk(chunk), is_marked)
             }

@@ -125,7 +125,10 @@ impl Core {
         for run in chunks.chunk_by(|a, b| a.span.class() == b.span.class()) {
             run.iter().for_each(|chunk| chunk.settle());
             match self.classes.by_number(run[0].span.class()) {
-                Some(class) => class.slabs.lock().put(class, run, &self.idle_limit, &mut surplus),
+                Some(class) if class.is_chunked() => {
+                    class.slabs.lock().put(class, run, &self.idle_limit, &mut surplus)
+                }
+                Some(class) => run.iter().for_each(|&chunk| self.return_chunk(class, chunk)),
                 None => run.iter().for_each(|&chunk| self.release_direct(chunk)),
             }
         }

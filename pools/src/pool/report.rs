@@ -28,11 +28,16 @@ impl Usage {
     /// Adds a tally that was run up while large blocks took `large` bytes.
     #[inline]
     fn add(&self, tally: Tally, large: isize) {
-        let before = match tally.net {
+        self.add_reaching(tally.net(), tally.high.wrapping_add(large));
+    }
+
+    #[inline]
+    fn add_reaching(&self, net: isize, high: isize) {
+        let before = match net {
             0 => self.used.load(Relaxed),
             net => self.used.fetch_add(net, Relaxed),
         };
-        let high = before.wrapping_add(tally.high).wrapping_add(large);
+        let high = before.wrapping_add(high);
         if high > self.peak.load(Relaxed) {
             self.peak.fetch_max(high, Relaxed);
         }
@@ -63,9 +68,9 @@ impl Core {
     /// Keeps the peak right after the large-block pool's count has changed by `change`.
     #[inline]
     pub(super) fn note_large(&self, change: isize) {
-        let mut tally = self.caches.take_tally().unwrap_or_default();
-        tally.high = tally.high.max(tally.net.wrapping_add(change));
-        self.usage.add(tally, self.large_used().wrapping_sub(change));
+        let (tally, large) = (self.caches.take_tally().unwrap_or_default(), self.large_used());
+        let high = tally.high.wrapping_sub(change).max(tally.net());
+        self.usage.add_reaching(tally.net(), high.wrapping_add(large));
     }
 
     #[inline]
@@ -89,7 +94,7 @@ impl Core {
         });
         self.caches.with_all(|caches| {
             // Those that only freed go first, so that the sum never overshoots on its way.
-            caches.sort_unstable_by_key(|cache| cache.tally.net);
+            caches.sort_unstable_by_key(|cache| cache.tally.net());
             for cache in caches.iter_mut() {
                 self.usage.add(std::mem::take(&mut cache.tally), self.large_used());
                 stats.metadata += cache.heap_bytes();
@@ -132,7 +137,7 @@ fn add_class(stats: &mut PoolStats, class: &Class, caches: &[&mut ThreadCache], 
         live: slabs.out.saturating_sub(cached + pending),
         cached,
         slabs: slabs.count(),
-        empty_slabs: slabs.empty,
+        empty_slabs: slabs.empty(),
         slabs_created: slabs.created,
         peak_slabs_in_use: slabs.peak_in_use,
         peak_empty_slabs: slabs.peak_empty,

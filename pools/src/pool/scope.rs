@@ -5,7 +5,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{After, Core, not_ours};
-use crate::map::{self, Fate, Owner, Span};
+use crate::map::{self, Candidate, Owner, Span};
 use crate::{Event, PoolError, Stream};
 
 /// Tells a live pool from the other live pools.
@@ -53,7 +53,7 @@ impl Scope {
     pub unsafe fn tag_at(self, address: usize) -> Option<usize> {
         let owner = self.owner_at(address)?;
         // SAFETY: a pool removes its spans when it is dropped, which is not happening now.
-        Some(unsafe { core_of(owner) }.tag)
+        Some(unsafe { core_of(owner.pool) }.tag)
     }
 
     /// Frees a block of any pool in the scope, with the checks of [`Pool::free`](crate::Pool::free).
@@ -62,16 +62,27 @@ impl Scope {
     ///
     /// As for [`Pool::free`](crate::Pool::free). Also, if the address is not a live block, no pool
     /// of the scope is being dropped.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn free(self, address: usize) -> Result<(), PoolError> {
-        let claim = |span: &'static Span| span.claim(address, Fate::Free, |owner| self.has(owner));
-        let Some(claim) = map::probe(address).and_then(claim) else {
-            // SAFETY: the caller's promise is the same.
-            return unsafe { self.free_slow(address) };
-        };
-        // SAFETY: the block was live and the caller's, so its pool is alive.
-        let core = unsafe { core_of(claim.owner) };
-        if core.caches.push(claim) { Ok(()) } else { core.free_claimed(claim.chunk) }
+        // SAFETY: the caller's promise is the same.
+        unsafe { if self.free_cached(address) { Ok(()) } else { self.free_slow(address) } }
+    }
+
+    /// As [`Pool::free_cached`](crate::Pool::free_cached), for any pool in the scope.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free).
+    #[inline(always)]
+    pub unsafe fn free_cached(self, address: usize) -> bool {
+        // SAFETY: the block is live and the caller's, so its pool is alive.
+        self.live_chunk(address)
+            .is_some_and(|it| unsafe { core_of(it.pool) }.caches.free(|| Some(it)))
+    }
+
+    #[inline(always)]
+    fn live_chunk(self, address: usize) -> Option<Candidate> {
+        map::probe_chunk(address).filter(|it| self.has(it.owner()) && it.is_live())
     }
 
     /// Frees a block after the work queued on `stream` so far, and after its
@@ -83,12 +94,13 @@ impl Scope {
     /// [`alloc_on`](crate::Pool::alloc_on) counts as used by its stream up to the allocation.
     #[inline]
     pub unsafe fn free_on(self, stream: &Stream, address: usize) -> Result<(), PoolError> {
-        let claim =
-            |span: &'static Span| span.claim(address, Fate::Pending, |owner| self.has(owner));
-        if let Some(claim) = map::probe(address).and_then(claim) {
-            // SAFETY: the block was live and the caller's, so its pool is alive.
-            unsafe { core_of(claim.owner) }.free_claimed_on(claim.chunk, stream);
-            return Ok(());
+        if let Some(candidate) = self.live_chunk(address) {
+            // SAFETY: the block is live and the caller's, so its pool is alive.
+            let core = unsafe { core_of(candidate.pool) };
+            if let Some(chunk) = core.caches.retire(candidate) {
+                core.free_claimed_on(chunk, stream);
+                return Ok(());
+            }
         }
         // SAFETY: the caller's promise is the same.
         let (core, span) = unsafe { self.find(address) }?;
@@ -122,7 +134,7 @@ impl Scope {
         let found = map::find(address, |owner| self.has(owner));
         let (span, owner) = found.ok_or_else(|| not_ours(address))?;
         // SAFETY: a pool removes its spans when it is dropped, which is not happening now.
-        Ok((unsafe { core_of(owner) }, span))
+        Ok((unsafe { core_of(owner.pool) }, span))
     }
 
     #[inline]
@@ -145,7 +157,7 @@ impl Scope {
 ///
 /// The pool stays alive while the result is used.
 #[inline]
-unsafe fn core_of<'a>(owner: Owner) -> &'a Core {
+unsafe fn core_of<'a>(pool: usize) -> &'a Core {
     // SAFETY: `Pool::new` exposed the pointer, and the caller vouches for its life.
-    unsafe { &*ptr::with_exposed_provenance(owner.pool) }
+    unsafe { &*ptr::with_exposed_provenance(pool) }
 }

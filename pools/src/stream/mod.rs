@@ -8,7 +8,6 @@ mod gate;
 mod graph;
 mod lane;
 mod outcome;
-mod spin;
 mod timeline;
 
 use std::fmt;

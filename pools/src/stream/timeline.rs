@@ -12,8 +12,8 @@ use usmpool_providers::{DriverStream, ErrorKind, NoDriverCalls, ProviderError, S
 
 use super::lane::Lanes;
 use super::outcome::Outcome;
-use super::spin::SpinLock;
 use super::{Captures, Event};
+use crate::util::SpinLock;
 
 /// The batch that a dropped stream's last event ends.
 const LAST_BATCH: u64 = u64::MAX;

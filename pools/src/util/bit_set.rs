@@ -14,7 +14,7 @@ impl BitSet {
         Self { summary: ones(words.len()), words }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn insert(&mut self, member: usize) {
         let word = member / 64;
         if word >= self.words.len() {
@@ -31,7 +31,7 @@ impl BitSet {
     }
 
     /// Removes a member of the set.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn remove(&mut self, member: usize) {
         let word = member / 64;
         self.words[word] &= !(1 << (member % 64));
@@ -60,7 +60,7 @@ impl BitSet {
     }
 
     /// The smallest member that is at least `from`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn next(&self, from: usize) -> Option<usize> {
         let above = self.words.get(from / 64)? >> (from % 64);
         if above != 0 {

@@ -21,11 +21,20 @@ impl Ladder {
     }
 
     /// The rung that holds `value`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn rung(self, value: usize) -> usize {
+        self.locate(value).0
+    }
+
+    /// The rung that holds `value`, and its width. It starts at a multiple of that.
+    #[inline(always)]
+    pub(crate) fn locate(self, value: usize) -> (usize, usize) {
         let units = value >> self.unit_shift;
         let exponent = ((units | 1 << self.bits).ilog2() - self.bits).min(self.max_exponent);
-        ((exponent as usize) << self.bits) + (units >> exponent)
+        (
+            ((exponent as usize) << self.bits) + (units >> exponent),
+            1 << (exponent + self.unit_shift),
+        )
     }
 
     /// The smallest value on `rung`.
@@ -64,6 +73,7 @@ mod tests {
             for rung in 0..200 {
                 let (start, width) = (ladder.start(rung), ladder.width(rung));
                 assert_eq!(ladder.start(rung + 1), start + width);
+                assert_eq!((ladder.locate(start).1, start % width), (width, 0));
                 assert_eq!((ladder.rung(start), ladder.rung(start + width - 1)), (rung, rung));
             }
         }

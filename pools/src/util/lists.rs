@@ -1,8 +1,7 @@
-//! Doubly linked lists threaded through the items of a `Slab`.
+//! Doubly linked lists threaded through numbered items.
 
 use std::iter::successors;
-
-use slab::Slab;
+use std::ops::IndexMut;
 
 use super::BitSet;
 
@@ -37,6 +36,11 @@ pub(crate) trait Linked {
     fn links_mut(&mut self) -> &mut Links;
 }
 
+/// A `Vec` or a `Slab` of such items.
+pub(crate) trait Items: IndexMut<usize, Output: Linked> {}
+
+impl<T: IndexMut<usize, Output: Linked>> Items for T {}
+
 #[derive(Clone, Copy, Debug)]
 struct Head {
     first: u32,
@@ -52,10 +56,10 @@ pub(crate) struct Lists {
 
 impl Lists {
     /// Puts an unlinked item at the head of `list`.
-    #[inline]
-    pub(crate) fn push<T: Linked>(&mut self, items: &mut Slab<T>, list: usize, key: usize) {
+    #[inline(always)]
+    pub(crate) fn push(&mut self, items: &mut impl Items, list: usize, key: usize) {
         if list >= self.heads.len() {
-            self.heads.resize(list + 1, Head { first: NONE, len: 0 });
+            self.grow(list);
         }
         let head = &mut self.heads[list];
         let next = std::mem::replace(&mut head.first, key as u32);
@@ -67,9 +71,14 @@ impl Lists {
         }
     }
 
+    #[cold]
+    fn grow(&mut self, list: usize) {
+        self.heads.resize(list + 1, Head { first: NONE, len: 0 });
+    }
+
     /// Takes an item off its list, if it is on one.
-    #[inline]
-    pub(crate) fn unlink<T: Linked>(&mut self, items: &mut Slab<T>, key: usize) {
+    #[inline(always)]
+    pub(crate) fn unlink(&mut self, items: &mut impl Items, key: usize) {
         let links = std::mem::replace(items[key].links_mut(), Links::UNLINKED);
         let Some(list) = links.list() else { return };
         let head = &mut self.heads[list];
@@ -103,11 +112,7 @@ impl Lists {
 
     /// The keys on `list`, newest first.
     #[inline]
-    pub(crate) fn keys<T: Linked>(
-        &self,
-        items: &Slab<T>,
-        list: usize,
-    ) -> impl Iterator<Item = usize> {
+    pub(crate) fn keys(&self, items: &impl Items, list: usize) -> impl Iterator<Item = usize> {
         successors(self.head(list), |&key| index(items[key].links().next))
     }
 

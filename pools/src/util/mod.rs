@@ -3,10 +3,12 @@
 mod bit_set;
 mod ladder;
 mod lists;
+mod spin;
 
 pub(crate) use bit_set::BitSet;
 pub(crate) use ladder::Ladder;
 pub(crate) use lists::{Linked, Links, Lists};
+pub(crate) use spin::{SpinGuard, SpinLock};
 
 /// The largest power of two that is at most `value`, or 1 for 0.
 pub(crate) fn floor_pow2(value: usize) -> usize {

@@ -105,6 +105,11 @@ impl Builtin {
         Ok(Self { pool, design, supply, params, has_large_blocks: settings.large_blocks })
     }
 
+    #[inline(always)]
+    pub(super) fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
     pub(crate) fn design(&self) -> Design {
         self.design
     }
@@ -122,9 +127,10 @@ impl Builtin {
         self.pool.stats()
     }
 
+    /// For calls that have tried the thread's cache, or are too rare to.
     #[inline(always)]
     pub(super) fn alloc(&self, size: usize, align: usize) -> Result<usize> {
-        self.pool.alloc(size, align).or_else(|error| failed_alloc(error).map(|()| 0))
+        self.pool.alloc_uncached(size, align).or_else(|error| failed_alloc(error).map(|()| 0))
     }
 
     /// # Safety
@@ -133,7 +139,7 @@ impl Builtin {
     #[inline(always)]
     pub(super) unsafe fn free(&self, address: usize) -> Result {
         // SAFETY: the caller's promise.
-        unsafe { self.pool.free(address) }.or_else(failed_free)
+        unsafe { self.pool.free_uncached(address) }.or_else(failed_free)
     }
 
     #[inline(always)]

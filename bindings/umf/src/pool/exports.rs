@@ -1,17 +1,31 @@
 //! The `umfPool*` functions, and `umfFree`. Each passes on what its caller has vouched for.
 
 use std::ffi::c_char;
+use std::sync::LazyLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use usmpool_pools::PoolError;
 
 use super::{Engine, Pool, builtin, pool_at, search_ledgers};
-use crate::abi::PoolOps;
-use crate::boundary::{Argument, Out, Result, exports, last_allocation_error};
+use crate::abi::{PoolOps, SUCCESS, Status};
+use crate::boundary::{Argument, Out, Result, entries, exports, last_allocation_error};
 use crate::ledger::{self, SCOPE};
 use crate::provider::Provider;
 
 impl Pool {
+    #[inline(always)]
+    fn builtin(pool: Option<&Self>) -> Option<&usmpool_pools::Pool> {
+        match &pool?.engine {
+            Engine::Builtin(builtin) => Some(builtin.pool()),
+            Engine::Custom(_) => None,
+        }
+    }
+
+    #[inline(always)]
+    fn handle(pool: Option<&Self>) -> usize {
+        pool.map_or(0, |pool| std::ptr::from_ref(pool).addr())
+    }
+
     /// # Safety
     ///
     /// As for `umfPoolFree`.
@@ -44,6 +58,85 @@ unsafe fn free_by_ledger(address: usize, error: Option<PoolError>) -> Result {
     }
 }
 
+entries! {
+    #[cold]
+    #[inline(never)]
+    fn malloc(pool: &Pool, size: usize) -> usize {
+        match &pool.engine {
+            Engine::Builtin(pool) => pool.alloc(size, 0),
+            Engine::Custom(pool) => Ok(pool.malloc(size)),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn aligned_malloc(pool: &Pool, size: usize, align: usize) -> usize {
+        match &pool.engine {
+            Engine::Builtin(pool) => pool.alloc(size, align),
+            Engine::Custom(pool) => Ok(pool.aligned_malloc(size, align)),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn free(pool: &Pool, address: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { pool.free(address) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn free_anywhere(address: usize) {
+        // SAFETY: the caller's promise.
+        unsafe {
+            if ledger::has_nested() {
+                return free_by_ledger(address, None);
+            }
+            SCOPE.free(address).or_else(|error| free_by_ledger(address, Some(error)))
+        }
+    }
+}
+
+// These try the thread's cache, which cannot panic, and otherwise jump to the entries above. They
+// so need no stack frame for errors or unwinding.
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn umfPoolMalloc(pool: Option<&Pool>, size: usize) -> usize {
+    let cached = Pool::builtin(pool).and_then(|it| it.alloc_cached(size, 0));
+    // SAFETY: the caller's promise.
+    cached.unwrap_or_else(|| unsafe { malloc(Pool::handle(pool), size) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn umfPoolAlignedMalloc(pool: Option<&Pool>, size: usize, align: usize) -> usize {
+    let cached = Pool::builtin(pool).and_then(|it| it.alloc_cached(size, align));
+    // SAFETY: the caller's promise.
+    cached.unwrap_or_else(|| unsafe { aligned_malloc(Pool::handle(pool), size, align) })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn umfPoolFree(pool: Option<&Pool>, address: usize) -> Status {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if Pool::builtin(pool).is_some_and(|it| it.free_cached(address)) {
+            return SUCCESS;
+        }
+        free(Pool::handle(pool), address)
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn umfFree(address: usize) -> Status {
+    // SAFETY: the caller's promise.
+    unsafe {
+        if !ledger::has_nested() && LazyLock::get(&SCOPE).is_some_and(|it| it.free_cached(address))
+        {
+            return SUCCESS;
+        }
+        free_anywhere(address)
+    }
+}
+
 exports! {
     fn umfPoolCreate(
         ops: *const PoolOps, provider: &Provider, params: usize, flags: i32, out: Out<usize>,
@@ -57,19 +150,7 @@ exports! {
         unsafe { Pool::destroy(handle) }
     }
 
-    fn umfPoolMalloc(pool: &Pool, size: usize) -> usize {
-        match &pool.engine {
-            Engine::Builtin(pool) => pool.alloc(size, 0),
-            Engine::Custom(pool) => Ok(pool.malloc(size)),
-        }
-    }
 
-    fn umfPoolAlignedMalloc(pool: &Pool, size: usize, align: usize) -> usize {
-        match &pool.engine {
-            Engine::Builtin(pool) => pool.alloc(size, align),
-            Engine::Custom(pool) => Ok(pool.aligned_malloc(size, align)),
-        }
-    }
 
     fn umfPoolCalloc(pool: &Pool, count: usize, size: usize) -> usize {
         match &pool.engine {
@@ -96,20 +177,7 @@ exports! {
         }
     }
 
-    fn umfPoolFree(pool: &Pool, address: usize) {
-        // SAFETY: the caller's promise.
-        unsafe { pool.free(address) }
-    }
 
-    fn umfFree(address: usize) {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if ledger::has_nested() {
-                return free_by_ledger(address, None);
-            }
-            SCOPE.free(address).or_else(|error| free_by_ledger(address, Some(error)))
-        }
-    }
 
     fn umfPoolByPtr(address: usize, out: Out<usize>) {
         // SAFETY: the caller is not destroying the pool that holds the address.

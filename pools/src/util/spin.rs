@@ -1,5 +1,5 @@
 //! A lock for sections that only do arithmetic. It takes one atomic exchange, where a lock that
-//! parks its waiters takes two, and a stream's allocation with its free locks twice.
+//! parks its waiters takes two.
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -9,6 +9,7 @@ use std::{hint, thread};
 use parking_lot::lock_api::{self, GuardSend, RawMutex};
 
 pub(crate) type SpinLock<T> = lock_api::Mutex<RawSpinLock, T>;
+pub(crate) type SpinGuard<'a, T> = lock_api::MutexGuard<'a, RawSpinLock, T>;
 
 pub(crate) struct RawSpinLock(AtomicBool);
 
