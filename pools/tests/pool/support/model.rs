@@ -153,7 +153,9 @@ impl<'a> Model<'a> {
         let runs = ranges.iter().flat_map(|range| &range.runs);
         let cached = runs.clone().filter(|run| run.state == RunState::Cached);
         assert_eq!(cached.map(Run::bytes).sum::<usize>(), stats.cached);
-        assert_eq!(runs.map(Run::bytes).sum::<usize>(), stats.reserved);
+        // What a failing provider has refused to take back is in no range.
+        let unlisted = stats.reserved - runs.map(Run::bytes).sum::<usize>();
+        assert!(unlisted == 0 || self.subject.spy.has_hook(), "{unlisted} bytes are in no range");
     }
 }
 

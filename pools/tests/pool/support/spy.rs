@@ -73,6 +73,10 @@ impl Spy {
         });
     }
 
+    pub(crate) fn has_hook(&self) -> bool {
+        self.hook.lock().unwrap().is_some()
+    }
+
     pub(crate) fn remove_hook(&self) {
         *self.hook.lock().unwrap() = None;
     }
