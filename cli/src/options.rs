@@ -1,14 +1,15 @@
 //! Arguments that subcommands share.
 
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::{env, fmt};
+use std::{env, fmt, fs};
 
 use anyhow::Context;
 use clap::builder::PossibleValuesParser;
 use usmpool::config::PoolKind;
 use usmpool::providers::{BACKEND_NAMES, Backend, open_backend};
-use usmpool::trace::{Skipped, TraceError, TraceReader};
+use usmpool::trace::{Skipped, TraceReader};
 use usmpool::{Config, Defaults, MemoryKind};
 
 use crate::loaded::LoadedTrace;
@@ -90,7 +91,8 @@ enum Kind {
 }
 
 impl TraceArgs {
-    pub(crate) fn open(&self) -> Result<TraceReader<'static>, TraceError> {
+    pub(crate) fn open(&self) -> anyhow::Result<TraceReader<'static>> {
+        self.check_not_recorded()?;
         let kind = self.kind.map(|kind| match kind {
             Kind::Device => PoolKind::Device,
             Kind::Shared => PoolKind::Shared,
@@ -98,6 +100,19 @@ impl TraceArgs {
             Kind::ReadOnlyShared => PoolKind::ReadOnlyShared,
         });
         Ok(TraceReader::open(&self.path)?.with_kind(kind).only_device(self.trace_device))
+    }
+
+    /// Fails if recording would write over the trace, as when the variable is still exported.
+    fn check_not_recorded(&self) -> anyhow::Result<()> {
+        let identity = |file: fs::Metadata| (file.dev(), file.ino());
+        let input = if self.path.as_os_str() == "-" { Path::new("/dev/stdin") } else { &self.path };
+        let input = fs::metadata(input).ok().filter(fs::Metadata::is_file).map(identity);
+        let recording = env::var_os("USMPOOL_TRACE").and_then(|it| fs::metadata(it).ok());
+        anyhow::ensure!(
+            input.is_none() || input != recording.map(identity),
+            "USMPOOL_TRACE names the trace that is to be read, and would write over it; unset it"
+        );
+        Ok(())
     }
 
     /// Reads all of a trace that has events.

@@ -4,7 +4,8 @@ use std::fmt;
 
 use usmpool_providers::{ErrorKind, ProviderError};
 
-/// Why a pool refused a call. The pool and its blocks are as they were.
+/// Why a pool refused a call. Except after [`Corrupted`](Self::Corrupted), the pool and its blocks
+/// are as they were.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum PoolError {
@@ -43,7 +44,45 @@ pub enum PoolError {
     /// The pool's settings, or its provider's properties, cannot work.
     #[error("invalid pool settings: {0}")]
     InvalidSettings(&'static str),
+    /// Debug mode found a block's guard zone changed. The block is freed all the same.
+    #[error(transparent)]
+    Corrupted(Box<Corruption>),
 }
+
+impl From<Corruption> for PoolError {
+    fn from(fault: Corruption) -> Self {
+        Self::Corrupted(Box::new(fault))
+    }
+}
+
+/// A write that debug mode has found outside a block, or inside a freed one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Corruption {
+    /// The block's first byte.
+    pub address: usize,
+    /// The size that was asked for.
+    pub size: usize,
+    /// The first changed byte, counted from `address`.
+    pub offset: isize,
+}
+
+impl fmt::Display for Corruption {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { address, size, offset } = *self;
+        let what = match usize::try_from(offset) {
+            Err(_) => "before its start",
+            Ok(offset) if offset < size => "after its free",
+            Ok(_) => "past its end",
+        };
+        write!(
+            f,
+            "the block of {size} bytes at {address:#x} was written {what}, at offset {offset}"
+        )
+    }
+}
+
+impl std::error::Error for Corruption {}
 
 /// The state of a pool that could not serve a request. Sizes are in bytes.
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -8,12 +8,13 @@
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
-#[cfg(not(target_pointer_width = "64"))]
-compile_error!("usmpool needs a 64-bit target");
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("usmpool needs 64-bit Linux");
 
 mod cache;
 mod class;
 mod error;
+mod fork;
 mod group;
 mod hold;
 mod large;
@@ -21,14 +22,17 @@ mod layout;
 mod limit;
 mod map;
 mod nesting;
+mod os;
 mod params;
 mod pool;
 mod source;
 mod stats;
 mod stream;
 mod util;
+mod watch;
 
-pub use error::{OutOfMemory, PoolError};
+pub use error::{Corruption, OutOfMemory, PoolError};
+pub use fork::ForkDelay;
 pub use group::PoolGroup;
 pub use hold::Hold;
 pub use layout::{HeldRange, Origin, Run, RunState};

@@ -26,6 +26,13 @@ pub struct PoolParams {
     /// How long memory has to go unneeded before it is given back. Setting it turns decay on, with
     /// a threshold of 0.
     pub decay: Option<Duration>,
+    /// Debug mode: the bytes on each side of a block that its free checks.
+    pub guard: usize,
+    /// Debug mode: fills new blocks with `0xcd` and freed ones with `0xdd`, and checks the latter
+    /// when they leave the quarantine.
+    pub fill: bool,
+    /// Debug mode: how much of the most recently freed memory is kept out of use.
+    pub quarantine: usize,
 }
 
 impl PoolParams {
@@ -55,6 +62,9 @@ impl PoolParams {
             initial: 0,
             release_threshold: None,
             decay: None,
+            guard: 0,
+            fill: false,
+            quarantine: 0,
         }
     }
 }

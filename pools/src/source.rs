@@ -1,5 +1,6 @@
 //! A pool's only way to its provider: every call is counted here, and every byte charged.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
@@ -11,7 +12,7 @@ use usmpool_providers::{
 
 use crate::error::Refusal;
 use crate::stream::Gate;
-use crate::util::{SpinLock, align_up};
+use crate::util::{Headroom, SpinLock, align_up};
 use crate::{Captures, Limit, ProviderCalls};
 
 /// A provider's allocation, and the aligned part of it that is used.
@@ -129,8 +130,7 @@ impl Source {
     fn alloc_exact(&self, size: usize, align: usize) -> Result<Extent, Refusal> {
         let size = align_up(size, self.info.min_page_size);
         let allocation = self.charged(size, || {
-            self.calls.lock().alloc += 1;
-            self.provider.alloc(size, align)
+            self.call("alloc", size, |it| &mut it.alloc, || self.provider.alloc(size, align))
         })?;
         let extent = Extent { allocation, address: allocation.address };
         let refusal = if allocation.len < size {
@@ -143,47 +143,47 @@ impl Source {
             Refusal::Limit
         };
         // It is charged for the size asked, and not for its length.
-        self.calls.lock().free += 1;
         // SAFETY: it was allocated just now, and nobody has seen it.
-        let freed = unsafe { self.provider.free(allocation) };
+        let free = || unsafe { self.provider.free(allocation) };
+        let freed = self.call("free", allocation.len, |it| &mut it.free, free);
         self.refund(size);
         Err(freed.map_or_else(Refusal::Provider, |()| refusal))
     }
 
     /// Frees now, and reports the provider's error. After one, the extent is still held.
     pub(crate) fn free(&self, extent: &Extent) -> Result<(), ProviderError> {
-        self.calls.lock().free += 1;
         // SAFETY: an `Extent` is made once per allocation, and dropped when this succeeds.
-        unsafe { self.provider.free(extent.allocation) }?;
+        let free = || unsafe { self.provider.free(extent.allocation) };
+        self.call("free", extent.reserved(), |it| &mut it.free, free)?;
         self.refund(extent.reserved());
         Ok(())
     }
 
     pub(crate) fn reserve(&self, len: usize) -> Result<usize, ProviderError> {
         self.check_calls_allowed()?;
-        self.calls.lock().reserve += 1;
-        self.virtual_memory()?.reserve(len)
+        self.call("reserve", len, |it| &mut it.reserve, || self.virtual_memory()?.reserve(len))
     }
 
     pub(crate) fn create(&self, len: usize) -> Result<Granule, Refusal> {
         self.charged(len, || {
-            self.calls.lock().create += 1;
-            self.virtual_memory()?.create(len)
+            self.call("create", len, |it| &mut it.create, || self.virtual_memory()?.create(len))
         })
     }
 
     /// `address` starts an unmapped slot of the granule's length in one of the pool's ranges.
     pub(crate) fn map(&self, granule: &mut Granule, address: usize) -> Result<(), ProviderError> {
-        self.calls.lock().map += 1;
+        let len = granule.len;
         // SAFETY: the large-block pool maps a slot only under its growth lock, when it is unmapped.
-        unsafe { self.virtual_memory()?.map(granule, address) }
+        let map = || unsafe { self.virtual_memory()?.map(granule, address) };
+        self.call("map", len, |it| &mut it.map, map)
     }
 
     /// The granule is mapped at `address`, and no block overlaps it.
     pub(crate) fn unmap(&self, granule: &mut Granule, address: usize) -> Result<(), ProviderError> {
-        self.calls.lock().unmap += 1;
+        let len = granule.len;
         // SAFETY: the large-block pool takes only idle granules out of their slots.
-        unsafe { self.virtual_memory()?.unmap(granule, address) }
+        let unmap = || unsafe { self.virtual_memory()?.unmap(granule, address) };
+        self.call("unmap", len, |it| &mut it.unmap, unmap)
     }
 
     /// Gives something back, now if possible. Otherwise [`settle`](Self::settle) does it later.
@@ -246,18 +246,18 @@ impl Source {
                 Err(error) => Err(error),
             },
             Holding::Range(address, len) => self.virtual_memory().and_then(|memory| {
-                self.calls.lock().unreserve += 1;
                 // SAFETY: a `Holding::Range` is a whole reservation with nothing left in it.
-                unsafe { memory.unreserve(*address, *len) }
+                let unreserve = || unsafe { memory.unreserve(*address, *len) };
+                self.call("unreserve", *len, |it| &mut it.unreserve, unreserve)
             }),
         };
         outcome.map_err(|error| (holding, error))
     }
 
     fn release(&self, granule: &Granule) -> Result<(), ProviderError> {
-        self.calls.lock().release += 1;
         // SAFETY: a `Holding::Granule` is unmapped, and dropped when this succeeds.
-        unsafe { self.virtual_memory()?.release(granule) }?;
+        let release = || unsafe { self.virtual_memory()?.release(granule) };
+        self.call("release", granule.len, |it| &mut it.release, release)?;
         self.refund(granule.len);
         Ok(())
     }
@@ -269,6 +269,8 @@ impl Source {
         acquire: impl FnOnce() -> Result<T, ProviderError>,
     ) -> Result<T, Refusal> {
         self.check_calls_allowed()?;
+        // The provider may take from the same memory.
+        let _headroom = Headroom::take(0)?;
         let agreed = self.limits.iter().take_while(|limit| limit.try_charge(bytes)).count();
         let outcome = if agreed == self.limits.len() {
             acquire().map_err(Into::into)
@@ -280,6 +282,24 @@ impl Source {
         } else {
             self.limits[..agreed].iter().for_each(|limit| limit.refund(bytes));
         }
+        outcome
+    }
+
+    /// Counts and makes one call. A provider that panics has failed, which pools recover from.
+    fn call<T>(
+        &self,
+        call: &str,
+        bytes: usize,
+        counter: fn(&mut ProviderCalls) -> &mut u64,
+        make: impl FnOnce() -> Result<T, ProviderError>,
+    ) -> Result<T, ProviderError> {
+        *counter(&mut self.calls.lock()) += 1;
+        let outcome = catch_unwind(AssertUnwindSafe(make)).unwrap_or_else(|_| {
+            let message = format!("{} panicked in {call}", self.info.name);
+            Err(ProviderError::new(ErrorKind::Driver, message))
+        });
+        let error = outcome.as_ref().err().map(tracing::field::display);
+        tracing::debug!(provider = self.info.name, bytes, error, "{call}");
         outcome
     }
 

@@ -20,12 +20,14 @@ pub struct PoolStats {
     pub idle: usize,
     /// Free blocks in thread caches.
     pub cached: usize,
-    /// Freed blocks that wait for queued work, or are under a [`Hold`](crate::Hold).
+    /// Freed blocks that wait for queued work, or are under a [`Hold`](crate::Hold) or in quarantine.
     pub pending: usize,
     /// The number of live blocks.
     pub live_blocks: usize,
     /// Host memory spent on bookkeeping, without the shared [pointer map](crate::pointer_map_bytes).
     pub metadata: usize,
+    /// How many stray writes debug mode has found.
+    pub faults: usize,
     /// The calls made to the provider, failed ones included.
     pub calls: ProviderCalls,
     /// The size classes that have been used, smallest first.

@@ -85,6 +85,7 @@ impl FileProvider {
     pub unsafe fn from_file(file: File, visibility: Visibility) -> Self {
         let mut info = ProviderInfo::new("file", MemoryKind::Host, os::page_size());
         info.max_alignment = 1 << 30;
+        info.survives_fork = visibility == Visibility::Private;
         Self { info, file: Arc::new(file.into()), visibility, space: Mutex::default() }
     }
 

@@ -67,6 +67,8 @@ pub struct ProviderInfo {
     pub max_allocation: usize,
     /// The size of the device's memory (of the machine's, for host memory), if it is known.
     pub total_memory: Option<usize>,
+    /// Whether a forked child gets a copy of the memory. If not, pools refuse all calls there.
+    pub survives_fork: bool,
 }
 
 impl ProviderInfo {
@@ -87,6 +89,7 @@ impl ProviderInfo {
             recommended_page_size: alignment,
             max_allocation: usize::MAX,
             total_memory: None,
+            survives_fork: true,
         }
     }
 }

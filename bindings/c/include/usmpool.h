@@ -374,6 +374,9 @@ typedef struct usmpool_registration {
 // This process may not take descriptors from the exporter. Send the handle over a Unix socket.
 #define USMPOOL_ERROR_DENIED 16
 
+// Debug mode found a write outside the block. The block is freed all the same.
+#define USMPOOL_ERROR_CORRUPTED 17
+
 // Pools device and host memory of any size.
 #define USMPOOL_DEFAULTS_TUNED 0
 

@@ -9,6 +9,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
+use usmpool::pools::ForkDelay;
+
 use crate::result::{
     Failure, Result, USMPOOL_ERROR_INVALID_HANDLE, USMPOOL_ERROR_OUT_OF_MEMORY, boundary,
     usmpool_result,
@@ -79,6 +81,7 @@ impl<T> Table<T> {
     }
 
     fn take_vacancy(&self) -> Option<(u32, &Slot<T>)> {
+        let _delay = ForkDelay::begin();
         let mut vacancies = self.vacancies();
         let index = vacancies.released.pop().or_else(|| {
             let index = vacancies.first_unused;
@@ -153,6 +156,7 @@ fn drop_reference<T: Object>(handle: *mut T) -> Result<()> {
     if let (slot, 1) = recount(handle, |state| state - 1)? {
         // SAFETY: the last reference has gone, and the index is not yet offered again.
         let value = unsafe { &mut *slot.value.get() }.take();
+        let _delay = ForkDelay::begin();
         T::table().vacancies().released.push(handle.addr() as u32);
         drop(value);
     }

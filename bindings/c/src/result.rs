@@ -47,6 +47,8 @@ pub const USMPOOL_ERROR_PEER_GONE: usmpool_result = 14;
 pub const USMPOOL_ERROR_TIMED_OUT: usmpool_result = 15;
 /// This process may not take descriptors from the exporter. Send the handle over a Unix socket.
 pub const USMPOOL_ERROR_DENIED: usmpool_result = 16;
+/// Debug mode found a write outside the block. The block is freed all the same.
+pub const USMPOOL_ERROR_CORRUPTED: usmpool_result = 17;
 
 const PROVIDER_CODES: [(ErrorKind, usmpool_result); 6] = [
     (ErrorKind::InvalidArgument, USMPOOL_ERROR_INVALID_ARGUMENT),
@@ -139,6 +141,7 @@ impl From<Error> for Failure {
                 | PoolError::ForeignPointer(_)
                 | PoolError::WrongPool(_),
             ) => USMPOOL_ERROR_INVALID_POINTER,
+            Error::Pool(PoolError::Corrupted(_)) => USMPOOL_ERROR_CORRUPTED,
             Error::Ipc(IpcError::Stale) => USMPOOL_ERROR_STALE,
             Error::Ipc(IpcError::PeerGone) => USMPOOL_ERROR_PEER_GONE,
             Error::Ipc(IpcError::TimedOut) => USMPOOL_ERROR_TIMED_OUT,
@@ -230,7 +233,7 @@ pub extern "C" fn usmpool_result_name(result: usmpool_result) -> *const c_char {
         USMPOOL_ERROR_UNSUPPORTED USMPOOL_ERROR_UNAVAILABLE USMPOOL_ERROR_DEVICE_LOST
         USMPOOL_ERROR_FORKED USMPOOL_ERROR_DRIVER USMPOOL_ERROR_INTERNAL
         USMPOOL_ERROR_INVALID_IPC_HANDLE USMPOOL_ERROR_STALE USMPOOL_ERROR_PEER_GONE
-        USMPOOL_ERROR_TIMED_OUT USMPOOL_ERROR_DENIED
+        USMPOOL_ERROR_TIMED_OUT USMPOOL_ERROR_DENIED USMPOOL_ERROR_CORRUPTED
     )
 }
 

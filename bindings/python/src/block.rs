@@ -8,11 +8,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use usmpool::{Error, Memory, Result, Stream, UsmAllocator, UsmBlock, UsmPtr};
 
-use crate::fork::Gated;
 use crate::source::SharedSource;
 
 pub(crate) struct Block {
-    block: Gated<UsmBlock>,
+    block: UsmBlock,
     pub(crate) source: SharedSource,
     pub(crate) is_on_host: bool,
     len: usize,
@@ -27,7 +26,7 @@ impl Block {
         len: usize,
         align: usize,
     ) -> Result<Arc<Self>> {
-        let block = Gated::new(UsmBlock::new(source.pool(), memory, len.max(1), align)?);
+        let block = UsmBlock::new(source.pool(), memory, len.max(1), align)?;
         let is_on_host = UsmAllocator::new(source.pool(), memory).is_ok();
         Ok(Arc::new(Self { block, source: source.clone(), is_on_host, len, is_lent: false.into() }))
     }

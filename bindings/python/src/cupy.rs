@@ -12,13 +12,12 @@ use pyo3::prelude::*;
 use usmpool::{Error, Memory, Stream, StreamOrder};
 
 use crate::error::{exception, from_c, from_python};
-use crate::fork::Gated;
 use crate::pool::Pool;
 use crate::source::{DEFAULT_STREAM, GPU_ALIGNMENT, LEGACY_STREAM, PER_THREAD_STREAM};
 
 /// Each live block holds a reference, because CuPy's memory does not hold its allocator.
 struct Param {
-    stream: Gated<Stream>,
+    stream: Stream,
     /// Keeps the driver's stream until the pool has recorded its last event, so it is dropped second.
     _owner: Py<PyAny>,
     /// CuPy does not check for null, so the package does, and asks why.
@@ -47,7 +46,7 @@ impl CupyStream {
             PER_THREAD_STREAM => adopt(DEFAULT_STREAM),
             _ => adopt(handle),
         })?;
-        let (stream, last_error) = (Gated::new(stream), Mutex::default());
+        let (stream, last_error) = (stream, Mutex::default());
         Ok(Self(Arc::new(Param { stream, _owner: owner.unbind(), last_error })))
     }
 

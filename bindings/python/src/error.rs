@@ -7,8 +7,6 @@ use pyo3::prelude::*;
 use usmpool::providers::ErrorKind;
 use usmpool::{Error, PoolError, ProviderError};
 
-use crate::fork::gated;
-
 pyo3::create_exception!(
     usmpool,
     DriverError,
@@ -36,11 +34,11 @@ pub(crate) fn from_python<T: Send>(
     py: Python<'_>,
     body: impl FnOnce() -> usmpool::Result<T> + Send,
 ) -> PyResult<T> {
-    py.detach(|| gated(body)).map_err(|error| exception(py, &error))
+    py.detach(body).map_err(|error| exception(py, &error))
 }
 
 /// Calls into a pool for C, with or without the GIL. A panic becomes an error.
 pub(crate) fn from_c<T>(body: impl FnOnce() -> usmpool::Result<T>) -> usmpool::Result<T> {
-    catch_unwind(AssertUnwindSafe(|| gated(body)))
+    catch_unwind(AssertUnwindSafe(body))
         .unwrap_or_else(|_| Err(ProviderError::new(ErrorKind::Driver, "internal error").into()))
 }

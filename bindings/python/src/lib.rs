@@ -9,7 +9,6 @@ mod buffer;
 mod cupy;
 mod dlpack;
 mod error;
-mod fork;
 mod layout;
 mod numpy;
 mod pool;
@@ -34,7 +33,6 @@ mod native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
-        crate::fork::register_handlers()?;
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

@@ -6,8 +6,6 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use usmpool::providers::open_backend;
 use usmpool::{Context, PoolDescriptor, Result, Stream, StreamOrder, UsmPool};
 
-use crate::fork::Gated;
-
 /// The null stream. It waits for the device's blocking streams, and they wait for it.
 pub(crate) const DEFAULT_STREAM: usize = 0;
 /// Its other handle.
@@ -21,7 +19,7 @@ pub(crate) const GPU_ALIGNMENT: usize = 256;
 /// By handle, then device.
 type Streams = BTreeMap<(usize, usize), Stream>;
 
-pub(crate) type SharedSource = Arc<Gated<Source>>;
+pub(crate) type SharedSource = Arc<Source>;
 
 pub(crate) struct Source {
     /// Only streams that are never destroyed: the default ones, and PyTorch's.
@@ -35,7 +33,7 @@ impl Source {
         // With all of them, a device's number is its CUDA or HIP ordinal.
         let devices: Vec<_> = (0..backend.devices().len()).collect();
         let context = Context::with_devices(backend, &devices, descriptor)?;
-        Ok(Arc::new(Gated::new(Self { streams: RwLock::default(), context })))
+        Ok(Arc::new(Self { streams: RwLock::default(), context }))
     }
 
     pub(crate) fn pool(&self) -> &UsmPool {

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, LazyLock, OnceLock};
 
 use parking_lot::Mutex;
-use usmpool_pools::Scope;
+use usmpool_pools::{ForkDelay, Scope};
 use usmpool_providers::sharing::BackingRange;
 
 /// The built-in pools that can be found by address. Each one's tag is its handle.
@@ -94,6 +94,7 @@ impl Ledger {
         address: usize,
         read: impl FnOnce(&Record) -> T,
     ) -> Option<T> {
+        let _delay = ForkDelay::begin();
         let records = self.records.lock();
         let (_, record) = records.range(..=address).next_back()?;
         (address - record.base < record.size).then(|| read(record))

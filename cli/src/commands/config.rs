@@ -64,6 +64,9 @@ fn by_kind(config: &Config) -> Table {
     row("initial", |pool| size(pool.initial));
     row("release_threshold", |pool| pool.release_threshold.map_or("-".into(), size));
     row("decay", |pool| pool.decay.map_or("-".into(), |period| format!("{period:?}")));
+    row("guard", |pool| size(pool.guard));
+    row("fill", |pool| switch(pool.fill));
+    row("quarantine", |pool| size(pool.quarantine));
     table
 }
 
@@ -100,6 +103,9 @@ struct PoolJson {
     initial: usize,
     release_threshold: Option<usize>,
     decay_ms: Option<u128>,
+    guard: usize,
+    fill: bool,
+    quarantine: usize,
 }
 
 #[derive(Serialize)]
@@ -139,6 +145,9 @@ impl From<PoolParams> for PoolJson {
             initial: pool.initial,
             release_threshold: pool.release_threshold,
             decay_ms: pool.decay.map(|period| period.as_millis()),
+            guard: pool.guard,
+            fill: pool.fill,
+            quarantine: pool.quarantine,
         }
     }
 }

@@ -1,14 +1,13 @@
 //! Each thread's own stock of free chunks.
 
-mod barrier;
 mod per_thread;
-mod thread_index;
-mod thread_word;
+pub(crate) mod thread_index;
 
 pub(crate) use per_thread::PerThread;
 pub(crate) use thread_index::current as current_thread;
 
 use crate::map::{Candidate, Chunk, Fate, Keeper};
+use crate::os::barrier;
 
 /// The classes that can have magazines. Having those inside the cache saves the fast path a load.
 pub(crate) const CACHED_CLASSES: usize = 64;

@@ -6,14 +6,15 @@
 //! owner that sees `stop` takes the lock. Where there is no such barrier, `stop` stays set.
 
 use std::cell::UnsafeCell;
-
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, compiler_fence};
+use std::time::Duration;
 
 use once_cell::race::OnceBox;
-use parking_lot::Mutex;
+use parking_lot::{Mutex, MutexGuard};
 
-use super::{barrier, thread_index};
+use super::thread_index;
+use crate::os::barrier;
 
 /// The threads whose values take one load to find.
 const NEAR: usize = 128;
@@ -133,6 +134,39 @@ impl<T: Send> PerThread<T> {
         // SAFETY: as in `with_all`.
         work(is_stopped.then(|| unsafe { &mut *other.value.get() }));
         other.stop.store(!barrier::is_available(), Release);
+    }
+
+    /// Sends the threads to their slow paths, for a fork. One that holds its lock is there already.
+    pub(crate) fn pause(&self) {
+        self.unlocked().for_each(|(guarded, _lock)| guarded.stop.store(true, SeqCst));
+    }
+
+    pub(crate) fn wait_until_idle(&self) {
+        self.all().for_each(Guarded::wait_until_idle);
+    }
+
+    /// Undoes [`pause`](Self::pause).
+    pub(crate) fn resume(&self) {
+        for guarded in self.all() {
+            // Who holds the lock for long is the forking thread, or one that a fork gave up on.
+            if let Some(_lock) = guarded.lock.try_lock_for(Duration::from_millis(10)) {
+                guarded.stop.store(!barrier::is_available(), Release);
+            }
+        }
+    }
+
+    /// Resumes in a forked child, after `visit` has seen each value.
+    pub(crate) fn resume_in_child(&self, mut visit: impl FnMut(&mut T)) {
+        self.all().for_each(|guarded| guarded.busy.store(false, Relaxed));
+        for (guarded, _lock) in self.unlocked() {
+            // SAFETY: this is the only thread, and it is not inside `try_with`.
+            visit(unsafe { &mut *guarded.value.get() });
+            guarded.stop.store(!barrier::is_available(), Release);
+        }
+    }
+
+    fn unlocked(&self) -> impl Iterator<Item = (&Guarded<T>, MutexGuard<'_, ()>)> {
+        self.all().filter_map(|guarded| Some((guarded, guarded.lock.try_lock()?)))
     }
 
     /// Whether this thread has a value.

@@ -6,9 +6,8 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use parking_lot::Mutex;
-
-use super::thread_word;
+use crate::os::thread_word;
+use crate::util::SpinLock;
 
 /// What the thread's word starts as.
 const UNASSIGNED: usize = usize::MAX;
@@ -19,7 +18,8 @@ struct Indexes {
 }
 
 /// Its lock also orders a thread's use of a cache before the use by the index's next holder.
-static INDEXES: Mutex<Indexes> = Mutex::new(Indexes { issued: 0, returned: BinaryHeap::new() });
+static INDEXES: SpinLock<Indexes> =
+    SpinLock::new(Indexes { issued: 0, returned: BinaryHeap::new() });
 
 struct ReturnOnExit;
 
@@ -46,7 +46,7 @@ pub(crate) fn current() -> usize {
 
 /// Gives the thread an index if it has none. `None` once it is exiting.
 #[inline]
-pub(super) fn assign() -> Option<usize> {
+pub(crate) fn assign() -> Option<usize> {
     Some(current()).filter(|&index| index != UNASSIGNED).or_else(take_index)
 }
 
@@ -58,4 +58,17 @@ fn take_index() -> Option<usize> {
     indexes.issued = indexes.issued.max(index + 1);
     thread_word::set(index);
     Some(index)
+}
+
+/// Keeps threads from starting and ending here until [`unlock_after_fork`].
+pub(crate) fn lock_for_fork() {
+    std::mem::forget(INDEXES.lock());
+}
+
+/// # Safety
+///
+/// It follows a call of [`lock_for_fork`].
+pub(crate) unsafe fn unlock_after_fork() {
+    // SAFETY: the guard was forgotten.
+    unsafe { INDEXES.force_unlock() };
 }

@@ -35,6 +35,8 @@ pub(crate) struct Class {
     pub(crate) keep: usize,
     /// How many chunks a thread may cache. 0 for a class with no magazines.
     pub(crate) max_cached: usize,
+    /// Its slabs are closed to the fast path.
+    pub(crate) is_watched: bool,
     pub(crate) slabs: SpinLock<Slabs>,
 }
 
@@ -74,10 +76,11 @@ struct Shape {
     longest: usize,
     slab_align: usize,
     capacity: usize,
+    is_watched: bool,
 }
 
 impl Classes {
-    pub(crate) fn new(params: &PoolParams, info: &ProviderInfo) -> Self {
+    pub(crate) fn new(params: &PoolParams, info: &ProviderInfo, is_watched: bool) -> Self {
         let unit = smallest_class(params, info);
         let padding = if info.cache_line > info.max_alignment { info.cache_line } else { 0 };
         let longest =
@@ -97,10 +100,11 @@ impl Classes {
             longest,
             slab_align: free_alignment.max(info.cache_line),
             capacity: params.capacity,
+            is_watched,
         };
         let plain = shape.classes(0, shape.slab_align);
         let class_of = |index: usize| match u8::try_from(ladder.rung(index.saturating_mul(unit))) {
-            Ok(class) if index < max_size / unit => class,
+            Ok(class) if index < max_size / unit && !is_watched => class,
             _ => NOT_IN_TABLE,
         };
         Self {
@@ -170,6 +174,7 @@ impl Shape {
                 chunks_per_slab,
                 keep: if is_chunked { 1 } else { self.capacity },
                 max_cached: if is_cached { max_cached } else { 0 },
+                is_watched: self.is_watched,
                 slabs: SpinLock::default(),
             }
         };

@@ -1,13 +1,14 @@
 //! The slabs of one class, and their free chunks.
 
 use slab::Slab;
+use usmpool_providers::ProviderError;
 
 use super::Class;
 use crate::IdleLimit;
 use crate::large::NodeKey;
 use crate::map::{Chunk, Keeper, Span};
 use crate::source::Extent;
-use crate::util::{BitSet, Linked, Links, Lists};
+use crate::util::{BitSet, Headroom, Linked, Links, Lists};
 
 /// Partly used slabs are listed by lane, then by how full they are. Each thread refills from its
 /// own lane, so that threads seldom write state words in the same cache line.
@@ -92,6 +93,11 @@ impl Slabs {
         self.records.len()
     }
 
+    /// Fails if the host has no memory for another slab's record.
+    pub(crate) fn check_room(&self) -> Result<(), ProviderError> {
+        Headroom::check_for(&self.records)
+    }
+
     pub(crate) fn records(&self) -> impl Iterator<Item = &SlabRecord> {
         self.records.iter().map(|(_, record)| record)
     }
@@ -153,7 +159,7 @@ impl Slabs {
             let record = &mut self.records[key];
             let (span, lane, taken) =
                 (record.span, record.lane.into(), count.min(record.free_count as usize));
-            if record.free_count == class.chunks_per_slab {
+            if record.free_count == class.chunks_per_slab && !class.is_watched {
                 span.set_keeper(keeper);
             }
             record.free.take_smallest(taken, |index| sink(span.chunk(index)));
@@ -178,7 +184,11 @@ impl Slabs {
     ) -> Option<Chunk> {
         let key = match fresh {
             Some(record) => {
-                record.span.set_keeper(Keeper::SHARED);
+                record.span.set_keeper(if class.is_watched {
+                    Keeper::SLOW
+                } else {
+                    Keeper::SHARED
+                });
                 self.add(record, 0)
             }
             None => self.pop_empty(class, idle)?,

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use slab::Slab;
-use usmpool_providers::Granule;
+use usmpool_providers::{Granule, ProviderError};
 
 use super::books::Newest;
 use super::granules::Eligible;
@@ -201,6 +201,17 @@ impl Arena {
             .and_then(|_| self.take_granule(which, width))
             .or_else(|| self.take_region(is_idle_segment))
             .or_else(|| self.take_granule(which, None))
+    }
+
+    /// Makes room for a held node in its region's index of blocks, or else releases it.
+    #[inline(always)]
+    pub(super) fn index_or_release(&mut self, key: NodeKey) -> Result<(), ProviderError> {
+        let node = &self.placement.nodes[key];
+        let outcome = self.regions[node.region as usize].starts.make_room(node.start);
+        outcome.inspect_err(|_| {
+            std::hint::cold_path();
+            self.release(key);
+        })
     }
 
     /// Takes out an address range with no block and no granule.

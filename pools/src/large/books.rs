@@ -60,7 +60,11 @@ impl Books {
             Some(newest) => newest.node,
             None => {
                 arena.forget_newest();
+                arena.placement.make_room().ok()?;
                 let node = arena.hold_backed_fit(request)?;
+                if request.is_block {
+                    arena.index_or_release(node).ok()?;
+                }
                 arena.charge(limit);
                 node
             }

@@ -28,6 +28,7 @@ impl LargePool {
     /// for any room at all, or for a segment of just that size.
     pub(crate) fn grow(&self, request: Request, is_pressed: bool) -> Result<Placed, Refusal> {
         self.source.check_calls_allowed()?;
+        self.arena.lock().placement.make_room()?;
         let outcome = {
             let growth = self.growth.lock();
             match growth.try_borrow_mut() {
@@ -37,7 +38,13 @@ impl LargePool {
                 Err(_) => self.add_segment(request, request.size),
             }
         };
-        let placed = outcome.map(|node| self.arena.lock().deliver(node, request.is_block));
+        let placed = outcome.and_then(|node| {
+            let mut arena = self.arena.lock();
+            if request.is_block {
+                arena.index_or_release(node)?;
+            }
+            Ok(arena.deliver(node, request.is_block))
+        });
         self.obey_idle_limit();
         placed
     }

@@ -9,8 +9,10 @@
 use std::hint::select_unpredictable;
 use std::ops::Range;
 
+use usmpool_providers::ProviderError;
+
 use super::backlog::{Backlog, Entry, EntryKey};
-use crate::util::{Ladder, Linked, Links, Lists, align_up};
+use crate::util::{Headroom, Ladder, Linked, Links, Lists, align_up};
 
 /// Lengths in a bin differ by at most a 32nd.
 const BINS: Ladder = Ladder::new(512, 5);
@@ -101,6 +103,13 @@ pub(super) fn start_within(range: Range<usize>, size: usize, align: usize) -> Op
 }
 
 impl Placement {
+    /// Makes sure that placing one request needs no more host memory.
+    #[inline(always)]
+    pub(super) fn make_room(&mut self) -> Result<(), ProviderError> {
+        let len = self.nodes.len() + 4;
+        if len > self.nodes.capacity() { Headroom::grow(&mut self.nodes, len) } else { Ok(()) }
+    }
+
     /// Adds a region as one hole. Its key stays that of the region's lowest node.
     pub(super) fn add_region(&mut self, region: usize, zone: Zone, range: Range<usize>) -> NodeKey {
         let key = self.insert(Node {

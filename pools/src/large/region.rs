@@ -4,11 +4,13 @@
 
 use std::ops::Range;
 
+use usmpool_providers::ProviderError;
+
 use super::NodeKey;
 use super::granules::{Eligible, Granules};
 use crate::map::Span;
 use crate::source::Extent;
-use crate::util::BitSet;
+use crate::util::{BitSet, Headroom};
 
 /// A plain allocation of the provider, which can go back only as a whole.
 pub(super) struct Segment {
@@ -139,6 +141,13 @@ pub(super) struct Starts {
 impl Starts {
     pub(super) fn new(base: usize, cell: usize) -> Self {
         Self { base, cell_shift: cell.ilog2(), nodes: Vec::new(), occupied: BitSet::default() }
+    }
+
+    /// Makes sure that entering a block at `start` needs next to no host memory.
+    #[inline(always)]
+    pub(super) fn make_room(&mut self, start: usize) -> Result<(), ProviderError> {
+        let len = self.cell(start) + 1;
+        if len > self.nodes.capacity() { Headroom::grow(&mut self.nodes, len) } else { Ok(()) }
     }
 
     #[inline(always)]

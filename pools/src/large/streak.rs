@@ -7,6 +7,7 @@
 #![forbid(unsafe_code)]
 
 use super::GRANULE;
+use crate::util::Headroom;
 
 /// The size of each of two Bloom filters. When the newer has eight bits a request, it replaces the
 /// older. A step of up to 65,536 distinct large requests is thus remembered whole.
@@ -57,6 +58,9 @@ impl Streak {
     #[inline(never)]
     fn remember(&mut self, word: usize, bits: u64) {
         if self.filters.is_empty() {
+            if Headroom::take(WORDS * size_of::<[u64; 2]>()).is_err() {
+                return self.restart();
+            }
             self.filters = vec![[0; 2]; WORDS];
         }
         if self.filters[word][1] & bits != bits {

@@ -46,7 +46,7 @@ impl Keeper {
 #[derive(Clone, Copy)]
 pub(crate) struct Chunk {
     pub(crate) span: &'static Span,
-    pub(super) address: usize,
+    pub(crate) address: usize,
     pub(super) state: &'static AtomicU16,
 }
 

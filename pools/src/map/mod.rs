@@ -20,6 +20,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use usmpool_providers::{ErrorKind, ProviderError};
 
+use crate::ForkDelay;
 use crate::util::SpinLock;
 pub(crate) use chunk::{Candidate, Chunk, Fate, Keeper};
 pub(crate) use span::{Owner, Role, Span};
@@ -224,6 +225,7 @@ pub(crate) fn find(address: usize, accept: impl Fn(Owner) -> bool) -> Found {
 
 #[cold]
 fn find_in_crowd(id: CellId, cell: &Cell, check: &dyn Fn(&'static Span) -> Found) -> Found {
+    let _delay = ForkDelay::begin();
     let writer = WRITER.lock();
     match writer.crowds.get(&id) {
         // An inner span is entered after the one around it.
@@ -290,6 +292,7 @@ pub fn pointer_map_bytes() -> usize {
     let crowd_bytes = |crowd: &Vec<&Span>| {
         size_of::<(CellId, Vec<&Span>)>() + crowd.capacity() * size_of::<&Span>()
     };
+    let _delay = ForkDelay::begin();
     let crowds: usize = WRITER.lock().crowds.values().map(crowd_bytes).sum();
     size_of_val(&ROOT) + LEAVES.load(Relaxed) * size_of::<Leaf>() + crowds
 }

@@ -20,7 +20,8 @@ impl Core {
         size: usize,
         align: usize,
     ) -> Result<Option<usize>, ProviderError> {
-        if !self.source.may_give_back() {
+        // Debug mode has to examine a block between two uses.
+        if !self.source.may_give_back() || self.debugger().is_some() {
             return Ok(None);
         }
         let class = self.classes.for_request(size, align);

@@ -9,6 +9,7 @@ use crate::error::Refusal;
 use crate::large::LargePool;
 use crate::map::{self, Candidate, Chunk, Keeper, Role, Span};
 use crate::source::Holding;
+use crate::util::Headroom;
 
 /// A magazine starts this small, and doubles each time it runs empty or full.
 const FIRST_LIMIT: usize = 4;
@@ -195,7 +196,7 @@ impl Core {
         class: &Class,
         work: impl FnOnce(&mut Magazine, usize) -> R,
     ) -> Option<R> {
-        if class.max_cached == 0 {
+        if class.max_cached == 0 || !(self.caches.has_own() || Headroom::take(0).is_ok()) {
             return None;
         }
         self.caches.with(ThreadCache::new, |cache| {
@@ -290,7 +291,10 @@ impl Core {
         memory: SlabMemory,
     ) -> Result<SlabRecord, Refusal> {
         let role = Role::Slab(class.number);
-        match map::register(self.owner, role, address, class.size, class.chunks_per_slab) {
+        let has_room = class.slabs.lock().check_room();
+        let register =
+            || map::register(self.owner, role, address, class.size, class.chunks_per_slab);
+        match has_room.and_then(|()| register()) {
             Ok(span) => Ok(SlabRecord::new(class, span, memory)),
             Err(error) => {
                 self.release_memory(memory);

@@ -59,6 +59,7 @@ impl Core {
         else {
             return;
         };
+        tracing::debug!(pool = %self, "decay");
         // A call in the second period would have ended the first, so nothing happened in it.
         let is_all_stale = periods > 1;
         // A lost device shows at the next allocation that needs it.

@@ -8,12 +8,13 @@ use super::Core;
 use crate::error::Refusal;
 use crate::map::{self, Chunk, Role};
 use crate::source::{Extent, Holding};
-use crate::util::align_up;
+use crate::util::{Headroom, align_up};
 
 impl Core {
     pub(super) fn alloc_direct(&self, size: usize, align: usize) -> Result<usize, Refusal> {
         let info = &self.source.info;
         let size = align_up(size, info.cache_line);
+        Headroom::check_for(&self.direct.lock())?;
         let extent = self.source.alloc(size, align.max(info.cache_line))?;
         let size = align_up(size, info.min_page_size).min(extent.len());
         let address = self.track_direct(extent, size)?;

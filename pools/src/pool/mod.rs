@@ -5,19 +5,24 @@
 
 mod borrow;
 mod chunks;
+mod debug;
 mod decay;
 mod direct;
 mod fixed;
+mod forked;
 mod options;
 mod ordered;
 mod pending;
 mod recovery;
 mod report;
+mod route;
 mod scope;
 mod survey;
 mod uses;
+mod watched;
 
 use std::fmt;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
@@ -29,17 +34,20 @@ pub use ordered::UseExtent;
 pub use scope::{PoolId, Scope};
 
 use crate::cache::{PerThread, ThreadCache};
-use crate::class::{Classes, MAX_SIZE};
-use crate::error::Refusal;
+use crate::class::Classes;
 use crate::large::LargePool;
-use crate::map::{self, Candidate, Keeper, Owner, Role, Span};
+use crate::map::{Candidate, Keeper, Owner, Span};
 use crate::nesting::Nesting;
 use crate::source::{Extent, Source};
-use crate::{IdleLimit, PoolError, PoolGroup, PoolParams, PoolStats, Stream};
+use crate::watch::Label;
+use crate::watch::summary::Summary;
+use crate::{ForkDelay, IdleLimit, PoolError, PoolGroup, PoolParams, PoolStats};
 use decay::Decay;
 use ordered::After;
 use pending::Pending;
 use report::Usage;
+use route::{check_request, not_ours};
+use watched::Watch;
 
 /// A live block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -89,6 +97,12 @@ pub(crate) struct Core {
     on_out_of_memory: Option<OutOfMemoryHandler>,
     decay: Option<Decay>,
     usage: Usage,
+    label: Label,
+    /// Whether it is watched or forked, so that slow paths check one flag for both.
+    is_detoured: AtomicBool,
+    /// Whether this is a copy, in a forked child, of a pool whose memory is the parent's.
+    is_forked: AtomicBool,
+    watch: Option<Box<Watch>>,
 }
 
 impl Pool {
@@ -106,14 +120,20 @@ impl Pool {
             group,
             scope,
             tag,
+            label,
             captures,
             on_out_of_memory,
         } = options;
+        let _delay = ForkDelay::begin();
+        // From the first pool on, there is something to print at exit.
+        Summary::get();
         let groups = limits.iter().map(|limit| limit.pools.clone()).chain(group).collect();
         let source = Arc::new(Source::new(provider, limits, captures));
         let core = Arc::new_cyclic(|core: &Weak<Core>| {
             let owner = Owner { pool: core.as_ptr().expose_provenance(), scope: scope.path };
-            let classes = Classes::new(&params, &source.info);
+            let watch = Watch::new(&params, &source.info);
+            let classes = Classes::new(&params, &source.info, watch.is_some());
+            let unnamed = Label { kind: source.info.kind, is_read_only: false, device: 0 };
             let large = || {
                 LargePool::new(source.clone(), idle_limit.clone(), owner, &params, classes.max_size)
             };
@@ -132,12 +152,16 @@ impl Pool {
                 on_out_of_memory,
                 decay: Decay::new(&params),
                 usage: Usage::default(),
+                label: label.unwrap_or(unnamed),
+                is_detoured: AtomicBool::new(watch.is_some()),
+                is_forked: AtomicBool::new(false),
+                watch,
             }
         });
         if let Some(large) = core.large.as_ref().filter(|_| params.initial > 0) {
             core.recover(params.initial, |_| large.prefill(params.initial))?;
         }
-        core.groups.iter().for_each(|group| group.join(&core));
+        core.groups.iter().chain([PoolGroup::everyone()]).for_each(|group| group.join(&core));
         Ok(Self(core))
     }
 
@@ -210,7 +234,12 @@ impl Pool {
     /// The live block of this pool that holds `address`.
     #[inline(always)]
     pub fn block_at(&self, address: usize) -> Option<Block> {
-        match self.0.probe(address).and_then(Candidate::live_size) {
+        match self
+            .0
+            .probe(address)
+            .filter(|it| it.keeper() != Keeper::SLOW)
+            .and_then(Candidate::live_size)
+        {
             Some(size) => Some(Block { base: address, size }),
             None => self.0.find_block(address),
         }
@@ -223,17 +252,23 @@ impl Pool {
     ///
     /// The provider's first error. What it refused stays reserved, for a later trim.
     pub fn trim(&self, keep_bytes: usize) -> Result<(), ProviderError> {
+        let _delay = ForkDelay::begin();
+        self.0.check_not_forked()?;
         self.0.trim(keep_bytes)
     }
 
     /// Gives back the memory whose decay is due. Allocations and frees do this now and then, so
     /// only a program that goes quiet needs to call it.
     pub fn decay(&self) {
-        self.0.tick();
+        let _delay = ForkDelay::begin();
+        if self.0.check_not_forked().is_ok() {
+            self.0.tick();
+        }
     }
 
     /// The pool's statistics. Other threads pause for some microseconds while they are gathered.
     pub fn stats(&self) -> PoolStats {
+        let _delay = ForkDelay::begin();
         self.0.stats()
     }
 
@@ -257,7 +292,10 @@ impl Pool {
 impl Drop for Pool {
     /// Lets a sibling finish trimming this pool, so that its memory is gone when this returns.
     fn drop(&mut self) {
-        self.0.groups.iter().for_each(|group| group.leave(&self.0));
+        let delay = ForkDelay::begin();
+        let groups = self.0.groups.iter().chain([PoolGroup::everyone()]);
+        groups.for_each(|group| group.leave(&self.0));
+        drop(delay);
         while Arc::strong_count(&self.0) > 1 && Nesting::depth() == 0 && !NoDriverCalls::is_active()
         {
             std::thread::yield_now();
@@ -272,161 +310,17 @@ impl fmt::Debug for Pool {
     }
 }
 
-/// Checks a request, and returns its alignment: 1 for the default.
-#[inline]
-fn check_request(size: usize, align: usize) -> Result<usize, PoolError> {
-    match align.max(1) {
-        align if !align.is_power_of_two() => Err(PoolError::InvalidAlignment(align)),
-        _ if size == 0 => Err(PoolError::ZeroSize),
-        align if size.saturating_add(align) > MAX_SIZE => Err(PoolError::SizeOverflow),
-        align => Ok(align),
-    }
-}
-
-impl Core {
-    #[inline(always)]
-    fn probe(&self, address: usize) -> Option<Candidate> {
-        map::probe_chunk(address).filter(|it| it.pool == std::ptr::from_ref(self).addr())
-    }
-
-    #[inline(never)]
-    fn alloc_slow(&self, size: usize, align: usize) -> Result<usize, PoolError> {
-        let align = check_request(size, align)?;
-        self.tick();
-        if let Some(address) = self.alloc_held(size, align) {
-            return Ok(address);
-        }
-        self.alloc_missed(size, align, None)
-    }
-
-    /// Serves a request that the free memory cannot: from pending blocks, else by growing.
-    #[cold]
-    fn alloc_missed(
-        &self,
-        size: usize,
-        align: usize,
-        stream: Option<&Stream>,
-    ) -> Result<usize, PoolError> {
-        self.recover(size, |is_pressed| {
-            match self.alloc_from_pending(size, align, stream, is_pressed) {
-                Some(address) => Ok(address),
-                None => self.alloc_growing(size, align, is_pressed),
-            }
-        })
-    }
-
-    /// Serves a valid request from what the pool holds.
-    #[inline(always)]
-    fn alloc_held(&self, size: usize, align: usize) -> Option<usize> {
-        match self.classes.for_request(size, align) {
-            Some(class) => self
-                .take_cached_chunk(class)
-                .or_else(|| self.take_chunk(class, None, false))
-                .or_else(|| self.take_from_carved_slab(class)),
-            None => {
-                let large = self.large_for(size)?;
-                Some(self.note_placed(large.try_alloc(large.block(size, align))?))
-            }
-        }
-    }
-
-    fn alloc_growing(&self, size: usize, align: usize, is_pressed: bool) -> Result<usize, Refusal> {
-        // Its errors belong to earlier calls, and a trim reports them.
-        let _ = self.source.settle();
-        match (self.classes.for_request(size, align), self.large_for(size)) {
-            (Some(class), _) => self.grow_class(class, is_pressed),
-            (None, Some(large)) => {
-                // One cached chunk can pin a granule or a segment, and draining costs less than either.
-                if self.slab_source().is_some() {
-                    self.release_unused_slabs();
-                }
-                large.grow(large.block(size, align), is_pressed).map(|it| self.note_placed(it))
-            }
-            (None, None) => self.alloc_direct(size, align),
-        }
-    }
-
-    #[inline]
-    fn large_for(&self, size: usize) -> Option<&LargePool> {
-        self.large.as_ref().filter(|_| size <= self.params.max_poolable_size)
-    }
-
-    /// Frees a large block, a chunk with no room in the cache or in a crowded cell, or nothing.
-    #[inline(never)]
-    fn free_slow(&self, address: usize) -> Result<(), PoolError> {
-        match self
-            .probe(address)
-            .filter(|it| it.keeper() == Keeper::SHARED)
-            .and_then(Candidate::claim)
-        {
-            Some(chunk) => self.free_claimed(chunk),
-            None => self.free_in(self.span_at(address)?, address),
-        }
-    }
-
-    #[inline]
-    fn free_in(&self, span: &'static Span, address: usize) -> Result<(), PoolError> {
-        if let (Role::Region, Some(large)) = (span.role(), &self.large) {
-            self.tick();
-            if let Some(len) = large.free(span, address)? {
-                self.note_large(-len.cast_signed());
-                return Ok(());
-            }
-        } else if let Some(chunk) = self.candidate(span, address).and_then(Candidate::claim) {
-            return self.free_claimed(chunk);
-        }
-        self.free_after(span, address, After::Nothing)
-    }
-
-    #[inline(never)]
-    fn find_block(&self, address: usize) -> Option<Block> {
-        let span = self.span_at(address).ok()?;
-        match span.role() {
-            Role::Region => self.large.as_ref()?.block_at(span, address),
-            Role::Slab(_) | Role::Direct => {
-                let (base, size) = span.live_chunk_at(address, self.owner.pool)?;
-                Some(Block { base, size })
-            }
-        }
-    }
-
-    #[inline]
-    fn span_at(&self, address: usize) -> Result<&'static Span, PoolError> {
-        let found = map::find(address, |owner| owner.pool == self.owner.pool);
-        found.map(|(span, _)| span).ok_or_else(|| not_ours(address))
-    }
-
-    /// Why no chunk of `span` could be claimed at `address`.
-    #[cold]
-    fn bad_free(&self, span: &'static Span, address: usize) -> PoolError {
-        match span.live_chunk_at(address, self.owner.pool) {
-            Some((base, _)) if base != address => PoolError::InteriorPointer { address, base },
-            _ => PoolError::DoubleFree(address),
-        }
-    }
-
-    /// Finishes a free that has won its chunk, and found no room in the thread's cache.
-    #[inline(never)]
-    fn free_claimed(&self, chunk: map::Chunk) -> Result<(), PoolError> {
-        self.tick();
-        match self.classes.by_number(chunk.span.class()) {
-            Some(class) => self.put_chunk(class, chunk),
-            None => self.free_direct(chunk)?,
-        }
-        Ok(())
-    }
-}
-
-#[cold]
-fn not_ours(address: usize) -> PoolError {
-    match map::find(address, |_| true) {
-        Some(_) => PoolError::WrongPool(address),
-        None => PoolError::ForeignPointer(address),
+impl fmt::Display for Core {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} ({})", self.label, self.source.info.name)
     }
 }
 
 impl Drop for Core {
     fn drop(&mut self) {
+        let _delay = ForkDelay::begin();
+        Summary::get().inspect(|summary| summary.add(self));
+        self.abandon_watched();
         let gates = self.abandon_pending();
         self.abandon_slabs();
         self.abandon_direct();

@@ -3,10 +3,11 @@
 use std::fmt;
 use std::sync::Arc;
 
-use usmpool_providers::ProviderInfo;
+use usmpool_providers::{AllocFlags, MemoryKind, ProviderInfo};
 
 use super::Scope;
 use crate::class::MAX_SIZE;
+use crate::watch::Label;
 use crate::{Captures, IdleLimit, Limit, OutOfMemory, PoolError, PoolGroup, PoolParams};
 
 /// The last step before an allocation fails. It runs on the allocating thread with no lock held,
@@ -22,6 +23,7 @@ pub struct PoolOptions {
     pub(super) group: Option<PoolGroup>,
     pub(super) scope: Scope,
     pub(super) tag: usize,
+    pub(super) label: Option<Label>,
     pub(super) captures: Captures,
     pub(super) on_out_of_memory: Option<OutOfMemoryHandler>,
 }
@@ -36,6 +38,7 @@ impl PoolOptions {
             group: None,
             scope: Scope::default(),
             tag: 0,
+            label: None,
             captures: Captures::default(),
             on_out_of_memory: None,
         }
@@ -74,6 +77,13 @@ impl PoolOptions {
         Self { tag, ..self }
     }
 
+    /// Names the pool's memory in recordings and messages. The default is the provider's kind, on
+    /// device 0.
+    #[must_use]
+    pub fn label(self, kind: MemoryKind, device: usize, flags: AllocFlags) -> Self {
+        Self { label: Some(Label { kind, device, is_read_only: flags.read_only }), ..self }
+    }
+
     /// Tells the pool of the graph captures on the streams that share `captures`.
     #[must_use]
     pub fn captures(self, captures: Captures) -> Self {
@@ -97,6 +107,8 @@ impl PoolOptions {
             "the provider's alignment, cache line and page sizes must be powers of two up to 1 TiB"
         } else if !is_unit(params.min_bucket_size) {
             "the smallest class must be a power of two up to 1 TiB"
+        } else if params.guard > MAX_UNIT {
+            "a guard zone must be at most 1 TiB"
         } else if params.initial > 0 && !(params.large_blocks && params.max_poolable_size > 0) {
             "an initial reservation needs the large-block pool"
         } else if params.initial > self.idle_limit.bytes().unwrap_or(MAX_SIZE).min(MAX_SIZE) {

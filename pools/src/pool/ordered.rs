@@ -3,14 +3,15 @@
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
-use super::pending::Retired;
+use super::pending::{Retired, Waits};
 use super::uses::Uses;
 use super::{Core, Pool, check_request};
 use crate::cache::{CACHED_CLASSES, ThreadCache};
 use crate::map::{Candidate, Chunk, Role, Span};
 use crate::stream::Timeline;
-use crate::{Event, Hold, PoolError, Stream};
+use crate::{Event, ForkDelay, Hold, PoolError, Stream};
 
 /// How long a stream may use a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -106,6 +107,20 @@ impl Core {
         size: usize,
         align: usize,
     ) -> Result<usize, PoolError> {
+        let _delay = ForkDelay::begin();
+        if self.is_detoured.load(Relaxed) {
+            return self.alloc_detour(size, align, Some(stream));
+        }
+        self.alloc_ordered(stream, size, align)
+    }
+
+    #[inline(always)]
+    pub(super) fn alloc_ordered(
+        &self,
+        stream: &Stream,
+        size: usize,
+        align: usize,
+    ) -> Result<usize, PoolError> {
         let align = check_request(size, align)?;
         if let Some(address) = self.reuse_own(stream.timeline(), size, align) {
             return Ok(address);
@@ -159,6 +174,7 @@ impl Core {
 
     /// Lets `note` add to the uses of the live block that holds `address`, if there is one.
     fn mark(&self, address: usize, note: impl FnOnce(&mut Uses)) -> bool {
+        let _delay = ForkDelay::begin();
         let Ok(span) = self.span_at(address) else { return false };
         // Held while marking, so that a free that sees the mark also finds the entry.
         let mut uses = self.pending.uses.lock();
@@ -187,7 +203,7 @@ impl Core {
 
     #[cold]
     fn park_captured(&self, chunk: Chunk, stream: &Stream) {
-        self.park_after(Retired::Chunk(chunk), Uses::default(), After::Stream(stream));
+        self.park(Retired::Chunk(chunk), After::Stream(stream).joined_with(Uses::default()));
     }
 
     /// Frees on a stream what the probe missed: a large block, a marked one, or nothing.
@@ -226,6 +242,17 @@ impl Core {
         address: usize,
         after: After<'_>,
     ) -> Result<(), PoolError> {
+        let (block, uses) = self.retire(span, address)?;
+        self.park(block, after.joined_with(uses));
+        Ok(())
+    }
+
+    /// Makes a live block pending, and takes its recorded uses.
+    pub(super) fn retire(
+        &self,
+        span: &'static Span,
+        address: usize,
+    ) -> Result<(Retired, Uses), PoolError> {
         let (block, is_marked) = match (span.role(), &self.large) {
             (Role::Region, Some(large)) => large
                 .retire(span, address)
@@ -241,21 +268,23 @@ impl Core {
             Retired::Large(block) => self.note_large(-block.len.cast_signed()),
         }
         let uses = is_marked.then(|| self.pending.uses.lock().remove(&address)).flatten();
-        self.park_after(block, uses.unwrap_or_default(), after);
-        Ok(())
+        Ok((block, uses.unwrap_or_default()))
     }
+}
 
-    fn park_after(&self, block: Retired, mut uses: Uses, after: After<'_>) {
-        if let After::Stream(stream) = after {
+impl After<'_> {
+    /// All that a free of a block with these uses has to wait for.
+    pub(super) fn joined_with(self, mut uses: Uses) -> Waits {
+        if let After::Stream(stream) = self {
             let timeline = stream.timeline();
             uses.add_stream(timeline, timeline.batch(), UseExtent::UntilFreed);
         }
         let mut waits = uses.into_waits();
-        if let After::Event(event) = after {
+        if let After::Event(event) = self {
             let (gate, graph) = event.gate();
             waits.gates.push(gate);
             waits.holds.extend(graph);
         }
-        self.park(block, waits);
+        waits
     }
 }

@@ -29,6 +29,13 @@ pub(super) enum Retired {
 }
 
 impl Retired {
+    pub(super) fn address(self) -> usize {
+        match self {
+            Self::Chunk(chunk) => chunk.address,
+            Self::Large(block) => block.address,
+        }
+    }
+
     pub(super) fn size(self) -> usize {
         match self {
             Self::Chunk(chunk) => chunk.size(),
@@ -42,6 +49,15 @@ impl Retired {
 pub(super) struct Waits {
     pub(super) gates: Vec<Gate>,
     pub(super) holds: Vec<Arc<HoldState>>,
+}
+
+impl Waits {
+    /// Forgets what is known to have ended, and returns whether that is everything.
+    pub(super) fn is_over(&mut self) -> bool {
+        self.gates.retain(|gate| !gate.is_known_open());
+        self.holds.retain(|hold| !hold.is_released());
+        self.gates.is_empty() && self.holds.is_empty()
+    }
 }
 
 type HeldBlocks = (Arc<HoldState>, Vec<(Retired, Waits)>);
@@ -80,8 +96,7 @@ impl Pending {
 impl Core {
     /// Keeps a block until all that it waits for has ended.
     pub(super) fn park(&self, block: Retired, mut waits: Waits) {
-        waits.gates.retain(|gate| !gate.is_known_open());
-        waits.holds.retain(|hold| !hold.is_released());
+        waits.is_over();
         self.pending.is_used.store(true, Relaxed);
         if let Some(hold) = waits.holds.pop() {
             let mut holds = self.pending.held.lock();
@@ -91,9 +106,11 @@ impl Core {
             }
             return;
         }
-        match &waits.gates[..] {
-            [] => self.release_retired(block),
-            [Gate::Batch(timeline, _)] => self.park_on(timeline, block),
+        match (&waits.gates[..], self.debugger()) {
+            ([], None) => self.release_retired(block),
+            // It prints and counts what it finds.
+            ([], Some(_)) if self.can_examine() => drop(self.examine(block)),
+            ([Gate::Batch(timeline, _)], None) => self.park_on(timeline, block),
             _ => self.pending.gated.lock().push_back((block, waits.gates)),
         }
     }
@@ -111,7 +128,7 @@ impl Core {
         }
     }
 
-    fn release_retired(&self, block: Retired) {
+    pub(super) fn release_retired(&self, block: Retired) {
         match (block, &self.large) {
             (Retired::Chunk(chunk), _) => self.release_chunks(&[chunk]),
             (Retired::Large(block), Some(large)) => large.free_held(block.node),
@@ -228,6 +245,7 @@ impl Core {
             chunks.for_each(|chunk| visit(Retired::Chunk(chunk)));
         }
         self.pending.gated.lock().iter().for_each(|(block, _)| visit(*block));
+        self.debugger().inspect(|debugger| debugger.for_each_quarantined(&mut visit));
         let holds = self.pending.held.lock();
         holds.iter().flat_map(|(_, blocks)| blocks).for_each(|(block, _)| visit(*block));
     }

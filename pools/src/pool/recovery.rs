@@ -10,7 +10,13 @@ use usmpool_providers::{ErrorKind, ProviderError};
 use super::Core;
 use crate::error::Refusal;
 use crate::nesting::Nesting;
-use crate::{Limit, OutOfMemory, PoolError, PoolGroup};
+use crate::{ForkDelay, Limit, OutOfMemory, PoolError, PoolGroup};
+
+/// Waits for something that may itself be waiting for a fork. A pool on top of this one may hold
+/// its lock, and the fork then has to wait.
+fn outside<T>(wait: impl FnOnce() -> T) -> T {
+    if Nesting::depth() > 1 { wait() } else { ForkDelay::suspended(wait) }
+}
 
 impl Core {
     /// Runs `attempt`, and on exhaustion runs it again after each step that may make room. Its
@@ -26,6 +32,9 @@ impl Core {
             [Self::release_unused_slabs, Self::trim_self, Self::trim_siblings];
         let (mut outcome, mut retries) = (attempt(false), 0);
         loop {
+            if outcome.as_ref().is_err_and(Refusal::is_exhaustion) {
+                tracing::info!(pool = %self, requested, "exhausted, giving back idle memory");
+            }
             for step in steps {
                 if outcome.as_ref().is_err_and(Refusal::is_exhaustion) {
                     step(self);
@@ -45,7 +54,9 @@ impl Core {
                     self.out_of_memory(requested, Some(cause), retries)
                 }
             };
-            if !self.on_out_of_memory.as_ref().is_some_and(|handler| handler(&failure)) {
+            if !self.on_out_of_memory.as_ref().is_some_and(|handler| outside(|| handler(&failure)))
+            {
+                tracing::warn!(pool = %self, "{failure}");
                 return Err(PoolError::OutOfMemory(Box::new(failure)));
             }
             retries += 1;
@@ -80,14 +91,14 @@ impl Core {
             gates.iter().filter_map(|it| it.event().transpose()).collect::<Result<_, _>>()?;
         while !events.is_empty() && outcome.as_ref().is_err_and(Refusal::is_exhaustion) {
             if let [only] = &events[..] {
-                only.synchronize()?;
+                outside(|| only.synchronize())?;
             }
             let mut unfinished = Vec::new();
             for event in &events {
                 unfinished.extend((!event.is_complete()?).then(|| event.clone()));
             }
             if unfinished.len() == events.len() {
-                std::thread::sleep(PAUSE);
+                outside(|| std::thread::sleep(PAUSE));
             } else {
                 outcome = retry();
             }
@@ -114,7 +125,9 @@ impl Core {
     }
 
     pub(super) fn trim(&self, keep: usize) -> Result<(), ProviderError> {
+        tracing::debug!(pool = %self, keep, "trim");
         let mut outcome = self.collect(true).map(drop);
+        self.shrink_quarantine(0);
         self.drain_caches();
         if self.slab_source().is_some() {
             // One empty slab can keep a whole granule, and a new one costs no provider call.

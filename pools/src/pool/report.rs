@@ -7,6 +7,7 @@ use std::sync::atomic::AtomicIsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::Core;
+use super::debug::Debugger;
 use super::pending::Retired;
 use crate::cache::{Tally, ThreadCache};
 use crate::class::Class;
@@ -82,7 +83,7 @@ impl Core {
         self.classes.iter().map(|class| class.slabs.lock().empty_bytes).sum()
     }
 
-    pub(super) fn stats(&self) -> PoolStats {
+    pub(crate) fn stats(&self) -> PoolStats {
         let mut stats = PoolStats { metadata: size_of::<Self>(), ..PoolStats::default() };
         // Pending chunks by class number.
         let mut pending = BTreeMap::<usize, usize>::new();
@@ -122,6 +123,7 @@ impl Core {
         stats.peak_used =
             bytes(self.usage.peak.load(Relaxed)).clamp(stats.used, stats.peak_reserved);
         stats.calls = self.source.calls();
+        stats.faults = self.debugger().map_or(0, Debugger::faults);
         stats
     }
 }

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{After, Core, not_ours};
 use crate::map::{self, Candidate, Owner, Span};
-use crate::{Event, PoolError, Stream};
+use crate::{Event, ForkDelay, PoolError, Stream};
 
 /// Tells a live pool from the other live pools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -103,8 +103,7 @@ impl Scope {
             }
         }
         // SAFETY: the caller's promise is the same.
-        let (core, span) = unsafe { self.find(address) }?;
-        core.free_on_slow(span, address, stream)
+        unsafe { self.free_slow_after(After::Stream(stream), address) }
     }
 
     /// Frees a block after `event`, and after its [recorded uses](crate::Pool::record_use). It makes
@@ -115,15 +114,23 @@ impl Scope {
     /// As for [`free_on`](Self::free_on), with the work before the event.
     pub unsafe fn free_after(self, event: &Event, address: usize) -> Result<(), PoolError> {
         // SAFETY: the caller's promise is the same.
+        unsafe { self.free_slow_after(After::Event(event), address) }
+    }
+
+    #[inline(never)]
+    unsafe fn free_slow_after(self, after: After<'_>, address: usize) -> Result<(), PoolError> {
+        let _delay = ForkDelay::begin();
+        // SAFETY: the caller's promise is the same.
         let (core, span) = unsafe { self.find(address) }?;
-        core.free_after(span, address, After::Event(event))
+        core.free_found(span, address, after)
     }
 
     #[inline(never)]
     unsafe fn free_slow(self, address: usize) -> Result<(), PoolError> {
+        let _delay = ForkDelay::begin();
         // SAFETY: the caller's promise is the same.
         let (core, span) = unsafe { self.find(address) }?;
-        core.free_in(span, address)
+        core.free_found(span, address, After::Nothing)
     }
 
     /// # Safety

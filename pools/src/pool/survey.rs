@@ -8,7 +8,7 @@ use super::pending::Retired;
 use super::{Core, Pool};
 use crate::class::{Class, SlabMemory, SlabRecord};
 use crate::source::Extent;
-use crate::{HeldRange, Origin, RunState};
+use crate::{ForkDelay, HeldRange, Origin, RunState};
 
 impl Pool {
     /// The bytes held from the provider, as in [`stats`](Self::stats) but with no pause.
@@ -22,12 +22,12 @@ impl Pool {
     /// It is exact for a pool at rest. Otherwise each size class and the large-block pool are seen
     /// at moments of their own. Memory on its way back to the provider is in no range.
     pub fn held_ranges(&self) -> Vec<HeldRange> {
-        let core = &*self.0;
+        let (core, _delay) = (&*self.0, ForkDelay::begin());
         let (mut ranges, mut carved) = (Vec::new(), BTreeMap::new());
         let mut pending = BTreeSet::new();
         core.for_each_pending(|block| {
             if let Retired::Chunk(chunk) = block {
-                pending.insert(chunk.span.base() + chunk.index() * chunk.size());
+                pending.insert(chunk.address);
             }
         });
         for class in core.classes.iter() {

@@ -1,11 +1,13 @@
-//! Small data structures and arithmetic that know nothing of memory.
+//! Small data structures and arithmetic that know nothing of the managed memory.
 
 mod bit_set;
+mod headroom;
 mod ladder;
 mod lists;
 mod spin;
 
 pub(crate) use bit_set::BitSet;
+pub(crate) use headroom::Headroom;
 pub(crate) use ladder::Ladder;
 pub(crate) use lists::{Linked, Links, Lists};
 pub(crate) use spin::{SpinGuard, SpinLock};

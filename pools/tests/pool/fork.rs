@@ -1,41 +1,14 @@
 //! Pools in a forked child.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::process::Command;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::{Arc, Barrier};
 use std::thread;
 
-use usmpool_pools::PoolError;
+use usmpool_pools::{Limit, Pool, PoolError, PoolOptions};
 use usmpool_providers::ErrorKind;
 
 use crate::support::*;
-
-/// Runs the current test in a process of its own, where no other test's thread holds a lock.
-fn alone(test: impl FnOnce()) {
-    const MARK: &str = "USMPOOL_TEST_IS_ALONE";
-    if std::env::var_os(MARK).is_some() {
-        return test();
-    }
-    let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--exact", thread::current().name().unwrap()]).env(MARK, "1");
-    let output = command.output().unwrap();
-    let text = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && text.contains(" 1 passed"), "{text}");
-}
-
-/// Whether `work` runs to its end in a forked child.
-fn succeeds_in_child(work: impl FnOnce()) -> bool {
-    let mut status = 0;
-    // SAFETY: the child leaves through `_exit`, or through the alarm if it hangs.
-    unsafe {
-        let child = libc::fork();
-        if child == 0 {
-            libc::alarm(60);
-            libc::_exit(catch_unwind(AssertUnwindSafe(work)).is_err().into());
-        }
-        assert!(child > 0 && libc::waitpid(child, &raw mut status, 0) == child);
-    }
-    status == 0
-}
 
 #[test]
 fn system_memory_stays_private() {
@@ -59,17 +32,84 @@ fn system_memory_stays_private() {
 }
 
 #[test]
-fn a_device_pool_cannot_grow_in_the_child() {
+fn a_device_pool_refuses_everything_in_the_child() {
+    fn is_forked<T>(outcome: Result<T, PoolError>) -> bool {
+        matches!(outcome, Err(PoolError::Provider(it)) if it.kind() == ErrorKind::Forked)
+    }
     alone(|| {
         for params in EVERY_DESIGN {
             let (_, pool) = pool_on(sim(), params);
-            burst(&pool, 1, MIB);
+            let blocks =
+                [512, MIB].map(|size| (burst(&pool, 4, size), pool.alloc(size, 0).unwrap()).1);
             assert!(succeeds_in_child(|| {
-                let outcome = pool.alloc(GIB, 0);
-                assert!(
-                    matches!(outcome, Err(PoolError::Provider(it)) if it.kind() == ErrorKind::Forked)
-                );
+                assert!([512, MIB, GIB].iter().all(|&size| is_forked(pool.alloc(size, 0))));
+                assert!(blocks.iter().all(|&block| is_forked(try_free(&pool, block))));
+                assert!(is_forked(pool.trim(0).map_err(Into::into)));
             }));
+            free_all(&pool, blocks);
         }
+    });
+}
+
+#[test]
+fn the_child_has_working_pools_whatever_other_threads_were_doing() {
+    alone(|| {
+        let pools = EVERY_DESIGN.map(|params| Pool::new(system(), params).unwrap());
+        let is_done = AtomicBool::new(false);
+        let work = |seed, rounds: &dyn Fn(u64) -> bool| {
+            let mut rng = fastrand::Rng::with_seed(seed);
+            for round in (0..).take_while(|&round| rounds(round)) {
+                let pool = &pools[round as usize % pools.len()];
+                match rng.u8(..16) {
+                    0 => pool.trim(0).unwrap(),
+                    1 => burst(&Pool::new(system(), TUNED).unwrap(), 2, 1000),
+                    2 => thread::scope(|scope| _ = scope.spawn(|| burst(pool, 1, 512))),
+                    3..6 => burst(pool, 3, random_size(&mut rng, 4 * MIB)),
+                    _ => (0..20).for_each(|_| burst(&pools[0], 10, 512)),
+                }
+            }
+        };
+        thread::scope(|scope| {
+            for seed in 0..3 {
+                let (work, is_done) = (&work, &is_done);
+                scope.spawn(move || work(seed, &|_| !is_done.load(SeqCst)));
+            }
+            let check = || {
+                for pool in &pools {
+                    let mut blocks = [512, MIB].map(|size| alloc_many(pool, 40, size)).concat();
+                    blocks.sort_unstable();
+                    assert!(blocks.windows(2).all(|pair| pair[0] + 512 <= pair[1]));
+                    assert!(pool.stats().live_blocks >= blocks.len());
+                    free_all(pool, blocks);
+                    pool.trim(0).unwrap();
+                }
+                burst(&Pool::new(system(), TUNED).unwrap(), 2, 1000);
+            };
+            let all_worked = (0..scaled(60)).all(|_| succeeds_in_child(check));
+            is_done.store(true, SeqCst);
+            assert!(all_worked);
+        });
+        for pool in &pools {
+            pool.trim(0).unwrap();
+            assert_eq!(pool.stats().reserved, 0);
+        }
+    });
+}
+
+#[test]
+fn a_handler_may_wait_for_the_thread_that_forks() {
+    alone(|| {
+        let turn = Arc::new(Barrier::new(2));
+        let theirs = turn.clone();
+        let handler = move |_: &_| (theirs.wait(), theirs.wait(), false).2;
+        let options = PoolOptions::new(TUNED).limit(Limit::new(8 * MIB));
+        let pool = Pool::new(system(), options.on_out_of_memory(Arc::new(handler))).unwrap();
+        thread::scope(|scope| {
+            scope.spawn(|| exhaustion(pool.alloc(GIB, 0)));
+            turn.wait();
+            let worked = succeeds_in_child(|| burst(&pool, 2, MIB));
+            turn.wait();
+            assert!(worked);
+        });
     });
 }

@@ -3,9 +3,11 @@
 //! `USMPOOL_TEST_SCALE=100` makes the random and the threaded tests do a hundred times the work.
 
 mod conformance;
+mod debug;
 mod decay;
 mod faults;
 mod fork;
+mod host;
 mod large_blocks;
 mod parameters;
 mod properties;
@@ -14,3 +16,4 @@ mod reentry;
 mod repetition;
 mod support;
 mod threads;
+mod watching;

@@ -1,13 +1,14 @@
 //! Pools that are called from inside a provider, or where no driver call is allowed.
 
 use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, Barrier, Mutex, mpsc};
 use std::thread;
 use std::time::Duration;
 
-use usmpool_pools::{IdleLimit, PoolOptions};
+use usmpool_pools::{IdleLimit, Limit, PoolOptions};
 use usmpool_providers::NoDriverCalls;
 
 use crate::support::*;
@@ -129,4 +130,38 @@ fn stacked_pools_of_one_group_run_out_together_without_deadlock() {
             uppers.iter().for_each(|pool| _ = scope.spawn(|| exhaustion(pool.alloc(8 * MIB, 0))));
         });
     });
+}
+
+#[test]
+fn a_provider_that_panics_has_failed_that_one_call() {
+    for params in EVERY_DESIGN {
+        let limit = Limit::new(GIB);
+        let subject = Subject::on_sim(sim(), PoolOptions::new(params).limit(limit.clone()));
+        let calls = AtomicUsize::new(0);
+        subject.spy.before_each_call(move |_| match calls.fetch_add(1, SeqCst) % 7 {
+            3 => resume_unwind(Box::new(())),
+            _ => Ok(()),
+        });
+        let mut model = Model::new(&subject, 0);
+        let errors = model.churn(300, 8 * MIB);
+        assert!(!errors.is_empty() && errors.iter().all(|it| it.to_string().contains("panicked")));
+        subject.spy.remove_hook();
+        model.free_all();
+        subject.assert_trims_to_nothing();
+        assert_eq!(limit.reserved(), 0);
+    }
+}
+
+#[test]
+fn a_handler_that_panics_leaves_the_pool_usable() {
+    for params in EVERY_DESIGN {
+        let options =
+            PoolOptions::new(params).on_out_of_memory(Arc::new(|_| resume_unwind(Box::new(()))));
+        let subject = Subject::on_sim(sim().capacity(GIB), options);
+        assert!(catch_unwind(AssertUnwindSafe(|| subject.pool.alloc(2 * GIB, 0))).is_err());
+        let mut model = Model::new(&subject, 0);
+        assert_eq!(model.churn(200, 4 * MIB), []);
+        model.free_all();
+        subject.assert_trims_to_nothing();
+    }
 }

@@ -210,13 +210,13 @@ fn exactly_one_of_racing_frees_wins() {
     for (params, size) in
         [(TUNED, 512), (UMF, 8 * KIB), (UMF, MIB), (TUNED, MIB), (SEGMENTS, MIB), (direct, 512)]
     {
-        let subject = Subject::on_sim(sim(), params);
         for _ in 0..scaled(10) {
+            let subject = Subject::on_sim(sim(), params);
             let blocks = alloc_many(&subject.pool, BLOCKS, size);
             let wins = [const { AtomicUsize::new(0) }; BLOCKS];
             // All racers aim at the first block that nobody has finished freeing.
             let (next, start) = (AtomicUsize::new(0), Barrier::new(RACERS as usize));
-            on_threads(RACERS, |_| {
+            let race = || {
                 start.wait();
                 while let at @ ..BLOCKS = next.load(SeqCst) {
                     match try_free(&subject.pool, blocks[at]) {
@@ -226,11 +226,16 @@ fn exactly_one_of_racing_frees_wins() {
                     }
                     next.fetch_max(at + 1, SeqCst);
                 }
+            };
+            // The thread that has allocated the blocks frees them in a way of its own.
+            thread::scope(|scope| {
+                (1..RACERS).for_each(|_| _ = scope.spawn(race));
+                race();
             });
             assert_eq!(wins.map(AtomicUsize::into_inner), [1; BLOCKS]);
+            subject.assert_trims_to_nothing();
+            subject.finish();
         }
-        subject.assert_trims_to_nothing();
-        subject.finish();
     }
 }
 

@@ -54,6 +54,7 @@ impl Memory {
         // A dma-buf is whole pages.
         let alignment = if has_dma_bufs { os::page_size() } else { ALIGNMENT };
         let mut info = ProviderInfo::new(format!("{backend}-{kind}"), kind, alignment);
+        info.survives_fork = false;
         info.cache_line = CACHE_LINE;
         info.recommended_page_size = DEVICE_PAGE;
         if kind != MemoryKind::Device {

@@ -94,6 +94,7 @@ impl Provider {
         let relaxed_limits_type =
             target.context.native.driver.relaxed_limits_type().filter(|_| options.relaxed_limits);
         let mut info = ProviderInfo::new(format!("level-zero-{kind}"), kind, CACHE_LINE);
+        info.survives_fork = false;
         info.max_alignment = MAX_ALIGNMENT;
         info.recommended_page_size = 64 << 10;
         info.total_memory = match kind {

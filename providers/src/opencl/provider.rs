@@ -32,6 +32,7 @@ impl Provider {
     ) -> Result<Self> {
         // Drivers accept larger alignments, but PoCL ignores them.
         let mut info = ProviderInfo::new(format!("opencl-{kind}"), kind, device.largest_type);
+        info.survives_fork = false;
         let devices = context.platform.devices.iter();
         info.cache_line = devices.map(|device| device.cache_line).fold(0, usize::max);
         info.recommended_page_size = 64 << 10;

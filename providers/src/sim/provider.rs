@@ -23,6 +23,7 @@ impl SimProvider {
     pub(super) fn new(sim: Sim, kind: MemoryKind, device: usize) -> Self {
         let options = sim.0.options;
         let mut info = ProviderInfo::new(format!("sim-{kind}"), kind, options.alignment);
+        info.survives_fork = false;
         info.cache_line = options.cache_line;
         info.max_allocation = options.max_allocation;
         info.total_memory =

@@ -13,7 +13,7 @@ use crate::{
 const GRANULARITY: usize = HUGE_PAGE;
 
 pub(super) struct SystemProvider {
-    info: ProviderInfo,
+    pub(super) info: ProviderInfo,
     pub(super) options: SystemOptions,
 }
 

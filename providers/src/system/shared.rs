@@ -32,7 +32,8 @@ pub(super) struct SharedProvider {
 }
 
 impl SharedProvider {
-    pub(super) fn new(private: SystemProvider) -> Result<Self> {
+    pub(super) fn new(mut private: SystemProvider) -> Result<Self> {
+        private.info.survives_fork = false;
         let mut flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         if private.options.huge_pages == HugePages::Reserved {
             flags |= MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB;

@@ -5,6 +5,7 @@
 
 mod buffers;
 mod callbacks;
+mod debug;
 mod footprint;
 mod graphs;
 mod pending;

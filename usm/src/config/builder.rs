@@ -97,6 +97,21 @@ impl ConfigBuilder {
         self.edit(kind, |pool| pool.decay = period.into())
     }
 
+    /// Sets [`PoolParams::guard`].
+    pub fn guard(self, kind: PoolKind, bytes: usize) -> Self {
+        self.edit(kind, |pool| pool.guard = bytes)
+    }
+
+    /// Sets [`PoolParams::fill`].
+    pub fn fill(self, kind: PoolKind, on: bool) -> Self {
+        self.edit(kind, |pool| pool.fill = on)
+    }
+
+    /// Sets [`PoolParams::quarantine`].
+    pub fn quarantine(self, kind: PoolKind, bytes: usize) -> Self {
+        self.edit(kind, |pool| pool.quarantine = bytes)
+    }
+
     /// Checks the settings. An error points into the string that spells them.
     pub fn build(self) -> Result<Config, ConfigError> {
         // Going through the string leaves one set of rules, and no config that cannot be printed.

@@ -27,6 +27,9 @@ impl Display for Config {
             or_off(pool.release_threshold.map(Size))
         })?;
         self.write_changes(f, "decay", |pool| or_off(pool.decay.map(Period)))?;
+        self.write_changes(f, "guard", |pool| Size(pool.guard).to_string())?;
+        self.write_changes(f, "fill", |pool| switch(pool.fill))?;
+        self.write_changes(f, "quarantine", |pool| Size(pool.quarantine).to_string())?;
         for kind in PoolKind::ALL {
             if let initial @ 1.. = self.params(kind).initial {
                 write!(f, ";{kind}:initial={}", Size(initial))?;

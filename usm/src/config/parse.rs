@@ -7,8 +7,23 @@ use super::error::{ConfigErrorKind as Kind, Fault};
 use super::token::Token;
 use super::{Config, Defaults, LimitSize, PoolKind, PoolParams, value};
 
-const KEYS: [&str; 7] =
-    ["min_bucket", "large_blocks", "vmm", "release_threshold", "decay", "initial", "limit"];
+const KEYS: [&str; 11] = [
+    "min_bucket",
+    "large_blocks",
+    "vmm",
+    "release_threshold",
+    "decay",
+    "initial",
+    "limit",
+    "debug",
+    "guard",
+    "fill",
+    "quarantine",
+];
+
+/// What `debug=on` sets.
+const DEBUG_GUARD: usize = 256;
+const DEBUG_QUARANTINE: usize = 64 << 20;
 
 pub(super) fn parse(text: &str, defaults: Defaults) -> Result<Config, Fault> {
     let mut parser =
@@ -102,6 +117,22 @@ impl Parser {
                 let kind = kind.unwrap_or(PoolKind::Device);
                 self.config.params_mut(kind).initial = value::finite_size(value, "initial")?;
                 self.initial_clauses[kind as usize] = clause.range();
+            }
+            Some("debug") => {
+                let on = value::switch(value)?;
+                self.set(kind, usize::from(on) * DEBUG_GUARD, |pool| &mut pool.guard);
+                self.set(kind, on, |pool| &mut pool.fill);
+                self.set(kind, usize::from(on) * DEBUG_QUARANTINE, |pool| &mut pool.quarantine);
+            }
+            Some("guard") => {
+                let bytes =
+                    value::switched_size(value, DEBUG_GUARD, |it| value::finite_size(it, "guard"))?;
+                self.set(kind, bytes, |pool| &mut pool.guard);
+            }
+            Some("fill") => self.set(kind, value::switch(value)?, |pool| &mut pool.fill),
+            Some("quarantine") => {
+                let bytes = value::switched_size(value, DEBUG_QUARANTINE, value::size)?;
+                self.set(kind, bytes, |pool| &mut pool.quarantine);
             }
             Some("limit") => self.limit(clause, kind, value)?,
             _ => return Err(unknown_key(key, value)),

@@ -217,3 +217,12 @@ pub(super) fn unless_off<T>(
 ) -> Result<Option<T>, Fault> {
     if token.is("off") { Ok(None) } else { read(token).map(Some) }
 }
+
+/// A size for which `on` is `usual`, and `off` is 0.
+pub(super) fn switched_size(
+    token: Token,
+    usual: usize,
+    read: fn(Token) -> Result<usize, Fault>,
+) -> Result<usize, Fault> {
+    if token.is("on") { Ok(usual) } else { unless_off(token, read).map(Option::unwrap_or_default) }
+}

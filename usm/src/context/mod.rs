@@ -7,7 +7,7 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 
 use parking_lot::RwLock;
-use usmpool_pools::{Captures, PoolGroup, PoolId, Scope};
+use usmpool_pools::{Captures, ForkDelay, PoolGroup, PoolId, Scope};
 use usmpool_providers::{Backend, DeviceInfo, MemoryUsage, open_backend};
 
 pub(crate) use operations::{Place, check_disjoint, check_pattern};
@@ -55,6 +55,7 @@ impl ContextState {
     /// The live block that holds `ptr`.
     pub(crate) fn pointer_info(&self, ptr: UsmPtr) -> Result<PointerInfo> {
         let find = || {
+            let _delay = ForkDelay::begin();
             let id = self.scope.pool_at(ptr.address())?;
             let (state, memory) = self.owners.read().get(&id)?.clone();
             let pool = UsmPool(state.upgrade()?);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
 use parking_lot::Mutex;
-use usmpool_pools::{Limit, Pool, PoolError, PoolOptions, PoolParams};
+use usmpool_pools::{ForkDelay, Limit, Pool, PoolError, PoolOptions, PoolParams};
 use usmpool_providers::{AllocFlags, MemoryKind, Placement, ProviderInfo};
 
 use super::{PoolState, UsmPool};
@@ -66,7 +66,7 @@ impl UsmPool {
 
     #[cold]
     fn find_or_make(&self, memory: Memory) -> Result<&Pool> {
-        let state = &*self.0;
+        let (state, _delay) = (&*self.0, ForkDelay::begin());
         let memory = Memory { device: state.context.device(memory.device)?.canonical, ..memory };
         let place =
             state.members.place(memory).ok_or(PoolError::InvalidSettings("no such memory"))?;
@@ -109,6 +109,7 @@ impl PoolState {
             .idle_limit(self.idle_limit.clone())
             .group(group.clone())
             .captures(context.captures.clone())
+            .label(memory.kind, memory.device, memory.flags)
             .scope(self.scope);
         let configured = self.configured_limit(memory, provider.info())?;
         for limit in configured.into_iter().chain(descriptor.limit.clone()) {

@@ -8,7 +8,7 @@ mod snapshot;
 use std::fmt;
 use std::sync::Arc;
 
-use usmpool_pools::{IdleLimit, PoolError, Scope};
+use usmpool_pools::{ForkDelay, IdleLimit, PoolError, Scope};
 use usmpool_providers::AllocFlags;
 
 pub use descriptor::PoolDescriptor;
@@ -246,9 +246,10 @@ impl PoolState {
 
 impl Drop for PoolState {
     fn drop(&mut self) {
+        let delay = ForkDelay::begin();
         let mut owners = self.context.owners.write();
         self.members.iter().for_each(|(pool, _)| drop(owners.remove(&pool.id())));
-        drop(owners);
+        drop((owners, delay));
         if let Some(handler) = &self.descriptor.on_leak {
             let leaks = self.stats().leaks();
             if !leaks.is_empty() {

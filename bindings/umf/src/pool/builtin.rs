@@ -95,6 +95,7 @@ impl Builtin {
         let mut options = PoolOptions::new(settings).idle_limit(idle_limit).group(rivals);
         options = limit.into_iter().fold(options, PoolOptions::limit);
         options = options.on_out_of_memory(Arc::new(|_| ipc::end_abandoned()));
+        options = kind.into_iter().fold(options, |options, kind| kind.label(options));
         if let Some(handle) = handle {
             options = options.scope(*SCOPE).tag(handle);
         }

@@ -13,7 +13,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 
 use parking_lot::RwLock;
-use usmpool_pools::Hold;
+use usmpool_pools::{ForkDelay, Hold};
 
 pub(crate) use builtin::Builtin;
 use custom::Custom;
@@ -59,6 +59,7 @@ impl Pool {
         flags: i32,
     ) -> Result<usize> {
         require(flags & !(abi::OWN_PROVIDER | abi::DISABLE_TRACKING) == 0)?;
+        let _delay = ForkDelay::begin();
         let mut place: Box<MaybeUninit<Self>> = Box::new_uninit();
         let handle = place.as_mut_ptr().expose_provenance();
         let (design, is_tracked) = (table::design_of(ops), flags & abi::DISABLE_TRACKING == 0);
@@ -91,6 +92,7 @@ impl Pool {
     ///
     /// As for `umfPoolDestroy`.
     unsafe fn destroy(handle: usize) -> Result {
+        let _delay = ForkDelay::begin();
         let mut pools = POOLS.write();
         let at = pools.iter().rposition(|pool| *pool == handle).ok_or(INVALID_ARGUMENT)?;
         pools.remove(at);
@@ -160,6 +162,7 @@ impl Pool {
 fn find_all<T>(pick: impl Fn(&Pool) -> Option<T>) -> Vec<(T, usize)> {
     // SAFETY: a listed pool is alive while the list is locked.
     let picked = |&handle: &usize| Some((pick(unsafe { <&Pool>::from_c(handle) }.ok()?)?, handle));
+    let _delay = ForkDelay::begin();
     POOLS.read().iter().filter_map(picked).collect()
 }
 

@@ -6,8 +6,8 @@ use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 use usmpool::config::{Config, PoolKind};
-use usmpool_pools::{IdleLimit, Limit, PoolGroup, PoolParams};
-use usmpool_providers::MemoryKind;
+use usmpool_pools::{IdleLimit, Limit, PoolGroup, PoolOptions, PoolParams};
+use usmpool_providers::{AllocFlags, MemoryKind};
 
 use crate::abi::{Error, INVALID_ARGUMENT};
 use crate::boundary::Result;
@@ -64,6 +64,27 @@ impl Kind {
     pub(super) fn rivals(self) -> PoolGroup {
         static GROUPS: Mutex<BTreeMap<Place, PoolGroup>> = Mutex::new(BTreeMap::new());
         GROUPS.lock().entry(self.place).or_default().clone()
+    }
+
+    /// Names a pool for recordings. Level Zero's devices are numbered as they turn up.
+    pub(super) fn label(self, options: PoolOptions) -> PoolOptions {
+        const MAX_ORDINAL: usize = 4096;
+        static HANDLES: Mutex<BTreeMap<usize, usize>> = Mutex::new(BTreeMap::new());
+        let device = match self.place.unwrap_or(0) {
+            ordinal @ ..MAX_ORDINAL => ordinal,
+            handle => {
+                let mut handles = HANDLES.lock();
+                let next = handles.len();
+                *handles.entry(handle).or_insert(next)
+            }
+        };
+        let (kind, flags) = match self.kind {
+            PoolKind::Host => (MemoryKind::Host, AllocFlags::NONE),
+            PoolKind::Device => (MemoryKind::Device, AllocFlags::NONE),
+            PoolKind::Shared => (MemoryKind::Shared, AllocFlags::NONE),
+            PoolKind::ReadOnlyShared => (MemoryKind::Shared, AllocFlags::NONE.read_only()),
+        };
+        options.label(kind, device, flags)
     }
 
     /// What the variable says for this kind, if it is set.

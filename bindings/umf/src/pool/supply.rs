@@ -6,7 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use usmpool_providers::{
-    Allocation, ErrorKind, MemoryKind, MemoryProvider, ProviderError, ProviderInfo, Result,
+    AddressSpace, Allocation, ErrorKind, MemoryKind, MemoryProvider, ProviderError, ProviderInfo,
+    Result,
 };
 
 use super::{Design, Params};
@@ -73,6 +74,13 @@ impl Supply {
             if design == Design::Proxy { 1 } else { max_alignment.min(MAX_SLAB_ALIGNMENT) };
         let mut info = ProviderInfo::new("umf", MemoryKind::Device, alignment);
         info.max_alignment = max_alignment;
+        if let Some(native) = native {
+            info.survives_fork = native.info().survives_fork;
+            // The CPU may not touch shared memory while some devices run a kernel.
+            if native.is_host_accessible() && native.info().kind == MemoryKind::Host {
+                (info.kind, info.address_space) = (MemoryKind::Host, AddressSpace::Host);
+            }
+        }
         // UMF passes sizes on unrounded, and leaves cache lines to the smallest class.
         info.cache_line = 1;
         info.min_page_size = params.granularity.min(MAX_UNIT).next_power_of_two();
@@ -128,7 +136,8 @@ impl Supply {
     }
 }
 
-// SAFETY: a UMF provider's allocations are disjoint, and `info` does not let the CPU touch them.
+// SAFETY: a UMF provider's allocations are disjoint, and `info` lets the CPU touch only those
+// of a built-in provider that says so.
 unsafe impl MemoryProvider for Supply {
     fn info(&self) -> &ProviderInfo {
         &self.info

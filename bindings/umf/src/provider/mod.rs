@@ -9,7 +9,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use usmpool_pools::PoolGroup;
+use usmpool_pools::{ForkDelay, PoolGroup};
 
 use crate::abi::{self, INVALID_ARGUMENT, INVALID_CTL_PATH, NOT_SUPPORTED, ProviderOps};
 use crate::boundary::{Result, call, output, read_name, read_table, require};
@@ -146,6 +146,7 @@ impl Provider {
     }
 
     pub(crate) fn alloc(&self, size: usize, align: usize) -> Result<usize> {
+        let _delay = ForkDelay::begin();
         let address = self.with(|ops, state| {
             // SAFETY: see `Shared`.
             output(|out| unsafe { call!(ops.alloc, state, size, align, out) })
@@ -164,6 +165,7 @@ impl Provider {
     ///
     /// As for `umfMemoryProviderFree`.
     pub(crate) unsafe fn free(&self, address: usize, size: usize) -> Result {
+        let _delay = ForkDelay::begin();
         // The record goes first, since the provider may hand the address out again at once.
         let taken = match self.ledger().filter(|_| address != 0) {
             Some(ledger) => Some((ledger, ledger.take(address).ok_or(INVALID_ARGUMENT)?)),

@@ -1,5 +1,6 @@
 //! What the tests share.
 
+mod alone;
 mod model;
 mod spy;
 mod subject;
@@ -11,6 +12,7 @@ use usmpool_providers::sim::{Sim, SimOptions};
 use usmpool_providers::system::System;
 use usmpool_providers::{AllocFlags, Backend, MemoryKind, MemoryProvider};
 
+pub(crate) use alone::{alone, run_alone, succeeds_in_child};
 pub(crate) use model::{Model, random_size};
 pub(crate) use spy::{Spy, stacked_on};
 pub(crate) use subject::Subject;

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex};
 use usmpool_pools::{Pool, PoolError, ProviderCalls};
 use usmpool_providers::sim::Call;
 use usmpool_providers::{
-    Allocation, ErrorKind, Granule, MemoryProvider, ProviderError, ProviderInfo, Result,
+    Allocation, ErrorKind, Granule, MemoryProvider, ProviderError, ProviderInfo, Result, Transfer,
     VirtualMemory,
 };
 
@@ -37,7 +37,7 @@ impl Spy {
         Self { inner, info, is_bare: false, seen: Mutex::default(), hook: Mutex::default() }
     }
 
-    /// Hides the virtual memory capability, and so has none at all.
+    /// Hides every capability.
     pub(crate) fn bare(self) -> Self {
         Self { is_bare: true, ..self }
     }
@@ -118,6 +118,10 @@ unsafe impl MemoryProvider for Spy {
         unsafe { self.inner.free(allocation) }?;
         self.seen.lock().unwrap().bytes -= allocation.len;
         Ok(())
+    }
+
+    fn transfer(&self) -> Option<&dyn Transfer> {
+        self.inner.transfer().filter(|_| !self.is_bare)
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {

@@ -4,6 +4,7 @@
 mod differential;
 mod interface;
 mod runtimes;
+mod tools;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};

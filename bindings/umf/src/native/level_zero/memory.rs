@@ -108,6 +108,7 @@ impl Memory {
             }
         };
         let mut info = ProviderInfo::new("level-zero", kind, 1);
+        info.survives_fork = false;
         (info.max_alignment, info.recommended_page_size) = (64 << 10, 64 << 10);
         let Params { context, device, ordinal, .. } = *params;
         let devices = params.resident_on.clone();

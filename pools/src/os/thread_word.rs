@@ -4,20 +4,15 @@
 //! live register. A TLS descriptor keeps them, and unlike the initial-exec model it cannot make
 //! `dlopen` fail. Executables, and other CPUs, get code as good from the compiler.
 
-pub(super) use word::{get, set};
+pub(crate) use word::{get, set};
 
-#[cfg(all(feature = "shared-library", target_arch = "x86_64", target_os = "linux"))]
+#[cfg(all(feature = "shared-library", target_arch = "x86_64"))]
 mod word {
     use std::arch::{asm, global_asm};
 
     macro_rules! symbol {
         () => {
-            concat!(
-                "usmpool_thread_word_",
-                env!("CARGO_PKG_VERSION_MAJOR"),
-                "_",
-                env!("CARGO_PKG_VERSION_MINOR")
-            )
+            versioned!("usmpool_thread_word")
         };
     }
 
@@ -57,7 +52,7 @@ mod word {
     }
 
     #[inline(always)]
-    pub(in crate::cache) fn get() -> usize {
+    pub(crate) fn get() -> usize {
         let value;
         // SAFETY: this is the ABI's sequence for the symbol above. It changes only the flags and
         // the registers named.
@@ -65,13 +60,13 @@ mod word {
         value
     }
 
-    pub(in crate::cache) fn set(value: usize) {
+    pub(crate) fn set(value: usize) {
         // SAFETY: as in `get`, and the word is this thread's own.
         unsafe { with_word!("movq {}, %fs:(%rax)", in(reg) value, out("rax") _) };
     }
 }
 
-#[cfg(not(all(feature = "shared-library", target_arch = "x86_64", target_os = "linux")))]
+#[cfg(not(all(feature = "shared-library", target_arch = "x86_64")))]
 mod word {
     use std::cell::Cell;
 
@@ -80,11 +75,11 @@ mod word {
     }
 
     #[inline(always)]
-    pub(in crate::cache) fn get() -> usize {
+    pub(crate) fn get() -> usize {
         WORD.get()
     }
 
-    pub(in crate::cache) fn set(value: usize) {
+    pub(crate) fn set(value: usize) {
         WORD.set(value);
     }
 }

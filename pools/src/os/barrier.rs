@@ -3,20 +3,14 @@
 use std::sync::OnceLock;
 
 /// Whether [`on_all_threads`] can be expected to work.
-pub(super) fn is_available() -> bool {
+pub(crate) fn is_available() -> bool {
     static AVAILABLE: OnceLock<bool> = OnceLock::new();
     *AVAILABLE.get_or_init(on_all_threads)
 }
 
 /// Makes every running thread of the process pass a full barrier. Returns whether it did.
-#[cfg(target_os = "linux")]
-pub(super) fn on_all_threads() -> bool {
+pub(crate) fn on_all_threads() -> bool {
     use rustix::thread::{MembarrierCommand, membarrier};
     let barrier = || membarrier(MembarrierCommand::PrivateExpedited).is_ok();
     barrier() || (membarrier(MembarrierCommand::RegisterPrivateExpedited).is_ok() && barrier())
-}
-
-#[cfg(not(target_os = "linux"))]
-pub(super) fn on_all_threads() -> bool {
-    false
 }

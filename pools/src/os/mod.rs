@@ -1,0 +1,13 @@
+//! All that this crate asks of the operating system and the CPU.
+
+/// A symbol's name, under which two versions of this crate can be in one program.
+macro_rules! versioned {
+    ($name:literal) => {
+        concat!($name, "_", env!("CARGO_PKG_VERSION_MAJOR"), "_", env!("CARGO_PKG_VERSION_MINOR"))
+    };
+}
+
+pub(crate) mod barrier;
+pub(crate) mod process;
+pub(crate) mod sanitizer;
+pub(crate) mod thread_word;
