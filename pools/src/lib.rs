@@ -21,6 +21,8 @@ mod large;
 mod layout;
 mod limit;
 mod map;
+#[cfg(loom)]
+mod model;
 mod nesting;
 mod os;
 mod params;
@@ -28,6 +30,7 @@ mod pool;
 mod source;
 mod stats;
 mod stream;
+mod sync;
 mod util;
 mod watch;
 

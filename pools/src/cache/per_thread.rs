@@ -7,14 +7,13 @@
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, compiler_fence};
-use std::time::Duration;
 
 use once_cell::race::OnceBox;
-use parking_lot::{Mutex, MutexGuard};
 
 use super::thread_index;
 use crate::os::barrier;
+use crate::sync::{AtomicBool, compiler_fence, yield_now};
+use crate::util::{SpinGuard, SpinLock};
 
 /// The threads whose values take one load to find.
 const NEAR: usize = 128;
@@ -26,7 +25,7 @@ type Place<T> = OnceBox<Guarded<T>>;
 struct Guarded<T> {
     busy: AtomicBool,
     stop: AtomicBool,
-    lock: Mutex<()>,
+    lock: SpinLock<()>,
     value: UnsafeCell<T>,
 }
 
@@ -36,7 +35,7 @@ unsafe impl<T: Send> Sync for Guarded<T> {}
 impl<T> Guarded<T> {
     fn wait_until_idle(&self) {
         while self.busy.load(Acquire) {
-            std::thread::yield_now();
+            yield_now();
         }
     }
 }
@@ -58,7 +57,7 @@ impl<T: Send> PerThread<T> {
     ///
     /// `work` does not use `self`, and does not unwind.
     #[inline(always)]
-    pub(super) unsafe fn try_with<R>(
+    pub(crate) unsafe fn try_with<R>(
         &self,
         work: impl FnOnce(&mut T, usize) -> Option<R>,
     ) -> Option<R> {
@@ -90,7 +89,7 @@ impl<T: Send> PerThread<T> {
             Box::new(Guarded {
                 busy: AtomicBool::new(false),
                 stop: AtomicBool::new(!barrier::is_available()),
-                lock: Mutex::new(()),
+                lock: SpinLock::new(()),
                 value: UnsafeCell::new(create(index)),
             })
         });
@@ -148,10 +147,8 @@ impl<T: Send> PerThread<T> {
     /// Undoes [`pause`](Self::pause).
     pub(crate) fn resume(&self) {
         for guarded in self.all() {
-            // Who holds the lock for long is the forking thread, or one that a fork gave up on.
-            if let Some(_lock) = guarded.lock.try_lock_for(Duration::from_millis(10)) {
-                guarded.stop.store(!barrier::is_available(), Release);
-            }
+            let _lock = guarded.lock.lock();
+            guarded.stop.store(!barrier::is_available(), Release);
         }
     }
 
@@ -165,7 +162,7 @@ impl<T: Send> PerThread<T> {
         }
     }
 
-    fn unlocked(&self) -> impl Iterator<Item = (&Guarded<T>, MutexGuard<'_, ()>)> {
+    fn unlocked(&self) -> impl Iterator<Item = (&Guarded<T>, SpinGuard<'_, ()>)> {
         self.all().filter_map(|guarded| Some((guarded, guarded.lock.try_lock()?)))
     }
 

@@ -8,9 +8,9 @@
 //! store from inside its cache. Another thread first stops that cache and makes the slab shared.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU16, fence};
 
 use super::{Owner, Span};
+use crate::sync::{AtomicU16, fence};
 
 /// A state word is a generation plus one of these.
 const FREE: u16 = 0;

@@ -15,12 +15,12 @@ mod storage;
 
 use std::collections::BTreeMap;
 use std::ptr;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use usmpool_providers::{ErrorKind, ProviderError};
 
 use crate::ForkDelay;
+use crate::sync::AtomicUsize;
 use crate::util::SpinLock;
 pub(crate) use chunk::{Candidate, Chunk, Fate, Keeper};
 pub(crate) use span::{Owner, Role, Span};
@@ -36,7 +36,6 @@ static CROWDED: Span = Span::empty();
 
 static ROOT: [OptionalStaticRef<Leaf>; 1 << ROOT_BITS] =
     [const { OptionalStaticRef::new() }; 1 << ROOT_BITS];
-static LEAVES: AtomicUsize = AtomicUsize::new(0);
 
 static WRITER: SpinLock<Writer> =
     SpinLock::new(Writer { crowds: BTreeMap::new(), scratch: Vec::new() });
@@ -116,7 +115,6 @@ impl CellId {
         };
         let (key, next) = (self.leaf_key(), self.root().load());
         let leaf = Box::leak(Box::new(Leaf { key, next, cells: std::array::from_fn(vacant) }));
-        LEAVES.fetch_add(1, Relaxed);
         self.root().store(leaf);
         leaf
     }
@@ -294,5 +292,20 @@ pub fn pointer_map_bytes() -> usize {
     };
     let _delay = ForkDelay::begin();
     let crowds: usize = WRITER.lock().crowds.values().map(crowd_bytes).sum();
-    size_of_val(&ROOT) + LEAVES.load(Relaxed) * size_of::<Leaf>() + crowds
+    let leaves = ROOT.iter().flat_map(|it| std::iter::successors(it.load(), |leaf| leaf.next));
+    size_of_val(&ROOT) + leaves.count() * size_of::<Leaf>() + crowds
+}
+
+#[cfg(loom)]
+impl Span {
+    pub(crate) fn is_entry(&self) -> bool {
+        !ptr::eq(self, &VACANT) && !ptr::eq(self, &CROWDED)
+    }
+}
+
+/// Clears what is not atomic, so that every execution of a model starts alike.
+#[cfg(loom)]
+pub(crate) fn forget_everything() {
+    WRITER.lock().crowds.clear();
+    *storage::STORAGE.lock() = storage::Storage::new();
 }

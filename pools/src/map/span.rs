@@ -4,10 +4,10 @@
 //! stale or mixed fields but valid memory. Each use has a new generation, by which a reader tells.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence};
 
 use super::chunk::{Candidate, Chunk, Keeper, NEXT_GENERATION};
 use super::storage::{self, STORAGE};
+use crate::sync::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence};
 
 /// What a span is, and where its pool keeps the rest of its record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

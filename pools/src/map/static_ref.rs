@@ -1,8 +1,9 @@
 //! An atomic `&'static T`.
 
 use std::ptr;
-use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{Acquire, Release};
+
+use crate::sync::AtomicPtr;
 
 /// A reference that threads can swap. A load sees everything written before the store.
 pub(super) struct StaticRef<T: Sync + 'static>(AtomicPtr<T>);

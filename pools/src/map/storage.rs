@@ -4,9 +4,9 @@
 //! The memory is never given back, since a lookup may still be reading a retired descriptor.
 
 use std::ptr;
-use std::sync::atomic::AtomicU16;
 
 use super::Span;
+use crate::sync::AtomicU16;
 use crate::util::SpinLock;
 
 const LINE: usize = 64;
@@ -27,8 +27,7 @@ pub(super) struct Storage {
     spare: [Vec<&'static Span>; 32],
 }
 
-pub(super) static STORAGE: SpinLock<Storage> =
-    SpinLock::new(Storage { unused: &mut [], spare: [const { Vec::new() }; 32] });
+pub(super) static STORAGE: SpinLock<Storage> = SpinLock::new(Storage::new());
 
 /// The logarithm of the number of lines that hold this many state words.
 fn order(states: u32) -> usize {
@@ -41,6 +40,10 @@ pub(super) fn bytes(states: u32) -> usize {
 }
 
 impl Storage {
+    pub(super) const fn new() -> Self {
+        Self { unused: &mut [], spare: [const { Vec::new() }; 32] }
+    }
+
     /// A descriptor with room for `states` words, or `None` if the host has no memory.
     pub(super) fn take(&mut self, states: u32) -> Option<&'static Span> {
         if let Some(span) = self.spare[order(states)].pop() {

@@ -7,7 +7,12 @@ macro_rules! versioned {
     };
 }
 
+#[cfg(not(loom))]
 pub(crate) mod barrier;
 pub(crate) mod process;
 pub(crate) mod sanitizer;
+#[cfg(not(loom))]
 pub(crate) mod thread_word;
+
+#[cfg(loom)]
+pub(crate) use crate::model::os::{barrier, thread_word};

@@ -206,21 +206,36 @@ impl Core {
 
     /// Returns every thread's cached chunks to their classes.
     pub(super) fn drain_caches(&self) {
-        let mut surplus = Vec::new();
-        self.caches.with_all(|caches| {
-            for cache in caches {
-                for (magazine, class) in cache.magazines.iter_mut().zip(self.classes.iter()) {
-                    self.idle_limit.resize_cache(magazine.limit(), 0, class.slab_len);
-                    if magazine.len() > 0 {
-                        let mut slabs = class.slabs.lock();
-                        magazine
-                            .spill(0, |it| slabs.put(class, it, &self.idle_limit, &mut surplus));
-                    }
-                    magazine.set_limit(0, class.size);
-                }
+        // It takes several rounds only if the host has no memory to list the slabs that fall empty.
+        loop {
+            let mut surplus = Vec::new();
+            let is_done = self.caches.with_all(|caches| {
+                let mut pairs = caches
+                    .iter_mut()
+                    .flat_map(|it| it.magazines.iter_mut().zip(self.classes.iter()));
+                pairs.all(|(magazine, class)| self.drain(magazine, class, &mut surplus))
+            });
+            let is_stuck = surplus.is_empty();
+            self.release_slabs(surplus);
+            if is_done || is_stuck {
+                return;
             }
-        });
-        self.release_slabs(surplus);
+        }
+    }
+
+    /// Returns whether `surplus` had room for all of it.
+    fn drain(&self, magazine: &mut Magazine, class: &Class, surplus: &mut Vec<SlabRecord>) -> bool {
+        const BATCH: usize = 64;
+        while magazine.len() > 0 {
+            if surplus.try_reserve(BATCH).is_err() {
+                return false;
+            }
+            let (mut slabs, keep) = (class.slabs.lock(), magazine.len().saturating_sub(BATCH));
+            magazine.spill(keep, |it| slabs.put(class, it, &self.idle_limit, surplus));
+        }
+        self.idle_limit.resize_cache(magazine.limit(), 0, class.slab_len);
+        magazine.set_limit(0, class.size);
+        true
     }
 
     /// Releases every slab that no live or pending block keeps.

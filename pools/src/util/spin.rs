@@ -1,12 +1,12 @@
 //! A lock for sections that only do arithmetic. It takes one atomic exchange, where a lock that
 //! parks its waiters takes two.
 
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
-use std::{hint, thread};
 
 use parking_lot::lock_api::{self, GuardSend, RawMutex};
+
+use crate::sync::{AtomicBool, spin_loop, yield_now};
 
 pub(crate) type SpinLock<T> = lock_api::Mutex<RawSpinLock, T>;
 pub(crate) type SpinGuard<'a, T> = lock_api::MutexGuard<'a, RawSpinLock, T>;
@@ -20,9 +20,9 @@ impl RawSpinLock {
         for round in 0_u64.. {
             match round {
                 _ if !self.0.load(Relaxed) && self.try_lock() => return,
-                0..64 => hint::spin_loop(),
-                64..128 => thread::yield_now(),
-                _ => thread::sleep(Duration::from_micros(50)),
+                0..64 => spin_loop(),
+                64..128 => yield_now(),
+                _ => std::thread::sleep(Duration::from_micros(50)),
             }
         }
     }
@@ -43,7 +43,7 @@ unsafe impl RawMutex for RawSpinLock {
 
     #[inline]
     fn try_lock(&self) -> bool {
-        !self.0.swap(true, Acquire)
+        self.0.compare_exchange(false, true, Acquire, Relaxed).is_ok()
     }
 
     #[inline]

@@ -22,7 +22,7 @@ impl Pool {
     }
 
     #[inline(always)]
-    fn handle(pool: Option<&Self>) -> usize {
+    fn address(pool: Option<&Self>) -> usize {
         pool.map_or(0, |pool| std::ptr::from_ref(pool).addr())
     }
 
@@ -104,14 +104,14 @@ entries! {
 unsafe extern "C" fn umfPoolMalloc(pool: Option<&Pool>, size: usize) -> usize {
     let cached = Pool::builtin(pool).and_then(|it| it.alloc_cached(size, 0));
     // SAFETY: the caller's promise.
-    cached.unwrap_or_else(|| unsafe { malloc(Pool::handle(pool), size) })
+    cached.unwrap_or_else(|| unsafe { malloc(Pool::address(pool), size) })
 }
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn umfPoolAlignedMalloc(pool: Option<&Pool>, size: usize, align: usize) -> usize {
     let cached = Pool::builtin(pool).and_then(|it| it.alloc_cached(size, align));
     // SAFETY: the caller's promise.
-    cached.unwrap_or_else(|| unsafe { aligned_malloc(Pool::handle(pool), size, align) })
+    cached.unwrap_or_else(|| unsafe { aligned_malloc(Pool::address(pool), size, align) })
 }
 
 #[unsafe(no_mangle)]
@@ -121,7 +121,7 @@ unsafe extern "C" fn umfPoolFree(pool: Option<&Pool>, address: usize) -> Status 
         if Pool::builtin(pool).is_some_and(|it| it.free_cached(address)) {
             return SUCCESS;
         }
-        free(Pool::handle(pool), address)
+        free(Pool::address(pool), address)
     }
 }
 
