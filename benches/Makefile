@@ -4,13 +4,16 @@ ROOT := $(abspath $(CURDIR)/..)
 UMF := $(ROOT)/.clients/umf-1.2.0
 export UMF_LIBRARY ?= $(UMF)/lib/libumf.so.1
 
-.PHONY: bench speed footprint
+.PHONY: bench speed scale footprint
 
-bench: footprint speed
+bench: footprint speed scale
 
 # ARGS goes to criterion: ARGS=mixed_4k is a filter, and ARGS=--test runs each benchmark once.
 speed: $(filter $(UMF)/%,$(UMF_LIBRARY))
 	$(CARGO) bench -p usmpool-benches --bench speed -- $(ARGS)
+
+scale:
+	$(MAKE) speed ARGS=--scale
 
 # TRACES replaces those in traces/.
 PLOT ?= $(ROOT)/target/footprint.svg

@@ -64,6 +64,16 @@ impl Usmpool {
         Self::new(Arc::new(System::new()), descriptor, None)
     }
 
+    /// A new pool of the same context.
+    pub(crate) fn sibling(&self) -> Self {
+        let pool = UsmPool::new(&self.context, self.pool.config().clone()).expect("a pool");
+        Self { context: self.context.clone(), pool, sim: self.sim.clone() }
+    }
+
+    pub(crate) fn pool(&self) -> &UsmPool {
+        &self.pool
+    }
+
     fn new(backend: Arc<dyn Backend>, config: impl Into<PoolDescriptor>, sim: Option<Sim>) -> Self {
         let context = Context::with_devices(backend, &[0], config).expect("a context");
         Self { pool: context.default_pool().clone(), context, sim }

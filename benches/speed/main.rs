@@ -4,6 +4,7 @@
 
 mod allocators;
 mod provider;
+mod scale;
 mod summary;
 mod umf;
 mod workloads;
@@ -88,6 +89,9 @@ fn main() -> anyhow::Result<()> {
         eprintln!("\n{failure}");
         process::exit(1)
     }));
+    if std::env::args().any(|argument| argument == "--scale") {
+        return scale::run();
+    }
     let criterion = Criterion::default()
         .sample_size(summary::SAMPLES)
         .warm_up_time(Duration::from_millis(200))

@@ -14,7 +14,7 @@ use crate::allocators::Allocator;
 
 /// The pairs in a pass of a synthetic workload.
 const STEPS: usize = 1 << 20;
-/// Fewer, as there are many such benchmarks, but enough to plan twice the most live blocks.
+/// Fewer, as there are many such benchmarks.
 const CROWDED_STEPS: usize = 1 << 18;
 
 pub(crate) trait Workload {
@@ -38,10 +38,10 @@ fn time(passes: u64, mut pass: impl FnMut()) -> Duration {
 pub(crate) struct Sizes(pub(crate) u32, pub(crate) u32);
 
 /// Which live block each step replaces, and by what size. Made ahead, off the clock.
-struct Plan(Vec<(u32, u32)>);
+pub(crate) struct Plan(Vec<(u32, u32)>);
 
 impl Plan {
-    fn new(seed: u64, steps: usize, live: usize, Sizes(min, max): Sizes) -> Self {
+    pub(crate) fn new(seed: u64, steps: usize, live: usize, Sizes(min, max): Sizes) -> Self {
         let mut state = 0x9e37_79b9_7f4a_7c15 + seed;
         let mut below = |bound: u32| {
             state ^= state << 13;
@@ -50,6 +50,10 @@ impl Plan {
             (state % u64::from(bound)) as u32
         };
         Self((0..steps).map(|_| (below(live as u32), min + below(max - min + 1) / 8 * 8)).collect())
+    }
+
+    pub(crate) fn steps(&self) -> impl Iterator<Item = (usize, usize)> {
+        self.0.iter().map(|&(slot, size)| (slot as usize, size as usize))
     }
 
     fn fill(&self, allocator: &impl Allocator, count: usize) -> Vec<usize> {
@@ -221,11 +225,11 @@ pub(crate) struct Crowded {
 
 impl Workload for Crowded {
     fn pairs(&self) -> u64 {
-        CROWDED_STEPS as u64
+        CROWDED_STEPS.max(2 * self.live) as u64
     }
 
     fn prepare(&self, allocator: &impl Allocator) -> impl FnMut(u64) -> Duration {
-        let plan = Plan::new(0, CROWDED_STEPS, self.live, self.resident);
+        let plan = Plan::new(0, self.pairs() as usize, self.live, self.resident);
         let mut blocks = Vec::new();
         for neighbours in plan.fill(allocator, 2 * self.live).chunks(2) {
             blocks.push(neighbours[0]);
@@ -233,7 +237,7 @@ impl Workload for Crowded {
             unsafe { allocator.free(neighbours[1]) };
         }
         let mut pass = move || match self.action {
-            Action::Pair(size) => (0..CROWDED_STEPS).for_each(|_| {
+            Action::Pair(size) => (0..self.pairs()).for_each(|_| {
                 // SAFETY: the block is new.
                 unsafe { allocator.free(black_box(allocator.alloc(black_box(size)))) }
             }),

@@ -13,6 +13,9 @@ use crate::util::Headroom;
 /// older. A step of up to 65,536 distinct large requests is thus remembered whole.
 const WORDS: usize = 8192;
 const REQUESTS_PER_FILTER: usize = WORDS * 8;
+/// A pool that sees few requests keeps smaller filters.
+const FIRST_WORDS: usize = 128;
+const FIRST_REQUESTS: usize = 32;
 
 #[derive(Default)]
 pub(super) struct Streak {
@@ -41,7 +44,11 @@ impl Streak {
         let hash = (mixed as u64 ^ (mixed >> 64) as u64).wrapping_mul(0xd6e8_feb8_6659_fd93);
         let word = (hash >> 51) as usize % WORDS;
         let bits = 1 << (hash >> 45 & 63) | 1 << (hash >> 39 & 63) | 1 << (hash >> 33 & 63);
-        if self.filters.get(word).is_none_or(|[newer, _]| newer & bits != bits) {
+        if self
+            .filters
+            .get(word & self.filters.len().wrapping_sub(1))
+            .is_none_or(|[newer, _]| newer & bits != bits)
+        {
             self.remember(word, bits);
         }
     }
@@ -57,12 +64,16 @@ impl Streak {
 
     #[inline(never)]
     fn remember(&mut self, word: usize, bits: u64) {
-        if self.filters.is_empty() {
-            if Headroom::take(WORDS * size_of::<[u64; 2]>()).is_err() {
+        let len = if self.remembered < FIRST_REQUESTS { FIRST_WORDS } else { WORDS };
+        if self.filters.len() < len {
+            if Headroom::grow(&mut self.filters, len).is_err() {
                 return self.restart();
             }
-            self.filters = vec![[0; 2]; WORDS];
+            // Each word goes to all the places that its requests now have.
+            self.filters.resize(FIRST_WORDS, [0; 2]);
+            (FIRST_WORDS..len).for_each(|at| self.filters.push(self.filters[at % FIRST_WORDS]));
         }
+        let word = word % self.filters.len();
         if self.filters[word][1] & bits != bits {
             self.restart();
         }

@@ -17,6 +17,7 @@ use crate::util::SpinLock;
 
 /// The batch that a dropped stream's last event ends.
 const LAST_BATCH: u64 = u64::MAX;
+const LAST_EVENT_ATTEMPTS: usize = 8;
 
 pub(crate) struct Timeline {
     pub(crate) is_in_order: bool,
@@ -131,10 +132,11 @@ impl Timeline {
         if driver.is_capturing() == Ok(true) {
             return;
         }
-        let last = match driver.record() {
-            Ok(event) => event,
-            Err(_) => Arc::new(Outcome(driver.synchronize())),
-        };
+        // An adopted stream may be gone after this, and a failure then keeps its blocks for good.
+        let waited = || driver.synchronize().map(|()| Arc::new(Outcome(Ok(()))) as _);
+        let attempt = || driver.record().or_else(|_| waited());
+        let last = (1..LAST_EVENT_ATTEMPTS).fold(attempt(), |last, _| last.or_else(|_| attempt()));
+        let last = last.unwrap_or_else(|error| Arc::new(Outcome(Err(error))));
         let mut fences = self.fences.lock();
         fences.events.push_back(Event {
             ends: ClosedBatch(Arc::downgrade(self), LAST_BATCH),

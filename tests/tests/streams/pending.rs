@@ -180,3 +180,17 @@ fn an_allocation_polls_little_however_much_is_pending() {
         }
     });
 }
+
+#[test]
+fn passing_failures_while_a_stream_is_dropped_lose_no_block() {
+    on_each(ALL, |rig, size| {
+        let stream = rig.stream();
+        rig.use_once(&stream, size);
+        for call in [Call::Record, Call::SynchronizeStream] {
+            rig.sim.inject(Fault::next(ErrorKind::Driver).of(call));
+        }
+        drop(stream);
+        rig.sim.finish_all();
+        rig.assert_trim_leaves_nothing();
+    });
+}
