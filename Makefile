@@ -7,6 +7,7 @@ CHROMIUM ?= $(shell command -v chromium || command -v chromium-browser || comman
 DESTINATION = $(DESTDIR)$(if $(filter ~/%,$(firstword $(PREFIX))),$(HOME)$(PREFIX:~%=%),$(PREFIX))
 
 .PHONY: test clients test-clients ur-speed dist install test-dist test-python test-install test-report fuzz
+.PHONY: test-models test-asan test-tsan soak
 
 # Needs only Rust and a C compiler.
 test:
@@ -66,3 +67,33 @@ test-report:
 # Runs each fuzz target for DURATION seconds. docs/fuzzing.md has the other settings.
 fuzz:
 	$(MAKE) -C fuzz
+
+# The next three change the compiler's flags, so each builds in a folder of its own.
+BUILDS := $(or $(CARGO_TARGET_DIR),target)
+
+# Model-checks the lock-free protocols.
+test-models: export RUSTFLAGS := --cfg loom -D warnings
+test-models:
+	CARGO_PROFILE_DEV_OPT_LEVEL=0 $(CARGO) test --target-dir "$(BUILDS)/loom" -p usmpool-pools --lib model::
+
+# A stable compiler has the sanitizers' runtimes, and lets them be used with RUSTC_BOOTSTRAP.
+SANITIZE = RUSTC_BOOTSTRAP=1 $(CARGO) test --target "$$(rustc --print host-tuple)" \
+    -p usmpool-providers -p usmpool-pools -p usmpool --no-default-features --tests --no-fail-fast
+
+# Pools would notice the sanitizer and close their fast paths, which are what is to be checked.
+test-asan: export ASAN_OPTIONS := allow_user_poisoning=0:allocator_may_return_null=1:detect_leaks=0
+test-asan: export RUSTFLAGS := -Zsanitizer=address
+test-asan:
+	$(SANITIZE) --target-dir "$(BUILDS)/asan" $(ARGS)
+
+# Needs `rustup component add rust-src`: the standard library's locks have to be instrumented too.
+test-tsan: export TSAN_OPTIONS := allocator_may_return_null=1:die_after_fork=0
+test-tsan: export RUSTFLAGS := -Zsanitizer=thread
+test-tsan:
+	$(SANITIZE) --target-dir "$(BUILDS)/tsan" -Zbuild-std $(ARGS)
+
+OPERATIONS ?= 1000000000
+SEED ?= 0
+soak:
+	USMPOOL_SOAK_OPERATIONS=$(OPERATIONS) USMPOOL_SOAK_SEED=$(SEED) \
+	    $(CARGO) test --workspace --test soak -- --nocapture

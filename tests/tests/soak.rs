@@ -209,7 +209,7 @@ fn soak(config: &str, operations: u64, rng: &mut Rng) {
 #[test]
 fn no_overlap_no_lost_byte_and_flat_metadata() {
     let configs = ["1", "vmm=off", "1;unlimited;unlimited,4,64K;large_blocks=off"];
-    let operations = setting("USMPOOL_SOAK_OPERATIONS", 6_000_000).div_ceil(configs.len() as u64);
+    let operations = setting("USMPOOL_SOAK_OPERATIONS", 15_000_000).div_ceil(configs.len() as u64);
     let mut rng = Rng::with_seed(setting("USMPOOL_SOAK_SEED", 0));
     configs.iter().for_each(|config| soak(config, operations, &mut rng));
 }
