@@ -39,7 +39,11 @@ fn in_child(body: impl FnOnce()) -> i32 {
 }
 
 fn faults(address: usize) -> bool {
-    let status = in_child(|| _ = unsafe { byte(address).read_volatile() });
+    let status = in_child(|| unsafe {
+        // A sanitizer would catch the signal.
+        libc::signal(libc::SIGSEGV, libc::SIG_DFL);
+        byte(address).read_volatile();
+    });
     libc::WIFSIGNALED(status) && libc::WTERMSIG(status) == libc::SIGSEGV
 }
 

@@ -49,6 +49,9 @@ impl Magazine {
     /// `limit` is at least `len()`.
     pub(crate) fn set_limit(&mut self, limit: usize, chunk_size: usize) {
         self.places.resize(limit, Chunk::placeholder());
+        if limit == 0 {
+            self.places = Vec::new();
+        }
         self.chunk_size = chunk_size;
     }
 

@@ -86,6 +86,9 @@ impl Core {
         gates.extend(self.siblings().iter().flat_map(|pool| pool.closed_gates()));
         // What another thread has collected since the last attempt has no gate.
         outcome = retry();
+        if !outcome.as_ref().is_err_and(Refusal::is_exhaustion) {
+            return outcome;
+        }
         // A stream that is being captured gives no event, and would never be seen to finish.
         let mut events: Vec<_> =
             gates.iter().filter_map(|it| it.event().transpose()).collect::<Result<_, _>>()?;

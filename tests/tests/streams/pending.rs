@@ -194,3 +194,21 @@ fn passing_failures_while_a_stream_is_dropped_lose_no_block() {
         rig.assert_trim_leaves_nothing();
     });
 }
+
+#[test]
+fn a_failure_at_any_call_of_a_recovery_loses_no_block() {
+    for nth in 1..40 {
+        on_sim("vmm=off;limit=8M", |rig| {
+            let streams = [rig.stream(), rig.stream()];
+            let blocks = streams.each_ref().map(|stream| rig.alloc_on(stream, 4 * MIB));
+            for (stream, ptr) in streams.iter().zip(blocks) {
+                (0..6).for_each(|_| kernel(stream, ptr, 1, 1));
+                rig.free_on(stream, ptr);
+            }
+            rig.sim.inject(Fault::nth(nth, ErrorKind::Driver));
+            let outcome = rig.pool.alloc(DEVICE, 4 * MIB, 0);
+            rig.sim.clear_faults();
+            assert_eq!(rig.pool.stats().of(DEVICE).live_blocks, usize::from(outcome.is_ok()));
+        });
+    }
+}
