@@ -43,6 +43,11 @@ prop_compose! {
     }
 }
 
+/// Boxed, since unoptimised code copies the strategies' state until the stack overflows.
+fn pools() -> impl Strategy<Value = [PoolParams; 4]> {
+    prop_oneof![array::uniform4(pool().boxed()), pool().boxed().prop_map(|pool| [pool; 4])]
+}
+
 /// Strings that get deep into the parser.
 fn clauses() -> impl Strategy<Value = String> {
     const NAMES: &str = "|||host:|device:|shared:|read_only_shared:|limit=|host:limit=|initial=|\
@@ -72,7 +77,7 @@ proptest! {
     fn every_config_keeps_its_values_and_round_trips(
         enabled: bool,
         max_pool_size in option::of(size()),
-        pools in prop_oneof![array::uniform4(pool()), pool().prop_map(|pool| [pool; 4])],
+        pools in pools(),
         limits in (limit(), limit()),
     ) {
         let mut builder = Config::builder(Defaults::Ur)
