@@ -28,6 +28,8 @@ pub mod buffer;
 pub mod config;
 mod context;
 mod error;
+#[cfg(doctest)]
+mod misuse;
 mod pointer;
 mod pool;
 #[cfg(feature = "trace")]
