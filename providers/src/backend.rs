@@ -100,6 +100,7 @@ impl AllocFlags {
 ///
 /// No two live allocations of its providers overlap, and each provider's
 /// [`Transfer::copy`](crate::Transfer::copy) accepts the others' addresses or fails cleanly.
+/// Its [streams](Self::streams) do what their traits say, for the memory of all its providers.
 pub unsafe trait Backend: Send + Sync {
     /// The back end's name, such as `cuda`.
     fn name(&self) -> &str;

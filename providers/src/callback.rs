@@ -1,4 +1,4 @@
-//! Sections of code in which the driver may not be called.
+//! Running a user's code, and sections in which the driver may not be called.
 
 use std::cell::Cell;
 use std::marker::PhantomData;
@@ -41,5 +41,12 @@ impl Drop for NoDriverCalls {
 /// Runs a user's callback. A panic ends here, since it may not unwind into a driver.
 pub(crate) fn run_callback(callback: Callback, outcome: Result<()>) {
     let _section = NoDriverCalls::enter();
-    let _ = catch_unwind(AssertUnwindSafe(|| callback(outcome)));
+    contain_panic(|| callback(outcome));
+}
+
+/// Runs a user's code where unwinding would leave work half done. `None` if it panicked.
+pub(crate) fn contain_panic<T>(body: impl FnOnce() -> T) -> Option<T> {
+    // Dropping a panic's value may panic again.
+    let discard = |value| catch_unwind(AssertUnwindSafe(|| drop(value))).map_err(std::mem::forget);
+    catch_unwind(AssertUnwindSafe(body)).map_err(discard).ok()
 }

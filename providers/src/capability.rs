@@ -43,7 +43,8 @@ pub trait SplitMerge {
     unsafe fn merge(&self, low: Allocation, high: Allocation) -> Result<Allocation>;
 }
 
-/// Copying and filling any part of an allocation. Every call has finished when it returns.
+/// Copying and filling any part of an allocation. Every call has finished when it returns, even
+/// with an error.
 pub trait Transfer {
     /// Copies host bytes to `dst`.
     ///

@@ -86,9 +86,12 @@ pub trait Ipc {
 
     /// Maps an allocation of `len` bytes. The ticket may be dropped afterwards.
     ///
+    /// Safe code can make up a handle, so any ticket has to give an error or a mapping that
+    /// disturbs no other.
+    ///
     /// # Safety
     ///
-    /// A provider of the same name made the ticket, in another process.
+    /// The memory is used only if a provider of the same name made the ticket, for `len` bytes.
     unsafe fn open(&self, ticket: &Ticket, len: usize) -> Result<Allocation>;
 
     /// Undoes [`open`](Self::open).

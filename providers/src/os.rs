@@ -149,7 +149,9 @@ pub(crate) unsafe fn map_file_at(
 pub(crate) fn map_ticket(ticket: &Ticket, len: usize) -> Result<Allocation> {
     let (file, offset) = (ticket.required_descriptor()?, ticket.offset);
     check_units(offset, len, page_size())?;
-    if (rustix::fs::fstat(file).map_err(failed("fstat"))?.st_size as usize) < offset + len {
+    if (rustix::fs::fstat(file).map_err(failed("fstat"))?.st_size as usize)
+        < offset.saturating_add(len)
+    {
         return Err(ProviderError::new(ErrorKind::InvalidArgument, "the shared file is too short"));
     }
     // The file may be one of huge pages.

@@ -116,9 +116,11 @@ pub struct Allocation {
 ///
 /// Safe code hands out what a provider returns, so an implementation must see to this:
 ///
-/// - An allocation overlaps no other live one, and stays valid until it is freed.
+/// - An allocation has the size and the alignment that were asked for, and at least
+///   [`ProviderInfo::alignment`]. It overlaps no other live one, and stays valid until it is freed.
 /// - With [`AddressSpace::Host`], the CPU can read and write every byte of it.
 /// - `info` gives the same answer every time, and each capability does what its trait says.
+/// - A call that panics has changed nothing.
 pub unsafe trait MemoryProvider: Send + Sync {
     /// The provider's fixed properties.
     fn info(&self) -> &ProviderInfo;

@@ -147,10 +147,10 @@ impl Bench<'_> {
 
     fn outlive(&mut self) -> Step {
         let stream = self.streams.create_stream(self.device, self.order)?;
-        self.fill_all(&*stream, 3)?;
-        let finished = stream.record().and_then(|event| {
+        let finished = self.fill_all(&*stream, 3).and_then(|()| {
+            let event = stream.record()?;
             drop(stream);
-            event.synchronize()
+            Ok(event.synchronize()?)
         });
         finished.inspect_err(|_| self.subject.abandon_all())?;
         self.subject.expect(self.span, &self.model, "after work on a dropped stream")

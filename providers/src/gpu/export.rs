@@ -67,14 +67,14 @@ impl Ipc for Memory {
     unsafe fn open(&self, ticket: &Ticket, len: usize) -> Result<Allocation> {
         let handle = CUipcMemHandle { reserved: ticket.required_bytes()? };
         let base = self.device.take(|driver| {
-            // SAFETY: the caller vouches for the handle.
+            // SAFETY: the handle is plain bytes, which the driver checks.
             let open = |flags| output(|out| unsafe { driver.open_allocation(out, handle, flags) });
             match (open(api::LAZY_PEER_ACCESS), driver.vendor.older_open_flags()) {
                 (Err(error), Some(flags)) if is_status(&error, api::INVALID_VALUE) => open(flags),
                 (outcome, _) => outcome,
             }
         })?;
-        Ok(Allocation { address: base.0 + ticket.offset, len, handle: base.0 })
+        Ok(Allocation { address: base.0.wrapping_add(ticket.offset), len, handle: base.0 })
     }
 
     unsafe fn close(&self, opened: Allocation) -> Result<()> {

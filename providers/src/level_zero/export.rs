@@ -97,14 +97,14 @@ impl Ipc for Handles {
         }
         enter()?;
         let mut base = Handle::NULL;
-        // SAFETY: the caller vouches for the handle, and its descriptor is open during the call.
+        // SAFETY: the driver checks the handle, and its descriptor is open during the call.
         unsafe {
             call!(
                 self.api,
                 zeMemOpenIpcHandle?(self.context, self.device, handle, 0, &raw mut base)
             )
         }?;
-        Ok(Allocation { address: base.0 + ticket.offset, len, handle: base.0 })
+        Ok(Allocation { address: base.0.wrapping_add(ticket.offset), len, handle: base.0 })
     }
 
     unsafe fn close(&self, opened: Allocation) -> Result<()> {

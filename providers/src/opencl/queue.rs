@@ -177,6 +177,11 @@ impl Blocking {
     }
 }
 
+/// The caller's memory is about to be reused, so an interrupted wait is made again.
+fn finish(command: &Event) -> Result<()> {
+    command.synchronize().inspect_err(|_| _ = command.synchronize())
+}
+
 impl Transfer for Blocking {
     unsafe fn write(&self, dst: usize, src: &[u8]) -> Result<()> {
         // SAFETY: the caller's promise, and the driver reads plain host memory too.
@@ -193,7 +198,7 @@ impl Transfer for Blocking {
             return Ok(());
         }
         // SAFETY: the caller's ranges are valid until this returns, when the copy has finished.
-        unsafe { self.0.enqueue_copy(dst, src, len) }?.synchronize()
+        finish(&unsafe { self.0.enqueue_copy(dst, src, len) }?)
     }
 
     unsafe fn fill(&self, dst: usize, len: usize, pattern: &[u8]) -> Result<()> {
@@ -204,7 +209,7 @@ impl Transfer for Blocking {
         // SAFETY: as for `copy`.
         unsafe {
             match self.0.enqueue_fill(dst, len, pattern)? {
-                Some(filled) => filled.synchronize(),
+                Some(filled) => finish(&filled),
                 None => fill_by_writing(self, dst, len, pattern),
             }
         }

@@ -130,7 +130,7 @@ impl Mirror {
         if !(ours | part.range.len()).is_multiple_of(memory.granularity()) {
             return Err(IpcError::Corrupt);
         }
-        // SAFETY: the ticket is from a provider of this name, and the mirror accepts the part.
+        // SAFETY: the mirror accepts the part, and whoever uses the memory vouches for the handle.
         let granule = unsafe {
             let mut granule = ipc(provider)?.import(ticket, part.range.len())?;
             memory.map(&mut granule, ours).inspect_err(|_| drop(memory.release(&granule)))?;
@@ -183,7 +183,7 @@ impl Peer {
             Ok(Ticket { bytes: part.bytes.clone(), descriptor, offset: part.offset })
         };
         if let ([part], true) = (&handle.parts[..], handle.reservation.is_empty()) {
-            // SAFETY: the ticket is from a provider of this name, in another process.
+            // SAFETY: whoever uses the memory vouches for the handle.
             let allocation = unsafe { ipc(provider)?.open(&ticket(part)?, part.range.len()) }?;
             let (theirs, ours) = (part.range.clone(), allocation.address);
             let mapping = Mapping::Allocation(provider.clone(), allocation);

@@ -8,14 +8,16 @@ use parking_lot::{Mutex, RwLock};
 
 use super::range::{lacks, not_backed};
 use super::{BackingRange, DmaBufSegment, Export, IpcError};
+use crate::callback::contain_panic;
 use crate::{
-    Allocation, DmaBufs, Granule, Hints, Ipc, MemoryProvider, Piece, ProviderInfo, Result,
-    Transfer, VirtualMemory,
+    Allocation, DmaBufs, ErrorKind, Granule, Hints, Ipc, MemoryProvider, Piece, ProviderError,
+    ProviderInfo, Result, Transfer, VirtualMemory,
 };
 
 /// Is told of ranges, on the thread that calls the provider and with no lock of [`Tracked`] held.
 pub trait Observer: Send + Sync {
-    /// A range has appeared, and is not yet in use. An error undoes it, and fails the call.
+    /// A range has appeared, and is not yet in use. An error or a panic undoes it, and fails
+    /// the call.
     fn added(&self, range: &BackingRange) -> Result<()>;
 
     /// A range is about to go or move, and its memory is still there. This may also come for a
@@ -95,12 +97,15 @@ impl Tracked {
         // SAFETY: the caller's promise, and `remove` retires the range.
         let range = Arc::new(unsafe { BackingRange::new(self.inner.clone(), piece, reservation) });
         self.ranges.write().insert(address, Arc::clone(&range));
-        self.observers.iter().try_for_each(|observer| observer.added(&range))
+        // Unwinding would leave a granule mapped that the caller then releases.
+        let panicked = || Err(ProviderError::new(ErrorKind::Driver, "a subscriber panicked"));
+        let mut observers = self.observers.iter();
+        observers.try_for_each(|it| contain_panic(|| it.added(&range)).unwrap_or_else(panicked))
     }
 
     fn remove(&self, address: usize) {
         let Some(range) = self.ranges.write().remove(&address) else { return };
-        self.observers.iter().rev().for_each(|observer| observer.removing(&range));
+        self.observers.iter().rev().for_each(|it| _ = contain_panic(|| it.removing(&range)));
         range.retire();
     }
 

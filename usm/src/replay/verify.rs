@@ -92,9 +92,11 @@ impl Verifier {
         if let Some(offset) = unsafe { self.access()?.find_damage(block) }.map_err(Error::from)? {
             return Err(Fault::Overwritten { allocated_on: block.line, offset });
         }
-        if let Some(queue) = stream.and_then(Stream::driver) {
+        if let Some((stream, queue)) = stream.zip(stream.and_then(Stream::driver)) {
             // SAFETY: nothing else uses the block, and its free on this stream waits for the fill.
-            unsafe { queue.fill(block.ptr.address(), block.size, &[0]) }.map_err(Error::from)?;
+            let queued = unsafe { queue.fill(block.ptr.address(), block.size, &[0]) };
+            // After an error a part of it may be queued, and the free will not be on this stream.
+            queued.inspect_err(|_| _ = stream.record_use(block.ptr)).map_err(Error::from)?;
         }
         Ok(())
     }

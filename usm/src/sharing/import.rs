@@ -81,7 +81,8 @@ impl IpcImport {
     ///
     /// # Safety
     ///
-    /// During the call, the export does not end and nothing writes the range.
+    /// The handle was an export's, unchanged. During the call, that export does not end and nothing
+    /// writes the range.
     pub unsafe fn read(&self, offset: usize, dst: &mut [u8]) -> Result<()> {
         let (transfer, src) = self.place(offset, dst.len())?;
         // SAFETY: the range is checked, and the caller vouches for its use.
@@ -92,7 +93,7 @@ impl IpcImport {
     ///
     /// # Safety
     ///
-    /// During the call, the export does not end and nothing else uses the range.
+    /// As for [`read`](Self::read). Also, nothing else reads the range or holds a slice of it.
     pub unsafe fn write(&self, offset: usize, src: &[u8]) -> Result<()> {
         let (transfer, dst) = self.place(offset, src.len())?;
         // SAFETY: the range is checked, and the caller vouches for its use.

@@ -17,7 +17,8 @@ use crate::{Memory, UsmPtr};
 /// Is told when memory comes to a pool, and before it leaves or moves.
 ///
 /// Both methods run on whichever thread grows, trims or drops the pool, perhaps on several at
-/// once. They must not allocate from that pool, free to it or trim it.
+/// once. They must not allocate from that pool, free to it or trim it. A panic in `added` counts
+/// as an error, and one in `removing` ends there.
 pub trait Subscriber: Send + Sync + 'static {
     /// What is kept for each range, such as a memory region's key.
     type Value: Clone + Send + Sync;

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::panic::resume_unwind;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use usmpool::providers::ErrorKind;
 use usmpool::sharing::{Backing, Subscriber, Subscription};
-use usmpool::{ProviderError, UsmBlock};
+use usmpool::{DeviceBuffer, ProviderError, UsmBlock};
 
 use crate::*;
 
@@ -117,13 +118,15 @@ fn a_refusal_fails_the_allocation_after_idle_ranges_have_gone() {
 
 #[test]
 fn memory_is_still_there_when_it_is_about_to_go() {
-    struct Marker;
+    /// Counts the ranges that have yet to go with their mark.
+    struct Marker(AtomicUsize);
 
     impl Subscriber for Marker {
         type Value = ();
 
         fn added(&self, range: &Backing<'_>) -> Result<(), ProviderError> {
             unsafe { *UsmPtr::from_address(range.addresses().end - 1).as_ptr() = 7_u8 };
+            self.0.fetch_add(1, Relaxed);
             Ok(())
         }
 
@@ -133,15 +136,68 @@ fn memory_is_still_there_when_it_is_about_to_go() {
                 7
             );
             assert_eq!(range.dma_buf().unwrap_err().kind(), ErrorKind::Unsupported);
+            self.0.fetch_sub(1, Relaxed);
         }
     }
 
     for text in STRATEGIES {
-        let context = context_on(System::new(), config(text).subscribe(&Subscription::new(Marker)));
+        let marker = Subscription::new(Marker(0.into()));
+        let context = context_on(System::new(), config(text).subscribe(&marker));
         let pool = context.default_pool();
         free(pool, pool.alloc(HOST, 9 * MIB, 0).unwrap());
         pool.trim(0).unwrap();
         pool.alloc(HOST, 100, 0).unwrap();
+        drop(context);
+        assert_eq!(marker.subscriber().0.load(Relaxed), 0);
+    }
+}
+
+#[test]
+fn a_subscriber_that_panics_leaves_the_memory_whole() {
+    /// Panics at its `nth` range and at every removal, with a value that panics when dropped.
+    struct Clumsy {
+        nth: usize,
+        seen: AtomicUsize,
+    }
+
+    struct Bomb;
+
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            resume_unwind(Box::new(()));
+        }
+    }
+
+    impl Subscriber for Clumsy {
+        type Value = ();
+
+        fn added(&self, _: &Backing<'_>) -> Result<(), ProviderError> {
+            if self.seen.fetch_add(1, Relaxed) == self.nth {
+                resume_unwind(Box::new(Bomb));
+            }
+            Ok(())
+        }
+
+        fn removing(&self, _: &Backing<'_>, (): ()) {
+            resume_unwind(Box::new(Bomb));
+        }
+    }
+
+    let task = |pool: &UsmPool, clumsy: &Subscription<Clumsy>, tidy: &Subscription<Registry>| {
+        clumsy.subscriber().seen.store(0, Relaxed);
+        let tries = [0; 3].map(|_| DeviceBuffer::filled(pool, 0, 3 * MIB, 7_u8));
+        for buffer in tries.iter().flatten() {
+            assert!(buffer.to_vec().unwrap() == [7].repeat(3 * MIB));
+        }
+        let errors: Vec<_> = tries.into_iter().filter_map(Result::err).collect();
+        assert!(errors.len() <= 1 && errors.iter().all(|it| it.to_string().contains("panicked")));
+        pool.trim(0).unwrap();
+        assert_eq!((pool.stats().reserved(), tidy.subscriber().bytes()), (0, 0));
+    };
+    for (text, nth) in STRATEGIES.into_iter().flat_map(|it| [(it, 0), (it, 1)]) {
+        let (clumsy, tidy) = (Subscription::new(Clumsy { nth, seen: 0.into() }), registry(GIB));
+        let descriptor = config(text).subscribe(&tidy).subscribe(&clumsy);
+        on_both(descriptor, |pool| task(pool, &clumsy, &tidy));
     }
 }
 
