@@ -139,6 +139,7 @@ pub(crate) fn bytes_after(event: &Event, live: usize) -> usize {
     match event.op {
         Op::Alloc => live.saturating_add(event.size),
         Op::Free => live.saturating_sub(event.size),
+        _ => live,
     }
 }
 

@@ -54,6 +54,7 @@ fn check_events<'a>(events: impl Iterator<Item = &'a Event>) {
         match event.op {
             Op::Alloc => assert_eq!(slots[event.slot].replace(block(event)), None),
             Op::Free => assert_eq!(slots[event.slot].take(), Some(block(event))),
+            op => panic!("nothing checks {op:?}"),
         }
     }
 }

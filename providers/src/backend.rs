@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{MemoryKind, MemoryProvider, Result, Streams};
+use crate::{ErrorKind, MemoryKind, MemoryProvider, ProviderError, Result, Streams};
 
 /// One device of a back end.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -25,11 +25,19 @@ impl DeviceInfo {
 
 /// How much memory a device has, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct MemoryUsage {
     /// All of it, if the driver tells.
     pub total: Option<usize>,
     /// What is free now, if the driver tells.
     pub free: Option<usize>,
+}
+
+impl MemoryUsage {
+    /// Describes a device's memory.
+    pub fn new(total: Option<usize>, free: Option<usize>) -> Self {
+        Self { total, free }
+    }
 }
 
 /// A side that shared memory can live on.
@@ -129,4 +137,12 @@ pub unsafe trait Backend: Send + Sync {
     fn streams(&self) -> Option<&dyn Streams> {
         None
     }
+}
+
+/// Looks up a device by its index in the back end's list.
+pub(crate) fn device_at<T>(devices: &[T], index: usize) -> Result<&T> {
+    devices.get(index).ok_or_else(|| {
+        let message = format!("there is no device {index}: the back end has {}", devices.len());
+        ProviderError::new(ErrorKind::InvalidArgument, message)
+    })
 }

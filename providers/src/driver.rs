@@ -2,7 +2,16 @@
 //! that hold for all of them.
 
 // Each back end uses only some of this, and any of them may be switched off.
-#![allow(dead_code, unused_imports, unused_macros)]
+#![cfg_attr(
+    not(all(
+        feature = "cuda",
+        feature = "hip",
+        feature = "level-zero",
+        feature = "neuron",
+        feature = "opencl"
+    )),
+    allow(dead_code, unused_imports, unused_macros)
+)]
 
 mod declare;
 mod deferred;
@@ -21,14 +30,6 @@ pub(crate) use padding::alloc_aligned;
 pub(crate) use pattern::{fill_by_copies, native_pattern};
 
 use crate::{ErrorKind, ProviderError, Result};
-
-/// Looks up a device by its index in the back end's list.
-pub(crate) fn device_at<T>(devices: &[T], index: usize) -> Result<&T> {
-    devices.get(index).ok_or_else(|| {
-        let message = format!("there is no device {index}: the back end has {}", devices.len());
-        ProviderError::new(ErrorKind::InvalidArgument, message)
-    })
-}
 
 /// An optional function of a table, or the error that names it.
 pub(crate) fn optional<F>(function: Option<F>, name: &str) -> Result<F> {

@@ -35,6 +35,7 @@ impl Piece {
 
 /// What another process needs to open a [`Piece`].
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Ticket {
     /// The driver's handle, if it has one.
     pub bytes: Vec<u8>,
@@ -45,14 +46,20 @@ pub struct Ticket {
 }
 
 impl Ticket {
+    /// A ticket with the driver's handle, no descriptor and offset 0. Change those as needed.
+    pub fn new(bytes: Vec<u8>) -> Self {
+        Self { bytes, ..Self::default() }
+    }
+
     /// The descriptor, or an error for a ticket that has none.
-    pub fn required_descriptor(&self) -> Result<&OwnedFd> {
+    pub(crate) fn required_descriptor(&self) -> Result<&OwnedFd> {
         let missing = || ProviderError::new(ErrorKind::InvalidArgument, "no descriptor to open");
         self.descriptor.as_deref().ok_or_else(missing)
     }
 
     /// The driver's handle, or an error if it is not `N` bytes long.
-    pub fn required_bytes<const N: usize>(&self) -> Result<[u8; N]> {
+    #[cfg(any(feature = "cuda", feature = "hip", feature = "level-zero"))]
+    pub(crate) fn required_bytes<const N: usize>(&self) -> Result<[u8; N]> {
         let wrong = |_| ProviderError::new(ErrorKind::InvalidArgument, "not this driver's handle");
         self.bytes.as_slice().try_into().map_err(wrong)
     }
@@ -115,11 +122,19 @@ pub trait Ipc {
 
 /// A dma-buf, and a place in it.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct DmaBuf {
     /// It is close-on-exec. On some drivers it does not keep the memory alive.
     pub descriptor: Arc<OwnedFd>,
     /// Where the memory that was asked for starts.
     pub offset: u64,
+}
+
+impl DmaBuf {
+    /// Memory that starts at `offset` in the dma-buf.
+    pub fn new(descriptor: Arc<OwnedFd>, offset: u64) -> Self {
+        Self { descriptor, offset }
+    }
 }
 
 /// Handing memory to another device, such as a network card.

@@ -23,7 +23,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::driver::{Handle, device_at, no_such_memory};
+use crate::backend::device_at;
+use crate::driver::{Handle, no_such_memory};
 use crate::{
     AllocFlags, Backend, DeviceInfo, DriverEvent, DriverStream, ErrorKind, Ipc, MemoryKind,
     MemoryProvider, MemoryUsage, NoDriverCalls, ProviderError, Result, StreamOrder, Streams,
@@ -169,6 +170,7 @@ impl LevelZero {
     /// # Safety
     ///
     /// The handles are a context of the loader and a device of it, and outlive the result.
+    #[doc(hidden)] // For the UMF drop-in.
     pub unsafe fn ipc_in(
         options: &LevelZeroOptions,
         context: usize,

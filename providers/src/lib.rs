@@ -9,6 +9,9 @@
 #![warn(clippy::unwrap_used, clippy::expect_used, clippy::panic)]
 #![warn(clippy::print_stdout, clippy::print_stderr)]
 
+#[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
+compile_error!("usmpool needs 64-bit Linux");
+
 #[cfg(feature = "abi")]
 #[doc(hidden)]
 pub mod abi;

@@ -14,7 +14,8 @@ use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::driver::{device_at, no_such_memory};
+use crate::backend::device_at;
+use crate::driver::no_such_memory;
 use crate::{AllocFlags, Backend, DeviceInfo, MemoryKind, MemoryProvider, MemoryUsage, Result};
 #[cfg(feature = "abi")]
 #[doc(hidden)]

@@ -15,7 +15,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::driver::{Handle, device_at, no_such_memory, optional};
+use crate::backend::device_at;
+use crate::driver::{Handle, no_such_memory, optional};
 use crate::{
     AllocFlags, Backend, DeviceInfo, DriverEvent, DriverStream, ErrorKind, MemoryKind,
     MemoryProvider, MemoryUsage, ProviderError, Result, StreamOrder, Streams,

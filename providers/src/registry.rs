@@ -5,8 +5,8 @@ use std::sync::Arc;
 use crate::{Backend, ErrorKind, ProviderError, Result};
 
 /// The names that [`open_backend`] knows, whether or not they are compiled in.
-pub const BACKEND_NAMES: [&str; 7] =
-    ["system", "sim", "cuda", "hip", "level-zero", "opencl", "neuron"];
+pub const BACKEND_NAMES: &[&str] =
+    &["system", "sim", "cuda", "hip", "level-zero", "opencl", "neuron"];
 
 /// Opens a back end with its default options. It never falls back to another one.
 ///

@@ -9,10 +9,8 @@ mod shared;
 
 use std::sync::Arc;
 
-use crate::{
-    AllocFlags, Backend, DeviceInfo, ErrorKind, MemoryKind, MemoryProvider, MemoryUsage,
-    ProviderError, Result, os,
-};
+use crate::backend::device_at;
+use crate::{AllocFlags, Backend, DeviceInfo, MemoryKind, MemoryProvider, MemoryUsage, Result, os};
 use provider::SystemProvider;
 use shared::SharedProvider;
 
@@ -25,8 +23,10 @@ pub enum HugePages {
     Default,
     /// Transparent huge pages, where the kernel can find them.
     Transparent,
-    /// Pages from the pool that `vm.nr_hugepages` reserves; [`ErrorKind::OutOfMemory`] when it is
-    /// empty. Allocations are rounded up to 2 MiB, and there is no virtual memory capability.
+    /// Pages from the pool that `vm.nr_hugepages` reserves; [`OutOfMemory`] when it is empty.
+    /// Allocations are rounded up to 2 MiB, and there is no virtual memory capability.
+    ///
+    /// [`OutOfMemory`]: crate::ErrorKind::OutOfMemory
     Reserved,
 }
 
@@ -87,14 +87,6 @@ impl Default for System {
     }
 }
 
-fn check_device(device: usize) -> Result<()> {
-    if device == 0 {
-        return Ok(());
-    }
-    let message = format!("there is no device {device}: system has only device 0");
-    Err(ProviderError::new(ErrorKind::InvalidArgument, message))
-}
-
 // SAFETY: every allocation is a mapping of its own, and copies take any host address.
 unsafe impl Backend for System {
     fn name(&self) -> &str {
@@ -106,7 +98,7 @@ unsafe impl Backend for System {
     }
 
     fn memory_usage(&self, device: usize) -> Result<MemoryUsage> {
-        check_device(device)?;
+        device_at(&self.devices, device)?;
         Ok(MemoryUsage { total: Some(os::total_memory()), free: os::available_memory() })
     }
 
@@ -116,7 +108,7 @@ unsafe impl Backend for System {
         device: usize,
         flags: AllocFlags,
     ) -> Result<Arc<dyn MemoryProvider>> {
-        check_device(device)?;
+        device_at(&self.devices, device)?;
         let private = SystemProvider::new(kind, self.options);
         Ok(if flags.exportable {
             Arc::new(SharedProvider::new(private)?)

@@ -59,7 +59,7 @@ fn cores_are_claimed_once_and_only_for_device_memory() {
         let device = on_core(&backend, 1);
         assert_eq!((&*device.info().name, nrt.calls("nrt_init")), ("neuron-device", 1));
         device.alloc(MIB, 0).unwrap();
-        let usage = MemoryUsage { total: Some(8 * MIB), free: Some(7 * MIB) };
+        let usage = MemoryUsage::new(Some(8 * MIB), Some(7 * MIB));
         assert_eq!((backend.memory_usage(1), device.info().total_memory), (Ok(usage), usage.total));
     });
 }

@@ -87,6 +87,11 @@ impl From<IpcError> for Error {
     }
 }
 
+/// The error for what a back end or a pool does not offer.
+pub(crate) fn unsupported(what: impl Into<Box<str>>) -> Error {
+    ProviderError::new(ErrorKind::Unsupported, what).into()
+}
+
 /// Fails unless `len` bytes at `offset` lie within `size` bytes.
 pub(crate) fn check_range(offset: usize, len: usize, size: usize) -> Result<()> {
     match offset.checked_add(len) {

@@ -16,7 +16,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
-    let listing = Listing { backends: BACKEND_NAMES.map(BackendEntry::probe).into() };
+    let listing =
+        Listing { backends: BACKEND_NAMES.iter().copied().map(BackendEntry::probe).collect() };
     if args.json { output::json(&listing) } else { output::line(listing.to_string().trim_end()) }
 }
 

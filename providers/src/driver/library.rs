@@ -79,6 +79,7 @@ mod tests {
     }
 
     crate::driver::c_functions! {
+        #[expect(dead_code, reason = "it never loads")]
         struct Absent {
             required { fn no_such_function(); }
             optional {}

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::FileProvider;
+use crate::backend::device_at;
 use crate::{
     AllocFlags, Backend, DeviceInfo, ErrorKind, MemoryKind, MemoryProvider, MemoryUsage,
     ProviderError, Result,
@@ -21,14 +22,6 @@ impl FileProvider {
     }
 }
 
-fn check_device(device: usize) -> Result<()> {
-    if device == 0 {
-        return Ok(());
-    }
-    let message = format!("there is no device {device}: a file has one");
-    Err(ProviderError::new(ErrorKind::InvalidArgument, message))
-}
-
 // SAFETY: there is only one provider.
 unsafe impl Backend for FileBackend {
     fn name(&self) -> &str {
@@ -40,7 +33,7 @@ unsafe impl Backend for FileBackend {
     }
 
     fn memory_usage(&self, device: usize) -> Result<MemoryUsage> {
-        check_device(device).map(|()| MemoryUsage::default())
+        device_at(&self.device, device).map(|_| MemoryUsage::default())
     }
 
     fn provider(
@@ -49,7 +42,7 @@ unsafe impl Backend for FileBackend {
         device: usize,
         _: AllocFlags,
     ) -> Result<Arc<dyn MemoryProvider>> {
-        check_device(device)?;
+        device_at(&self.device, device)?;
         match kind {
             MemoryKind::Host => Ok(self.provider.clone()),
             _ => Err(ProviderError::new(ErrorKind::Unsupported, "a file has only host memory")),

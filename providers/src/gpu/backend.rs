@@ -9,7 +9,8 @@ use super::memory::Memory;
 use super::stream::Stream;
 use super::vendor::reword;
 use super::{Adopted, Driver};
-use crate::driver::{Handle, device_at};
+use crate::backend::device_at;
+use crate::driver::Handle;
 use crate::{
     AllocFlags, DeviceInfo, DriverEvent, DriverStream, ErrorKind, MemoryKind, MemoryProvider,
     MemoryUsage, ProviderError, Result, StreamOrder, Streams,

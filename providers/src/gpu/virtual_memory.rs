@@ -7,7 +7,8 @@ use super::Feature;
 use super::api::{self, Address, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation, has, output};
 use super::device::{Device, if_present, lock, unless_gone};
 use super::memory::DEVICE_PAGE;
-use crate::{ErrorKind, Granule, ProviderError, Result, VirtualMemory};
+use crate::driver::check_granules;
+use crate::{Granule, Result, VirtualMemory};
 
 pub(crate) struct Mapper {
     device: Arc<Device>,
@@ -63,14 +64,6 @@ impl Mapper {
     pub(crate) fn is_exportable(&self) -> bool {
         self.properties.requestedHandleTypes == api::AS_DESCRIPTOR
     }
-
-    fn check_len(&self, len: usize) -> Result<()> {
-        if (1..=isize::MAX as usize).contains(&len) && len.is_multiple_of(self.granularity) {
-            return Ok(());
-        }
-        let message = format!("{len} bytes are not whole granules of {}", self.granularity);
-        Err(ProviderError::new(ErrorKind::InvalidArgument, message))
-    }
 }
 
 impl VirtualMemory for Mapper {
@@ -79,7 +72,7 @@ impl VirtualMemory for Mapper {
     }
 
     fn reserve(&self, len: usize) -> Result<usize> {
-        self.check_len(len)?;
+        check_granules(len, self.granularity)?;
         let (padded, align) = (len + self.padding, self.granularity - self.padding);
         let base = self.device.take(|driver| {
             // SAFETY: it only writes the address.
@@ -103,7 +96,7 @@ impl VirtualMemory for Mapper {
     }
 
     fn create(&self, len: usize) -> Result<Granule> {
-        self.check_len(len)?;
+        check_granules(len, self.granularity)?;
         let properties = self.properties;
         // SAFETY: it reads the properties and writes the handle.
         let handle =

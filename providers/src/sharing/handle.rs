@@ -78,6 +78,7 @@ impl IpcHandle {
     }
 
     /// The exporter's address of that allocation.
+    #[doc(hidden)] // For the UMF drop-in.
     pub fn base_in_exporter(&self) -> usize {
         self.bytes.start - self.offset()
     }
@@ -96,6 +97,7 @@ impl IpcHandle {
 
     /// The length of the handle of one allocation, from the lengths of its provider's name and of
     /// its [ticket's bytes](crate::Ticket::bytes).
+    #[doc(hidden)] // For the UMF drop-in.
     pub const fn len_for(name_len: usize, ticket_len: usize) -> usize {
         const FIXED_FIELDS: usize = 145;
         FIXED_FIELDS + name_len + ticket_len

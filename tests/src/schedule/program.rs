@@ -1,8 +1,5 @@
 //! The steps of a schedule.
 
-// Every unsafe block here uses or frees a block of the schedule's own, in an order that it has set.
-#![allow(clippy::undocumented_unsafe_blocks)]
-
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
@@ -128,6 +125,7 @@ impl Program<'_> {
                 self.kernel(other, ptr, 0..size);
                 self.free_on(other, ptr);
             }
+            // SAFETY: the event follows all work on the block.
             6 | 7 => self.retry(|| unsafe { pool.free_after(&own.record()?, ptr) }),
             8 => {
                 self.record_use(own, ptr);
@@ -143,22 +141,28 @@ impl Program<'_> {
             }
             10 => {
                 self.record_use(own, ptr);
+                // SAFETY: the use by its stream is recorded.
                 self.retry(|| unsafe { pool.free(ptr) });
             }
             11 => {
                 self.order_after(other, own);
+                // SAFETY: the halves are apart, and the copy is ordered after the block's work.
                 self.retry(|| unsafe { other.copy(ptr, ptr.offset(half), half.min(64)) });
+                // SAFETY: the copy is a recorded use, and follows all others.
                 self.retry(|| unsafe { pool.free(ptr) });
             }
             12 => {
                 self.order_after(other, own);
+                // SAFETY: the fill is ordered after the block's work.
                 self.retry(|| unsafe { other.fill(ptr, half, &[2]) });
+                // SAFETY: the fill is a recorded use, and the event follows all others.
                 self.retry(|| unsafe { pool.free_after(&own.record()?, ptr) });
             }
             _ => {
                 self.retry(|| {
                     let (pool, freed) = (pool.clone(), self.freed.clone());
                     own.on_completion(move |outcome| {
+                        // SAFETY: the block's work has finished.
                         let outcome = outcome.and_then(|()| unsafe { pool.free(ptr) });
                         drop(pool);
                         drop(freed.send(outcome));
@@ -214,6 +218,7 @@ impl Program<'_> {
     /// Work that the pool does not see.
     fn kernel(&self, stream: &Stream, ptr: UsmPtr, range: Range<usize>) {
         let (driver, start) = (stream.driver().unwrap(), ptr.address() + range.start);
+        // SAFETY: the range lies in a live block, whose uses the schedule orders.
         self.retry(|| Ok(unsafe { driver.fill(start, range.len(), &[1]) }?));
     }
 
@@ -229,8 +234,9 @@ impl Program<'_> {
 
     fn free_on(&self, stream: &Stream, ptr: UsmPtr) {
         match self.schedule.flaw {
-            // `sim` refuses what would reach the driver.
+            // SAFETY: this flaw is tried only on `sim`, which refuses what would reach the driver.
             Some(Flaw::FreesAtOnce) => drop(unsafe { self.pool.free(ptr) }),
+            // SAFETY: the caller has ordered or recorded every other use.
             _ => unsafe { self.pool.free_on(stream, ptr) }.unwrap(),
         }
     }

@@ -94,7 +94,7 @@ fn free_memory_is_reported_where_the_driver_tells() {
             let backend = open();
             let device = provider(&backend, MemoryKind::Device);
             device.alloc(MIB, 0).unwrap();
-            assert_eq!(backend.memory_usage(0), Ok(MemoryUsage { total: Some(64 * MIB), free }));
+            assert_eq!(backend.memory_usage(0), Ok(MemoryUsage::new(Some(64 * MIB), free)));
             assert_eq!(device.info().total_memory, Some(64 * MIB));
         });
     }

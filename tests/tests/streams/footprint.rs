@@ -22,6 +22,7 @@ fn peak(events: &[Event], streams: usize, lag: usize) -> f64 {
             (Op::Free, Some(stream)) => rig.free_on(stream, *slot),
             (Op::Alloc, None) => *slot = rig.pool.alloc(DEVICE, event.size, 0).unwrap(),
             (Op::Free, None) => unsafe { rig.pool.free(*slot) }.unwrap(),
+            (op, _) => panic!("unexpected {op:?}"),
         }
         if number % lag == 0 {
             rig.sim.finish_all();

@@ -7,7 +7,7 @@ use std::slice;
 use bytemuck::Pod;
 use usmpool_providers::{Advice, ErrorKind, Placement, ProviderError};
 
-use super::{Buffer, HostAccessible, Kind, Shared, Storage};
+use super::{Buffer, HostAccessible, Kind, Shared, Storage, fill_pattern};
 use crate::context::Place;
 use crate::{Error, Result};
 
@@ -36,13 +36,7 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
 
     /// Sets a range of items to `value`.
     pub fn fill(&mut self, range: impl RangeBounds<usize>, value: T) -> Result<()> {
-        // Every driver has a fast fill for one byte.
-        match bytemuck::bytes_of(&value) {
-            [first, rest @ ..] if rest.iter().all(|byte| byte == first) => {
-                self.fill_with_bytes(range, &[*first])
-            }
-            pattern => self.fill_with_bytes(range, pattern),
-        }
+        self.fill_with_bytes(range, fill_pattern(&value))
     }
 
     pub(super) fn fill_with_bytes(

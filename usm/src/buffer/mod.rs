@@ -87,6 +87,14 @@ pub(crate) fn bytes_of<T>(len: usize) -> Result<usize> {
     Layout::array::<T>(len).map(|layout| layout.size()).map_err(|_| PoolError::SizeOverflow.into())
 }
 
+/// The bytes of `value`, or one if they are all the same: every driver has a fast fill for that.
+pub(crate) fn fill_pattern<T: Pod>(value: &T) -> &[u8] {
+    match bytemuck::bytes_of(value) {
+        [first, rest @ ..] if rest.iter().all(|byte| byte == first) => std::slice::from_ref(first),
+        bytes => bytes,
+    }
+}
+
 impl<T: Pod, K: PerDevice> Buffer<T, K> {
     /// `len` items of zero bytes, for the context's device with this number.
     pub fn zeroed(pool: &UsmPool, device: usize, len: usize) -> Result<Self> {

@@ -33,6 +33,7 @@ pub use usmpool_pools::PoolParams;
 
 /// The values that a config string is applied on top of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Defaults {
     /// Pools device and host memory of any size, with the large-block pool behind the classes.
     #[default]

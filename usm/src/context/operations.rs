@@ -3,12 +3,10 @@
 use std::ptr;
 
 use usmpool_pools::Pool;
-use usmpool_providers::{
-    AddressSpace, Advice, ErrorKind, Hints, MemoryKind, Placement, ProviderError, Transfer,
-};
+use usmpool_providers::{AddressSpace, Advice, ErrorKind, Hints, MemoryKind, Placement, Transfer};
 
 use super::{Context, ContextState};
-use crate::error::check_range;
+use crate::error::{check_range, unsupported};
 use crate::{Error, Memory, PointerInfo, Result, UsmPool, UsmPtr};
 
 /// A copy between back ends passes through host memory in pieces of this size.
@@ -20,10 +18,6 @@ pub(crate) struct Place<'a> {
     context: &'a ContextState,
     pool: &'a Pool,
     address: usize,
-}
-
-fn unsupported(what: &str) -> Error {
-    ProviderError::new(ErrorKind::Unsupported, what).into()
 }
 
 pub(crate) fn check_pattern(len: usize, pattern: &[u8]) -> Result<()> {

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use usmpool_pools::{Hold, PoolError};
+use usmpool_providers::Ipc;
 use usmpool_providers::sharing::{Export, Tracked};
-use usmpool_providers::{ErrorKind, Ipc, ProviderError};
 
 use super::{DmaBufSegment, IpcHandle};
-use crate::error::check_range;
+use crate::error::{check_range, unsupported};
 use crate::{Config, Context, Error, Memory, PoolDescriptor, Result, UsmBlock, UsmPool, UsmPtr};
 
 /// Keeps a block's memory from being reused, moved or given back.
@@ -78,17 +78,13 @@ impl UsmPool {
         }
         let pool = self.pool_for(info.memory)?;
         let tracked = self.0.trackers.of(pool).filter(|_| self.is_exportable());
-        let tracked = tracked.ok_or_else(|| unsupported("the pool is not exportable".into()))?;
+        let tracked = tracked.ok_or_else(|| unsupported("the pool is not exportable"))?;
         let hold = Hold::new();
         // Looked up again, since the block may have been another until it was held.
         let block = pool.hold(address, &hold).then(|| pool.block_at(address)).flatten();
         let block = block.ok_or(Error::UnknownPointer(address))?;
         Ok((tracked, block.base + block.size - address, Held { _hold: hold, _pool: info.pool }))
     }
-}
-
-fn unsupported(message: String) -> Error {
-    ProviderError::new(ErrorKind::Unsupported, message).into()
 }
 
 impl Context {

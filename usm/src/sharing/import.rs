@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use usmpool_providers::sharing::{Import, Importer};
-use usmpool_providers::{AllocFlags, ErrorKind, ProviderError, Transfer};
+use usmpool_providers::{AllocFlags, ErrorKind, Transfer};
 
 use super::{IpcError, IpcHandle};
 use crate::context::check_disjoint;
-use crate::error::check_range;
+use crate::error::{check_range, unsupported};
 use crate::{Context, Memory, Result, UsmPtr};
 
 impl Context {
@@ -125,7 +125,7 @@ impl IpcImport {
     fn place(&self, offset: usize, len: usize) -> Result<(&dyn Transfer, usize)> {
         check_range(offset, len, self.size())?;
         self.check()?;
-        let missing = || ProviderError::new(ErrorKind::Unsupported, "the provider cannot copy");
+        let missing = || unsupported("the provider cannot copy");
         let transfer = self.importer.provider().transfer().ok_or_else(missing)?;
         Ok((transfer, self.import.address() + offset))
     }

@@ -6,7 +6,7 @@ use bytemuck::Pod;
 use usmpool_pools::UseExtent;
 
 use super::{InFlight, NotQueued, Stream};
-use crate::buffer::bytes_of;
+use crate::buffer::{bytes_of, fill_pattern};
 use crate::{DeviceBuffer, Error, HostBuffer, Memory, Result, UsmBlock, UsmPool, UsmPtr};
 
 type Queued<T> = std::result::Result<InFlight<HostBuffer<T>>, NotQueued<HostBuffer<T>>>;
@@ -137,12 +137,7 @@ impl<T: Pod> StreamBuffer<T> {
 
     /// Queues a fill with `value`.
     pub fn fill(&mut self, value: T) -> Result<()> {
-        let pattern = match bytemuck::bytes_of(&value) {
-            [first, rest @ ..] if rest.iter().all(|byte| byte == first) => {
-                std::slice::from_ref(first)
-            }
-            bytes => bytes,
-        };
+        let pattern = fill_pattern(&value);
         // SAFETY: the block is this buffer's, and all work on it is ordered.
         self.in_order(|bytes| unsafe { self.stream.fill(self.ptr(), bytes, pattern) })
     }

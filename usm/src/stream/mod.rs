@@ -10,13 +10,12 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 
 use usmpool_pools as pools;
-use usmpool_providers::{
-    DriverStream, ErrorKind, NoDriverCalls, ProviderError, StreamOrder, Streams,
-};
+use usmpool_providers::{DriverStream, NoDriverCalls, StreamOrder, Streams};
 
 pub use buffer::StreamBuffer;
 pub use in_flight::{InFlight, NotQueued};
 
+use crate::error::unsupported;
 use crate::{Context, Error, Result};
 
 /// A queue of work on one device. Clones are the same stream, and keep its context alive.
@@ -94,9 +93,7 @@ impl Context {
     }
 
     fn driver_streams(&self) -> Result<&dyn Streams> {
-        let none =
-            || ProviderError::new(ErrorKind::Unsupported, "the back end has no native streams");
-        Ok(self.backend().streams().ok_or_else(none)?)
+        self.backend().streams().ok_or_else(|| unsupported("the back end has no native streams"))
     }
 
     fn wrap_stream(&self, device: usize, driver: Option<Arc<dyn DriverStream>>) -> Stream {

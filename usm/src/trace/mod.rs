@@ -12,6 +12,7 @@
 //!     match event.op {
 //!         Op::Alloc => live += event.size,
 //!         Op::Free => live -= event.size,
+//!         _ => {}
 //!     }
 //!     peak = peak.max(live);
 //! }
@@ -62,6 +63,7 @@ pub const MAX_SNAPSHOT_ENTRIES: usize = 10_000_000;
 
 /// What an event does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
 pub enum Op {
     /// Allocates a block.
     Alloc,

@@ -150,6 +150,7 @@ fn the_recorded_traces_have_their_known_peaks() {
             match event.op {
                 Op::Alloc => (allocations, live) = (allocations + 1, live + event.size),
                 Op::Free => live -= event.size,
+                op => panic!("unexpected {op:?}"),
             }
             peak = peak.max(live);
         }

@@ -129,7 +129,7 @@ unsafe impl Backend for CustomBackend {
 
     fn memory_usage(&self, device: usize) -> Result<MemoryUsage> {
         let total = self.find(MemoryKind::Device, device).and_then(|it| it.info.total_memory);
-        Ok(MemoryUsage { total, free: None })
+        Ok(MemoryUsage::new(total, None))
     }
 
     fn provider(

@@ -115,7 +115,7 @@ impl Ipc for Entries {
         // SAFETY: the caller promises a live allocation, and the copy has room for a handle.
         let get = |out| unsafe { self.provider.get_ipc_handle(range.start, range.len(), out) };
         let ((), bytes) = self.on_copy(&vec![0; self.ticket_len], get)?;
-        Ok(Ticket { bytes, ..Ticket::default() })
+        Ok(Ticket::new(bytes))
     }
 
     unsafe fn retract(&self, ticket: &Ticket) {
