@@ -205,7 +205,7 @@ def test_a_forked_child_leaves_the_driver_alone() -> None:
             try:
                 pool.alloc(1 << 30)
             except usmpool.DriverError as error:
-                print("initialised by process" in str(error))
+                print("unusable after fork" in str(error))
         else:
             print(os.wait()[1], int(array.sum()))
     """
