@@ -203,7 +203,7 @@ fn soak(config: &str, operations: u64, rng: &mut Rng) {
     assert!(exhaustions > 0 && failures > 0);
     let (early, late) = heap.split_at(heap.len() / 2);
     let most = |part: &[usize]| part.iter().copied().max().unwrap();
-    assert!(most(late) <= most(early) * 3 / 2, "the metadata grows: {heap:?}");
+    assert!(most(late) <= most(early) * 5 / 4 + 256, "the metadata grows: {heap:?}");
 }
 
 #[test]

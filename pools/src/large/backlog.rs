@@ -85,6 +85,13 @@ impl Backlog {
     }
 
     /// One more than the highest lane so far.
+    /// Gives back the host memory of a lane that is empty, since its stream may never return.
+    pub(super) fn shrink(&mut self, lane: usize) {
+        if let Some(lane) = self.lanes.get_mut(lane).filter(|lane| lane.oldest == NONE) {
+            lane.bins = Lists::default();
+        }
+    }
+
     pub(super) fn lanes(&self) -> usize {
         self.lanes.len()
     }

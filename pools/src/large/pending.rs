@@ -272,5 +272,6 @@ impl LargePool {
             let key = arena.placement.take_pending(node, &whole);
             arena.release(key);
         }
+        arena.placement.backlog.shrink(lane);
     }
 }
