@@ -45,6 +45,7 @@ thread_local! {
 /// While this lives, `fork` on another thread waits. Pools use it for themselves, and a layer above
 /// them holds one around its own locks. Delays nest, and should be short.
 #[derive(Debug)]
+#[doc(hidden)]
 #[must_use]
 pub struct ForkDelay(Option<&'static AtomicU32>, PhantomData<*const ()>);
 

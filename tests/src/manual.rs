@@ -1,5 +1,8 @@
 //! Runs the manual's examples. A published crate could not reach them.
 
+#[doc = include_str!("../../README.md")]
+struct Readme;
+
 #[doc = include_str!("../../docs/backends.md")]
 struct Backends;
 

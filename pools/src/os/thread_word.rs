@@ -2,13 +2,16 @@
 //!
 //! There, Rust reaches a thread-local on x86-64 by calling `__tls_get_addr`, which spills every
 //! live register. A TLS descriptor keeps them, and unlike the initial-exec model it cannot make
-//! `dlopen` fail. Executables, and other CPUs, get code as good from the compiler.
+//! `dlopen` fail. It is not even called where the loader has found static room. Executables, and
+//! other CPUs, get code as good from the compiler.
 
 pub(crate) use word::{get, set};
 
 #[cfg(all(feature = "shared-library", target_arch = "x86_64"))]
 mod word {
     use std::arch::{asm, global_asm};
+    use std::sync::atomic::AtomicIsize;
+    use std::sync::atomic::Ordering::Relaxed;
 
     macro_rules! symbol {
         () => {
@@ -27,13 +30,15 @@ mod word {
         ".popsection",
     );
 
-    /// Runs an instruction on the word, which is at `%fs:(%rax)`.
-    macro_rules! with_word {
-        ($instruction:literal, $($operands:tt)*) => {
+    /// The word's distance from the thread pointer, if all threads have the same. Until that is
+    /// known, and where the loader has put the word in dynamic storage, it is 0.
+    static OFFSET: AtomicIsize = AtomicIsize::new(0);
+
+    /// Runs instructions that may call the word's descriptor.
+    macro_rules! with_descriptor {
+        ([$($instruction:expr),* $(,)?], $($operands:tt)*) => {
             asm!(
-                concat!("leaq ", symbol!(), "@tlsdesc(%rip), %rax"),
-                concat!("call *", symbol!(), "@tlscall(%rax)"),
-                $instruction,
+                $($instruction,)*
                 $($operands)*,
                 // Before 2.40, glibc could lose these on a thread's first call.
                 out("zmm0") _, out("zmm1") _, out("zmm2") _, out("zmm3") _,
@@ -46,7 +51,6 @@ mod word {
                 out("zmm28") _, out("zmm29") _, out("zmm30") _, out("zmm31") _,
                 out("k0") _, out("k1") _, out("k2") _, out("k3") _,
                 out("k4") _, out("k5") _, out("k6") _, out("k7") _,
-                options(att_syntax),
             )
         };
     }
@@ -54,15 +58,59 @@ mod word {
     #[inline(always)]
     pub(crate) fn get() -> usize {
         let value;
-        // SAFETY: this is the ABI's sequence for the symbol above. It changes only the flags and
-        // the registers named.
-        unsafe { with_word!("movq %fs:(%rax), %rax", out("rax") value) };
+        // SAFETY: this reads the word at its known offset, or after the ABI's sequence for finding
+        // it. That changes only the flags and the registers named, and the call is made on an
+        // aligned stack below the red zone.
+        unsafe {
+            with_descriptor!(
+                [
+                    "testq %rax, %rax",
+                    "jz 3f",
+                    "2: movq %fs:(%rax), %rax",
+                    ".subsection 1",
+                    "3: leaq -128(%rsp), %rsp",
+                    "pushq %rbp",
+                    "movq %rsp, %rbp",
+                    "andq $-16, %rsp",
+                    concat!("leaq ", symbol!(), "@tlsdesc(%rip), %rax"),
+                    concat!("call *", symbol!(), "@tlscall(%rax)"),
+                    "leave",
+                    "leaq 128(%rsp), %rsp",
+                    "jmp 2b",
+                    ".previous",
+                ],
+                inout("rax") OFFSET.load(Relaxed) => value,
+                options(att_syntax, nostack)
+            );
+        }
         value
     }
 
     pub(crate) fn set(value: usize) {
+        let (descriptor, offset): (*const isize, isize);
         // SAFETY: as in `get`, and the word is this thread's own.
-        unsafe { with_word!("movq {}, %fs:(%rax)", in(reg) value, out("rax") _) };
+        unsafe {
+            with_descriptor!(
+                [
+                    concat!("leaq ", symbol!(), "@tlsdesc(%rip), %rax"),
+                    "movq %rax, {descriptor}",
+                    concat!("call *", symbol!(), "@tlscall(%rax)"),
+                    "movq {value}, %fs:(%rax)",
+                ],
+                descriptor = out(reg) descriptor,
+                value = in(reg) value,
+                out("rax") offset,
+                options(att_syntax)
+            );
+        }
+        // In an executable, the linker has replaced the descriptor by the offset. Otherwise its
+        // second word is the offset exactly if the storage is static, and else a pointer.
+        // SAFETY: a descriptor has two words.
+        let is_static =
+            descriptor as isize == offset || unsafe { descriptor.add(1).read() } == offset;
+        if is_static && offset < 0 {
+            OFFSET.store(offset, Relaxed);
+        }
     }
 }
 

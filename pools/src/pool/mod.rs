@@ -181,6 +181,7 @@ impl Pool {
 
     /// The part of [`alloc`](Self::alloc) that takes no lock and calls nothing. After `None`,
     /// nothing has changed. A binding can keep the rest out of line.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn alloc_cached(&self, size: usize, align: usize) -> Option<usize> {
         let core = &*self.0;
@@ -191,6 +192,7 @@ impl Pool {
     }
 
     /// As [`alloc`](Self::alloc), for when [`alloc_cached`](Self::alloc_cached) has been tried.
+    #[doc(hidden)]
     #[inline(always)]
     pub fn alloc_uncached(&self, size: usize, align: usize) -> Result<usize, PoolError> {
         self.0.alloc_slow(size, align)
@@ -215,6 +217,7 @@ impl Pool {
     /// # Safety
     ///
     /// As for `free`.
+    #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn free_cached(&self, address: usize) -> bool {
         let core = &*self.0;
@@ -226,6 +229,7 @@ impl Pool {
     /// # Safety
     ///
     /// As for `free`.
+    #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn free_uncached(&self, address: usize) -> Result<(), PoolError> {
         self.0.free_slow(address)

@@ -15,6 +15,7 @@ use crate::{Event, ForkDelay, Hold, PoolError, Stream};
 
 /// How long a stream may use a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum UseExtent {
     /// In the work queued so far.
     Queued,

@@ -73,6 +73,7 @@ impl Scope {
     /// # Safety
     ///
     /// As for [`free`](Self::free).
+    #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn free_cached(self, address: usize) -> bool {
         // SAFETY: the block is live and the caller's, so its pool is alive.
