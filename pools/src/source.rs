@@ -223,13 +223,14 @@ impl Source {
     /// Waits for `gates` and gives back what is owed, for a pool that is being dropped.
     pub(crate) fn close(self: &Arc<Self>, gates: Vec<Gate>) {
         let source = self.clone();
-        // There is nobody left to tell of an error. Work on a lost device has ended too, and a
-        // passing failure gets a second try.
+        // There is nobody left to tell of an error, and a passing failure gets a second try.
         let settle = move || {
-            for gate in gates.iter().filter(|gate| !gate.is_known_open()) {
-                drop(gate.synchronize().or_else(|_| gate.synchronize()));
+            if gates.iter().all(|gate| gate.wait() || gate.wait()) {
+                drop(source.settle_now().or_else(|_| source.settle_now()));
+            } else {
+                // Work may still use the memory, so it and its driver's context are leaked.
+                std::mem::forget(source.provider.clone());
             }
-            drop(source.settle_now().or_else(|_| source.settle_now()));
         };
         self.captures.run_when_allowed(Box::new(settle));
     }

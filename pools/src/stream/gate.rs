@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use usmpool_providers::ProviderError;
+use usmpool_providers::{ErrorKind, ProviderError};
 
 use super::{Event, Stream, Timeline};
 
@@ -29,9 +29,14 @@ impl Gate {
         }
     }
 
-    /// Blocks until it is open, unless its stream is being captured.
-    pub(crate) fn synchronize(&self) -> Result<(), ProviderError> {
-        self.event()?.map_or(Ok(()), |event| event.synchronize())
+    /// Blocks until it is open, and returns whether its work is known to have ended. That of a lost
+    /// device has, and a forked child has none.
+    pub(crate) fn wait(&self) -> bool {
+        let wait = || self.event()?.map_or(Ok(false), |event| event.synchronize().map(|()| true));
+        let has_no_work = |error: ProviderError| {
+            matches!(error.kind(), ErrorKind::DeviceLost | ErrorKind::Forked)
+        };
+        self.is_known_open() || wait().unwrap_or_else(has_no_work)
     }
 
     /// An event that opens it, or `None` while its stream is being captured.

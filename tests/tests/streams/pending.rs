@@ -212,3 +212,15 @@ fn a_failure_at_any_call_of_a_recovery_loses_no_block() {
         });
     }
 }
+
+#[test]
+fn a_pool_that_cannot_wait_for_its_work_leaves_the_memory_to_it() {
+    for (config, size) in ALL {
+        let rig = Rig::new(config);
+        rig.use_once(&rig.stalled_stream(), size);
+        rig.sim.inject(Fault::next(ErrorKind::Driver).of(Call::SynchronizeEvent).until_cleared());
+        drop(rig.pool);
+        rig.sim.finish_all();
+        assert!(rig.sim.violations().is_empty() && rig.sim.outstanding().bytes >= size);
+    }
+}
