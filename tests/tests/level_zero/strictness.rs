@@ -11,6 +11,7 @@ fn each_broken_rule_is_a_violation() {
         let (device, context) = (provider(&backend, MemoryKind::Device), backend.native_context());
         let stream = backend.create_stream(0, StreamOrder::InOrder).unwrap();
         let allocation = device.alloc(64, 0).unwrap();
+        ze.stall(stream.native_handle());
         // SAFETY: the simulated driver refuses or survives each of these misuses.
         unsafe {
             stream.fill(allocation.address, 64, &[1]).unwrap();
@@ -29,6 +30,7 @@ fn each_broken_rule_is_a_violation() {
             assert!(ze.violations().concat().contains("no allocation of that context"));
             device.free(allocation).unwrap();
             assert!(ze.violations().concat().contains("while queued work uses it"));
+            ze.resume(stream.native_handle());
         }
     });
 }
