@@ -27,7 +27,7 @@ pub(crate) trait Allocator: Sync {
     /// # Safety
     ///
     /// As for [`free`](Self::free).
-    #[inline]
+    #[inline(always)]
     unsafe fn free_by_pointer(&self, address: usize) {
         // SAFETY: the caller's promise is the same.
         unsafe { self.free(address) }
@@ -81,12 +81,12 @@ impl Usmpool {
 }
 
 impl Allocator for Usmpool {
-    #[inline]
+    #[inline(always)]
     fn alloc(&self, size: usize) -> usize {
         self.pool.alloc_device(0, size, 0).expect("usmpool allocates").address()
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn free(&self, address: usize) {
         // SAFETY: the caller's promise, and `self` keeps the pool alive.
         unsafe { self.context.free(UsmPtr::from_address(address)) }.expect("usmpool frees");
@@ -109,13 +109,13 @@ impl OnStream {
 }
 
 impl Allocator for OnStream {
-    #[inline]
+    #[inline(always)]
     fn alloc(&self, size: usize) -> usize {
         let block = self.0.pool.alloc_on(&self.1, Memory::device(0), size, 0);
         block.expect("usmpool allocates").address()
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn free(&self, address: usize) {
         // SAFETY: the caller's promise, and `self` keeps the pool alive.
         unsafe { self.1.free(UsmPtr::from_address(address)) }.expect("usmpool frees");
@@ -130,7 +130,7 @@ impl Allocator for OnStream {
 pub(crate) struct Mimalloc;
 
 impl Allocator for Mimalloc {
-    #[inline]
+    #[inline(always)]
     fn alloc(&self, size: usize) -> usize {
         // SAFETY: any size is valid.
         let block = unsafe { libmimalloc_sys::mi_malloc(size) };
@@ -138,7 +138,7 @@ impl Allocator for Mimalloc {
         block.expose_provenance()
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn free(&self, address: usize) {
         // SAFETY: the caller's promise.
         unsafe { libmimalloc_sys::mi_free(ptr::with_exposed_provenance_mut(address)) }

@@ -4,6 +4,7 @@
 
 mod allocators;
 mod provider;
+mod rounds;
 mod scale;
 mod summary;
 mod umf;
@@ -34,6 +35,8 @@ const LIVE_COUNTS: [usize; 4] = [100, 1_000, 10_000, 100_000];
 struct Suite {
     criterion: Criterion,
     summary: Summary,
+    /// With `--rounds`, what the names of the comparisons to run contain. Criterion then runs none.
+    rounds: Option<String>,
 }
 
 impl Suite {
@@ -44,6 +47,9 @@ impl Suite {
         workload: &impl Workload,
         make: impl FnOnce() -> A,
     ) {
+        if self.rounds.is_some() {
+            return;
+        }
         let allocator = LazyCell::new(make);
         let (mut prepared, mut samples) = (None, Vec::new());
         let mut group = self.criterion.benchmark_group(group_name);
@@ -63,6 +69,9 @@ impl Suite {
     }
 
     fn compare(&mut self, name: &str, workload: &impl Workload) {
+        if self.rounds.as_ref().is_some_and(|part| name.contains(part)) {
+            rounds::compare(&mut self.summary, name, workload);
+        }
         self.run((name, UMF), workload, Umf::new);
         self.run((name, MIMALLOC), workload, || Mimalloc);
         self.run((name, UR), workload, || Usmpool::on_untouchable_pages(Defaults::Ur));
@@ -96,9 +105,11 @@ fn main() -> anyhow::Result<()> {
         .sample_size(summary::SAMPLES)
         .warm_up_time(Duration::from_millis(200))
         .measurement_time(Duration::from_millis(600))
-        .nresamples(2000)
-        .configure_from_args();
-    let mut suite = Suite { criterion, summary: Summary::default() };
+        .nresamples(2000);
+    let mut rest = std::env::args().filter(|it| it != "--bench").skip_while(|it| it != "--rounds");
+    let rounds = rest.next().map(|_| rest.next().unwrap_or_default());
+    let criterion = if rounds.is_some() { criterion } else { criterion.configure_from_args() };
+    let mut suite = Suite { criterion, summary: Summary::default(), rounds };
 
     let small = Sizes(8, 4096);
     let mixed = Churn { threads: 1, live: 10_000, sizes: small, by_pointer: false };

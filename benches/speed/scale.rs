@@ -58,6 +58,16 @@ fn live_blocks() -> Table {
         };
         table.row(label, growth([100_000, 1_000_000].map(measure)));
     }
+    let peers: [(_, &dyn Fn(Crowded) -> f64); 2] = [
+        ("8 B to 4 KiB on UMF", &|work| ns_per_pair(&work, &Umf::new())),
+        ("8 B to 4 KiB on mimalloc", &|work| ns_per_pair(&work, &Mimalloc)),
+    ];
+    for (label, time) in peers {
+        let measure = |live| (time(Crowded { live, resident: SMALL, action: Action::Churn }), 1.0);
+        let mut cells = growth([100_000, 1_000_000].map(measure));
+        cells[3..].fill(None);
+        table.row(label, cells);
+    }
     table
 }
 

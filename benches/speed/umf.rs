@@ -109,7 +109,7 @@ impl Drop for Umf {
 }
 
 impl Allocator for Umf {
-    #[inline]
+    #[inline(always)]
     fn alloc(&self, size: usize) -> usize {
         // SAFETY: the pool is live.
         let block = unsafe { (self.malloc)(self.pool, size) };
@@ -117,14 +117,14 @@ impl Allocator for Umf {
         block.addr()
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn free(&self, address: usize) {
         // SAFETY: the caller's promise.
         let status = unsafe { (self.pool_free)(self.pool, ptr::without_provenance_mut(address)) };
         assert_eq!(status, SUCCESS, "umfPoolFree");
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn free_by_pointer(&self, address: usize) {
         // SAFETY: the caller's promise.
         let status = unsafe { (self.free)(ptr::without_provenance_mut(address)) };

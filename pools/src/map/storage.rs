@@ -3,9 +3,10 @@
 //! A free then knows where the words are before it has read the descriptor, and both loads overlap.
 //! The memory is never given back, since a lookup may still be reading a retired descriptor.
 
-use std::ptr;
+use std::{ptr, slice};
 
 use super::Span;
+use crate::os::pages;
 use crate::sync::AtomicU16;
 use crate::util::SpinLock;
 
@@ -13,6 +14,9 @@ const LINE: usize = 64;
 const STATES_PER_LINE: usize = LINE / size_of::<AtomicU16>();
 /// Lines are taken from the host this many at a time.
 const BATCH: usize = 256;
+/// After this many batches they come in huge pages. A free of one among a million blocks would
+/// otherwise spend most of its time on page tables.
+const SMALL_BATCHES: usize = 16;
 
 /// State words get whole cache lines, so that threads on different slabs share none.
 #[derive(Default)]
@@ -23,6 +27,7 @@ const _: () = assert!(size_of::<Span>() == LINE && align_of::<Span>() == LINE);
 
 pub(super) struct Storage {
     unused: &'static mut [Line],
+    batches: usize,
     /// Retired descriptors, by [`order`].
     spare: [Vec<&'static Span>; 32],
 }
@@ -41,7 +46,7 @@ pub(super) fn bytes(states: u32) -> usize {
 
 impl Storage {
     pub(super) const fn new() -> Self {
-        Self { unused: &mut [], spare: [const { Vec::new() }; 32] }
+        Self { unused: &mut [], batches: 0, spare: [const { Vec::new() }; 32] }
     }
 
     /// A descriptor with room for `states` words, or `None` if the host has no memory.
@@ -54,7 +59,9 @@ impl Storage {
             new_lines(count)?
         } else {
             if self.unused.len() < count {
-                self.unused = new_lines(BATCH)?;
+                let huge = (self.batches >= SMALL_BATCHES).then(huge_lines).flatten();
+                self.unused = huge.or_else(|| new_lines(BATCH))?;
+                self.batches += 1;
             }
             self.unused.split_off_mut(..count)?
         };
@@ -81,6 +88,11 @@ fn new_lines(count: usize) -> Option<&'static mut [Line]> {
     lines.try_reserve_exact(count).ok()?;
     lines.resize_with(count, Line::default);
     Some(lines.leak())
+}
+
+fn huge_lines() -> Option<&'static mut [Line]> {
+    // SAFETY: the page is aligned, zeroed and ours for ever, and zero is a valid state word.
+    pages::huge().map(|page| unsafe { slice::from_raw_parts_mut(page.cast(), pages::HUGE / LINE) })
 }
 
 /// The state word with this index.

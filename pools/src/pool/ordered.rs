@@ -37,7 +37,7 @@ impl Pool {
     ///
     /// An in-order stream reuses what was freed on it at once, with no driver call. It gets another
     /// stream's blocks when their work has finished, or behind a wait if the pool would have to grow.
-    #[inline]
+    #[inline(always)]
     pub fn alloc_on(&self, stream: &Stream, size: usize, align: usize) -> Result<usize, PoolError> {
         let core = &*self.0;
         if align <= core.classes.alignment
@@ -76,7 +76,7 @@ impl Core {
         Some(self.note_placed(placed))
     }
 
-    #[inline]
+    #[inline(always)]
     fn reuse_own_chunk(&self, timeline: &Timeline, class: u32) -> Option<usize> {
         let mut lanes = timeline.lanes.lock();
         let lane = lanes.reusable(self.owner.pool).filter(|_| timeline.is_in_order)?;
@@ -85,7 +85,7 @@ impl Core {
         Some(self.revive_chunk(chunk))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn revive_chunk(&self, chunk: Chunk) -> usize {
         if !self.caches.count_allocation(chunk) {
             self.count_uncached(chunk);
@@ -189,7 +189,7 @@ impl Core {
     }
 
     /// Finishes a stream's free of an unmarked chunk that it has claimed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn free_claimed_on(&self, chunk: Chunk, stream: &Stream) {
         let timeline = stream.timeline();
 

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{After, Core, not_ours};
+use crate::cache::{OwnIndex, predicted};
 use crate::map::{self, Candidate, Owner, Span};
 use crate::{Event, ForkDelay, PoolError, Stream};
 
@@ -65,7 +66,7 @@ impl Scope {
     #[inline(always)]
     pub unsafe fn free(self, address: usize) -> Result<(), PoolError> {
         // SAFETY: the caller's promise is the same.
-        unsafe { if self.free_cached(address) { Ok(()) } else { self.free_slow(address) } }
+        unsafe { if self.free_cached(address) { Ok(()) } else { self.free_uncached(address) } }
     }
 
     /// As [`Pool::free_cached`](crate::Pool::free_cached), for any pool in the scope.
@@ -76,9 +77,11 @@ impl Scope {
     #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn free_cached(self, address: usize) -> bool {
-        // SAFETY: the block is live and the caller's, so its pool is alive.
-        self.live_chunk(address)
-            .is_some_and(|it| unsafe { core_of(it.pool) }.caches.free(|| Some(it)))
+        let thread = OwnIndex::read();
+        self.live_chunk(address).is_some_and(|it| {
+            // SAFETY: the block is live and the caller's, so its pool is alive.
+            unsafe { core_of(predicted(it.pool, thread)) }.caches.free(thread, || Some(it))
+        })
     }
 
     #[inline(always)]
@@ -93,11 +96,11 @@ impl Scope {
     ///
     /// As for [`free`](Self::free), except that that work may still use the block. A block from
     /// [`alloc_on`](crate::Pool::alloc_on) counts as used by its stream up to the allocation.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn free_on(self, stream: &Stream, address: usize) -> Result<(), PoolError> {
         if let Some(candidate) = self.live_chunk(address) {
             // SAFETY: the block is live and the caller's, so its pool is alive.
-            let core = unsafe { core_of(candidate.pool) };
+            let core = unsafe { core_of(predicted(candidate.pool, OwnIndex::read())) };
             if let Some(chunk) = core.caches.retire(candidate) {
                 core.free_claimed_on(chunk, stream);
                 return Ok(());
@@ -126,8 +129,14 @@ impl Scope {
         core.free_found(span, address, after)
     }
 
+    /// As [`free`](Self::free), for when `free_cached` has been tried.
+    ///
+    /// # Safety
+    ///
+    /// As for `free`.
+    #[doc(hidden)]
     #[inline(never)]
-    unsafe fn free_slow(self, address: usize) -> Result<(), PoolError> {
+    pub unsafe fn free_uncached(self, address: usize) -> Result<(), PoolError> {
         let _delay = ForkDelay::begin();
         // SAFETY: the caller's promise is the same.
         let (core, span) = unsafe { self.find(address) }?;

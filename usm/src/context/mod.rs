@@ -12,7 +12,7 @@ use usmpool_providers::{Backend, DeviceInfo, MemoryUsage, open_backend};
 
 pub(crate) use operations::{Place, check_disjoint, check_pattern};
 
-use crate::pool::PoolState;
+use crate::pool::{PoolState, free_in};
 use crate::sharing::Importers;
 use crate::{Error, Memory, PointerInfo, PoolDescriptor, Result, UsmPool, UsmPtr};
 
@@ -140,10 +140,10 @@ impl Context {
     ///
     /// As for [`UsmPool::free`]. Also, the last reference to the pool that `ptr` came from is not
     /// being dropped during the call.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn free(&self, ptr: UsmPtr) -> Result<()> {
         // SAFETY: the caller's promise is the same.
-        Ok(unsafe { self.state().scope.free(ptr.address()) }?)
+        unsafe { free_in(self.state().scope, ptr) }
     }
 
     /// The live block of this context that holds `ptr`, which may point anywhere inside it.

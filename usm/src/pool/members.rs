@@ -28,7 +28,7 @@ impl Members {
         Self { places, limits: Mutex::default() }
     }
 
-    #[inline]
+    #[inline(always)]
     fn place(&self, memory: Memory) -> Option<&OnceLock<(Pool, Memory)>> {
         let flags = memory.flags;
         let first = memory.device.saturating_mul(DEVICE_PLACES);
@@ -54,7 +54,7 @@ impl Members {
 
 impl UsmPool {
     /// The pool for `memory`, if it has been made and its device is no alias.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn existing(&self, memory: Memory) -> Option<&Pool> {
         self.0.members.place(memory)?.get().map(|(pool, _)| pool)
     }

@@ -8,7 +8,7 @@ mod snapshot;
 use std::fmt;
 use std::sync::Arc;
 
-use usmpool_pools::{ForkDelay, IdleLimit, PoolError, Scope};
+use usmpool_pools::{ForkDelay, IdleLimit, Pool, PoolError, Scope};
 use usmpool_providers::AllocFlags;
 
 pub use descriptor::PoolDescriptor;
@@ -69,24 +69,25 @@ impl UsmPool {
 
     /// Allocates `size` bytes of `memory`. `align` is any power of two, or 0 for the default, which
     /// is at least the device's cache line.
-    #[inline]
+    #[inline(always)]
     pub fn alloc(&self, memory: Memory, size: usize, align: usize) -> Result<UsmPtr> {
         match self.existing(memory) {
-            Some(pool) if !self.zero_initialises() => {
-                Ok(UsmPtr::from_address(pool.alloc(size, align)?))
-            }
+            Some(pool) if !self.zero_initialises() => match pool.alloc_cached(size, align) {
+                Some(address) => Ok(UsmPtr::from_address(address)),
+                None => alloc_uncached(pool, size, align),
+            },
             _ => self.alloc_slow(memory, size, align, self.zero_initialises()),
         }
     }
 
     /// Allocates memory on the context's device with this number.
-    #[inline]
+    #[inline(always)]
     pub fn alloc_device(&self, device: usize, size: usize, align: usize) -> Result<UsmPtr> {
         self.alloc(Memory::device(device), size, align)
     }
 
     /// Allocates memory that migrates between the host and the device with this number.
-    #[inline]
+    #[inline(always)]
     pub fn alloc_shared(
         &self,
         device: usize,
@@ -98,7 +99,7 @@ impl UsmPool {
     }
 
     /// Allocates host memory that the devices can reach.
-    #[inline]
+    #[inline(always)]
     pub fn alloc_host(&self, size: usize, align: usize, flags: AllocFlags) -> Result<UsmPtr> {
         self.alloc(Memory::host().with_flags(flags), size, align)
     }
@@ -157,10 +158,10 @@ impl UsmPool {
     /// If `ptr` starts a live block, the block is the caller's and not an owning handle's, and
     /// nothing uses it any more but [recorded](crate::Stream::record_use) work. A second free cannot be detected once
     /// the address has been handed out again.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn free(&self, ptr: UsmPtr) -> Result<()> {
         // SAFETY: the caller's promise is the same, and `self` keeps the scope's pools alive.
-        Ok(unsafe { self.0.scope.free(ptr.address()) }?)
+        unsafe { free_in(self.0.scope, ptr) }
     }
 
     /// # Safety
@@ -234,6 +235,27 @@ impl UsmPool {
     pub fn release(self) -> Option<Vec<Leak>> {
         Arc::into_inner(self.0).map(|state| state.stats().leaks())
     }
+}
+
+#[inline(never)]
+fn alloc_uncached(pool: &Pool, size: usize, align: usize) -> Result<UsmPtr> {
+    Ok(UsmPtr::from_address(pool.alloc_uncached(size, align)?))
+}
+
+/// Keeps all but the fast path out of its callers.
+///
+/// # Safety
+///
+/// As for [`Scope::free`].
+#[inline(always)]
+pub(crate) unsafe fn free_in(scope: Scope, ptr: UsmPtr) -> Result<()> {
+    #[inline(never)]
+    unsafe fn uncached(scope: Scope, ptr: UsmPtr) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        Ok(unsafe { scope.free_uncached(ptr.address()) }?)
+    }
+    // SAFETY: likewise.
+    unsafe { if scope.free_cached(ptr.address()) { Ok(()) } else { uncached(scope, ptr) } }
 }
 
 impl PoolState {

@@ -6,6 +6,7 @@ use usmpool_pools::{self as pools, Scope, UseExtent};
 
 use super::{Event, Stream};
 use crate::context::ContextState;
+use crate::pool::free_in;
 use crate::{Error, Memory, Result, UsmPool, UsmPtr};
 
 impl UsmPool {
@@ -15,7 +16,7 @@ impl UsmPool {
     /// An in-order stream reuses what was freed on it at once, with no driver call. It gets another
     /// stream's blocks when their work has finished, or behind an inserted wait if the pool would
     /// otherwise grow.
-    #[inline]
+    #[inline(always)]
     pub fn alloc_on(
         &self,
         stream: &Stream,
@@ -24,10 +25,15 @@ impl UsmPool {
         align: usize,
     ) -> Result<UsmPtr> {
         let Some(queue) = stream.queue_in(&self.0.context)? else {
-            return self.alloc(memory, size, align);
+            return self.alloc_at_once(memory, size, align);
         };
         let ptr = UsmPtr::from_address(self.pool_for(memory)?.alloc_on(queue, size, align)?);
         if self.zero_initialises() { self.zero_on(stream, ptr) } else { Ok(ptr) }
+    }
+
+    #[inline(never)]
+    fn alloc_at_once(&self, memory: Memory, size: usize, align: usize) -> Result<UsmPtr> {
+        self.alloc(memory, size, align)
     }
 
     #[inline(never)]
@@ -47,7 +53,7 @@ impl UsmPool {
     /// # Safety
     ///
     /// As for [`free`](Self::free), except that that work may still use the block.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn free_on(&self, stream: &Stream, ptr: UsmPtr) -> Result<()> {
         // SAFETY: the caller's promise is the same, and `self` keeps the scope's pools alive.
         unsafe { free_on(self.scope(), stream.queue_in(&self.0.context)?, ptr) }
@@ -76,7 +82,7 @@ impl Stream {
     /// # Safety
     ///
     /// As for [`UsmPool::free_on`] and [`Context::free`](crate::Context::free).
-    #[inline]
+    #[inline(always)]
     pub unsafe fn free(&self, ptr: UsmPtr) -> Result<()> {
         // SAFETY: the caller's promise is the same.
         unsafe { free_on(self.context().state().scope, self.0.queue.as_ref(), ptr) }
@@ -121,13 +127,22 @@ impl Stream {
 /// # Safety
 ///
 /// As for [`Scope::free_on`].
-#[inline]
+#[inline(always)]
 unsafe fn free_on(scope: Scope, queue: Option<&pools::Stream>, ptr: UsmPtr) -> Result<()> {
     // SAFETY: the caller's promise is the same. With no queue, the work has finished.
-    Ok(unsafe {
+    unsafe {
         match queue {
-            Some(queue) => scope.free_on(queue, ptr.address()),
-            None => scope.free(ptr.address()),
+            Some(queue) => Ok(scope.free_on(queue, ptr.address())?),
+            None => free_at_once(scope, ptr),
         }
-    }?)
+    }
+}
+
+/// # Safety
+///
+/// As for [`Scope::free`].
+#[inline(never)]
+unsafe fn free_at_once(scope: Scope, ptr: UsmPtr) -> Result<()> {
+    // SAFETY: the caller's promise is the same.
+    unsafe { free_in(scope, ptr) }
 }

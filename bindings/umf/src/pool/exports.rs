@@ -92,7 +92,7 @@ entries! {
             if ledger::has_nested() {
                 return free_by_ledger(address, None);
             }
-            SCOPE.free(address).or_else(|error| free_by_ledger(address, Some(error)))
+            SCOPE.free_uncached(address).or_else(|error| free_by_ledger(address, Some(error)))
         }
     }
 }
