@@ -281,6 +281,7 @@ impl Core {
     /// Allocates from a new slab, if the large-block pool has room for one as it is.
     pub(super) fn take_from_carved_slab(&self, class: &Class) -> Option<usize> {
         let large = self.slab_source()?;
+        Headroom::take(0).ok()?;
         let placed = large.try_alloc(large.slab(class.slab_len, class.slab_align))?;
         let slab = self.describe_slab(class, placed.address, SlabMemory::LargeBlock(placed.node));
         self.take_chunk(class, Some(slab.ok()?), true)

@@ -29,9 +29,11 @@ impl Headroom {
         Ok(())
     }
 
-    /// Checks for the margin, and for what one more entry makes a table grow by.
+    /// Checks that one more entry in `table` leaves the margin, if it makes the table grow.
     pub(crate) fn check_for<T>(table: &slab::Slab<T>) -> Result<(), ProviderError> {
-        let is_full = table.len() == table.capacity();
-        Self::take(usize::from(is_full) * 2 * table.len() * (size_of::<T>() + 8)).map(drop)
+        if table.len() < table.capacity() {
+            return Ok(());
+        }
+        Self::take(2 * table.len() * (size_of::<T>() + 8)).map(drop)
     }
 }
