@@ -47,4 +47,5 @@ fn the_self_test_passes_whatever_the_environment_says() {
         table.contains("passed   device, shared, host") && table.contains("speed-up"),
         "{table}"
     );
+    assert!(table.contains("skipped  device: unsupported"), "{table}");
 }

@@ -29,16 +29,17 @@ pub(super) fn on_each_kind(
         };
         match attempt() {
             Ok(()) => passed.push(kind.to_string()),
-            Err(error) if is_unsupported(&error) => {
-                skipped.push(format!("skipped {kind}: {error}"))
-            }
+            Err(error) if is_unsupported(&error) => skipped.push(format!("{kind}: {error}")),
             Err(error) => failed.push(format!("{kind}: {error:#}")),
         }
     }
     let (result, parts) = match (failed.is_empty(), passed.is_empty()) {
         (false, _) => (Outcome::Failed, failed),
         (true, true) => (Outcome::Skipped, skipped),
-        (true, false) => (Outcome::Passed, [vec![passed.join(", ")], skipped].concat()),
+        (true, false) => {
+            let skipped = skipped.iter().map(|part| format!("skipped {part}"));
+            (Outcome::Passed, [passed.join(", ")].into_iter().chain(skipped).collect())
+        }
     };
     Check { name, result, detail: parts.join("; ") }
 }
