@@ -73,3 +73,13 @@ fn a_step_beside_earlier_blocks() {
 fn a_step_whose_first_run_leaves_blocks() {
     assert_settles(Survivors::OfTheFirstStep);
 }
+
+/// The carried block moves from run to run and displaces others, so a few such steps never settle.
+#[test]
+fn a_step_that_hands_a_block_on_makes_few_calls() {
+    let steps: Vec<_> =
+        (0..scaled(100)).map(|seed| calls_by_run(seed, Survivors::Carried)).collect();
+    let calls: [u64; 10] = std::array::from_fn(|run| steps.iter().map(|calls| calls[run]).sum());
+    println!("calls of {} steps, by run: {calls:?}", steps.len());
+    assert!(calls[3..].iter().all(|later| later * 100 < calls[0]), "{calls:?}");
+}
