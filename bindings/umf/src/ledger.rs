@@ -33,6 +33,8 @@ pub(crate) struct Record {
     pub(crate) pool: usize,
     /// Set when it is first exported.
     pub(crate) exported: OnceLock<Arc<BackingRange>>,
+    /// Another process's memory, which the pool has opened and does not own.
+    pub(crate) is_imported: bool,
     is_nested: bool,
 }
 
@@ -48,12 +50,17 @@ pub(crate) struct Ledger {
     pool: usize,
     /// The pool can be found by address, but only through this ledger.
     is_outside_scope: bool,
+    is_of_imports: bool,
     records: Mutex<BTreeMap<usize, Box<Record>>>,
 }
 
 impl Ledger {
     pub(crate) fn new(pool: usize, is_outside_scope: bool) -> Self {
-        Self { pool, is_outside_scope, records: Mutex::default() }
+        Self { pool, is_outside_scope, is_of_imports: false, records: Mutex::default() }
+    }
+
+    pub(crate) fn of_imports(pool: usize) -> Self {
+        Self { is_of_imports: true, ..Self::new(pool, false) }
     }
 
     pub(crate) fn add(&self, base: usize, size: usize) {
@@ -63,8 +70,8 @@ impl Ledger {
             NESTED.fetch_add(1, Relaxed);
         }
         let id = NEXT_ID.fetch_add(1, Relaxed);
-        let exported = OnceLock::new();
-        self.restore(Box::new(Record { base, size, id, pool: self.pool, exported, is_nested }));
+        let (pool, exported, is_imported) = (self.pool, OnceLock::new(), self.is_of_imports);
+        self.restore(Box::new(Record { base, size, id, pool, exported, is_imported, is_nested }));
     }
 
     /// Removes a record, and makes its IPC handles stale.

@@ -3,7 +3,7 @@
 use crate::abi::{self, INVALID_ARGUMENT};
 use crate::boundary::{Argument, Out, Result, exports, require};
 use crate::ledger::Record;
-use crate::pool::{Pool, pool_at};
+use crate::pool::{Pool, pool_at, with_import};
 
 enum Property {
     Word(usize),
@@ -18,6 +18,7 @@ fn property(record: &Record, id: i32) -> Result<(&Pool, Property)> {
     let property = match id {
         ..=abi::PROPERTY_INVALID => return Err(INVALID_ARGUMENT),
         abi::PROPERTY_PROVIDER => Property::Word(pool.provider().handle()),
+        abi::PROPERTY_POOL if record.is_imported => Property::Word(0),
         abi::PROPERTY_POOL => Property::Word(record.pool),
         abi::PROPERTY_BASE_ADDRESS => Property::Word(record.base),
         abi::PROPERTY_BASE_SIZE => Property::Word(record.size),
@@ -39,10 +40,10 @@ fn size(record: &Record, id: i32) -> Result<usize> {
 exports! {
     fn umfGetMemoryPropertiesHandle(address: usize, out: Out<usize>) {
         // SAFETY: the caller is not destroying the pool that holds the address.
-        let pool = unsafe { <&Pool>::from_c(pool_at(address)?) }?;
+        let pool = unsafe { pool_at(address).and_then(|pool| <&Pool>::from_c(pool)) }.ok();
         let handle = |record: &Record| std::ptr::from_ref(record).expose_provenance();
-        let found = pool.provider().ledger().and_then(|it| it.with_record(address, handle));
-        out.set(found.ok_or(INVALID_ARGUMENT)?)
+        let found = pool.and_then(|pool| pool.provider().ledger()?.with_record(address, handle));
+        out.set(found.or_else(|| with_import(address, handle)).ok_or(INVALID_ARGUMENT)?)
     }
 
     fn umfGetMemoryPropertySize(record: &Record, id: i32, out: Out<usize>) {

@@ -11,23 +11,31 @@ use usmpool_providers::{
 use super::status;
 use crate::abi::INVALID_ARGUMENT;
 use crate::boundary::Result;
+use crate::ledger::Ledger;
 use crate::pool::{failure, status_of};
 use crate::provider::Provider;
 
 pub(crate) struct Gateway {
     importer: Importer,
     handle_len: usize,
+    opened: Arc<Ledger>,
 }
 
 impl Gateway {
-    pub(crate) fn new(provider: &Provider) -> Result<Self> {
+    pub(crate) fn new(provider: &Provider, pool: usize) -> Result<Self> {
         let ticket_len = provider.ipc_handle_size()?;
         // A built-in provider may have any name, and checks its back end itself.
         let name = if provider.native().is_some() { "umf".into() } else { provider.name()? };
         let handle_len = IpcHandle::len_for(name.len(), ticket_len);
         let info = ProviderInfo::new(name, MemoryKind::Device, 1);
-        let entries = Entries { provider: provider.unrecorded(), info, ticket_len };
-        Ok(Self { importer: Importer::new(Arc::new(entries)).opening_own_handles(), handle_len })
+        let (provider, opened) = (provider.unrecorded(), Arc::new(Ledger::of_imports(pool)));
+        let entries = Arc::new(Entries { provider, info, ticket_len, opened: opened.clone() });
+        Ok(Self { importer: Importer::new(entries).opening_own_handles(), handle_len, opened })
+    }
+
+    /// The allocations of other processes that are open.
+    pub(crate) fn opened(&self) -> &Ledger {
+        &self.opened
     }
 
     pub(super) fn handle_len(&self) -> usize {
@@ -65,6 +73,7 @@ struct Entries {
     provider: Provider,
     info: ProviderInfo,
     ticket_len: usize,
+    opened: Arc<Ledger>,
 }
 
 impl Entries {
@@ -126,10 +135,13 @@ impl Ipc for Entries {
     unsafe fn open(&self, ticket: &Ticket, len: usize) -> providers::Result<Allocation> {
         // SAFETY: the caller promises a handle of such a provider.
         let open = |handle| unsafe { self.provider.open_ipc_handle(handle) };
-        Ok(Allocation { address: self.on_copy(&ticket.bytes, open)?.0, len, handle: 0 })
+        let address = self.on_copy(&ticket.bytes, open)?.0;
+        self.opened.add(address, len);
+        Ok(Allocation { address, len, handle: 0 })
     }
 
     unsafe fn close(&self, opened: Allocation) -> providers::Result<()> {
+        self.opened.take(opened.address);
         // SAFETY: the caller's promise is the same.
         unsafe { self.provider.close_ipc_handle(opened.address, opened.len) }.map_err(failure)
     }

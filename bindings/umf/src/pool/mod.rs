@@ -24,7 +24,7 @@ use crate::abi::{self, INVALID_ARGUMENT, PoolOps};
 use crate::boundary::{Argument, Result, require};
 use crate::ctl::{self, Query};
 use crate::ipc::{self, Gateway};
-use crate::ledger::{self, Ledger, SCOPE};
+use crate::ledger::{self, Ledger, Record, SCOPE};
 use crate::provider::Provider;
 
 /// The handles of all pools, oldest first. A pool leaves before it is destroyed.
@@ -128,7 +128,8 @@ impl Pool {
         require(self.is_tracked)?;
         match self.gateway.get() {
             Some(gateway) => Ok(gateway),
-            None => Gateway::new(&self.provider).map(|new| self.gateway.get_or_init(|| new)),
+            None => Gateway::new(&self.provider, self.handle())
+                .map(|new| self.gateway.get_or_init(|| new)),
         }
     }
 
@@ -192,6 +193,11 @@ fn search_ledgers(address: usize) -> Result<usize> {
     // The last nested allocation may have gone since the caller looked.
     // SAFETY: the caller of `pool_at` has promised that the pool is not being destroyed.
     innermost.or_else(|| unsafe { SCOPE.tag_at(address) }).ok_or(INVALID_ARGUMENT)
+}
+
+/// Reads the record of another process's allocation that some pool has open around `address`.
+pub(crate) fn with_import<T>(address: usize, read: impl Fn(&Record) -> T) -> Option<T> {
+    find_all(|pool| pool.gateway.get()?.opened().with_record(address, &read)).pop().map(|it| it.0)
 }
 
 /// False if `address` is in a pool whose built-in provider keeps the CPU out of its memory.

@@ -12,6 +12,7 @@ pub(crate) const INVALID_CTL_PATH: i32 = 9;
 pub(crate) const OWN_PROVIDER: u32 = 1;
 pub(crate) const DISABLE_TRACKING: u32 = 2;
 
+pub(crate) const POOL: i32 = 1;
 pub(crate) const BASE_ADDRESS: i32 = 10;
 pub(crate) const BASE_SIZE: i32 = 11;
 pub(crate) const BUFFER_ID: i32 = 12;

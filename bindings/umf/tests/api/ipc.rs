@@ -147,10 +147,14 @@ fn a_users_provider_exports_and_opens_each_allocation_once() {
     assert_eq!(opened, blocks.map(|block| block + 3 + OPENED_AT));
     assert_eq!((from.state().exported.len(), to.state().opened.len()), (2, 2));
 
+    let found = [POOL, BASE_ADDRESS, BASE_SIZE].map(|id| property(opened[2], id));
+    assert_eq!(found, [0, blocks[2] + OPENED_AT, 5 * MIB].map(Ok));
+
     ok(close(opened[2]));
     assert_eq!(to.state().opened.len(), 2);
     trim(importer);
     assert_eq!(to.state().opened.len(), 1);
+    assert_eq!(property(opened[2], BASE_SIZE), Err(INVALID_ARGUMENT));
     pool.destroy();
     assert_eq!((from.held(), from.state().exported.len()), (0, 0));
     assert_eq!(open(importer, &handles[0].1), Err(INVALID_ARGUMENT));
