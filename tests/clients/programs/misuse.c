@@ -6,14 +6,33 @@
 #include <string.h>
 #include <umf/memory_pool.h>
 #include <umf/pools/pool_disjoint.h>
+#include <umf/pools/pool_proxy.h>
+#include <umf/providers/provider_fixed_memory.h>
 #include <umf/providers/provider_os_memory.h>
 
 #define CALL(name, ...) ((__typeof__(name) *)dlsym(library, #name))(__VA_ARGS__)
+
+/* No tool changes what a proxy pool or the fixed provider hands out. */
+static void take_a_whole_range(void *library) {
+    static _Alignas(4096) char range[1 << 16];
+    umf_fixed_memory_provider_params_handle_t fixed;
+    umf_memory_provider_handle_t provider;
+    umf_memory_pool_handle_t pool;
+    assert(!CALL(umfFixedMemoryProviderParamsCreate, range, sizeof range, &fixed));
+    assert(!CALL(umfMemoryProviderCreate, CALL(umfFixedMemoryProviderOps, ), fixed, &provider));
+    assert(!CALL(umfFixedMemoryProviderParamsDestroy, fixed));
+    assert(!CALL(umfPoolCreate, CALL(umfProxyPoolOps, ), provider, NULL, 0, &pool));
+    assert(CALL(umfPoolMalloc, pool, sizeof range) == range);
+    assert(!CALL(umfPoolDestroy, pool));
+    assert(!CALL(umfMemoryProviderDestroy, provider));
+}
 
 static void *use(void *argument) {
     const char *how = argument;
     void *library = dlopen("libumf.so.1", RTLD_NOW);
     assert(library);
+    if (!strcmp(how, "whole"))
+        take_a_whole_range(library);
     umf_os_memory_provider_params_handle_t os;
     umf_disjoint_pool_params_handle_t params;
     umf_memory_provider_handle_t provider;

@@ -49,7 +49,8 @@ impl Flavor for Params {
             info.address_space = AddressSpace::Device;
         }
         let mut range = info.clone();
-        range.cache_line = UNIT;
+        // A sanitizer would otherwise get guard zones between pieces that have to be neighbours.
+        (range.cache_line, range.address_space) = (UNIT, AddressSpace::Device);
         // With no size classes, all of the range is there for any request.
         let mut params = PoolParams::TUNED;
         (params.slab_min_size, params.min_bucket_size) = (0, UNIT);

@@ -78,7 +78,11 @@ impl Supply {
             info.survives_fork = native.info().survives_fork;
             // The CPU may not touch shared memory while some devices run a kernel.
             if native.is_host_accessible() && native.info().kind == MemoryKind::Host {
-                (info.kind, info.address_space) = (MemoryKind::Host, AddressSpace::Host);
+                info.kind = MemoryKind::Host;
+                // Under a sanitizer too, a proxy pool's blocks are exactly the provider's.
+                if design != Design::Proxy {
+                    info.address_space = AddressSpace::Host;
+                }
             }
         }
         // UMF passes sizes on unrounded, and leaves cache lines to the smallest class.

@@ -26,6 +26,7 @@ fn address_sanitizer_sees_each_misuse() {
     let program = program("misuse_asan", &["-fsanitize=address"]);
     let run = |how| outcome(Command::new(&program).arg(how).env("ASAN_OPTIONS", "detect_leaks=0"));
     assert_eq!(run("correct"), (true, String::new()));
+    assert_eq!(run("whole"), (true, String::new()));
     for how in MISUSES {
         let (has_passed, text) = run(how);
         assert!(!has_passed && text.contains("use-after-poison"), "{how}: {text}");
