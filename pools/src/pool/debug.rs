@@ -170,13 +170,24 @@ impl Core {
             Some((retired, block))
         };
         while let Some((retired, block)) = oldest() {
-            debugger.tell_sanitizer(sanitizer::allow, debugger.whole(&block));
-            let brush = self.brush().filter(|_| block.is_painted);
-            // SAFETY: the block is pending, and its work has ended.
-            if let Some(at) = brush.and_then(|it| unsafe { it.first_change(body(&block), FREED) }) {
-                self.report(debugger, &block, at);
-            }
+            self.check_quarantined(debugger, &block);
             self.release_retired(retired);
+        }
+    }
+
+    /// Checks what is still in the quarantine of a pool that is being dropped.
+    pub(super) fn check_whole_quarantine(&self) {
+        let (Some(debugger), Ok(())) = (self.debugger(), self.check_not_forked()) else { return };
+        let blocks = debugger.quarantine.lock().blocks.clone();
+        blocks.iter().for_each(|(_, block)| self.check_quarantined(debugger, block));
+    }
+
+    fn check_quarantined(&self, debugger: &Debugger, block: &Watched) {
+        debugger.tell_sanitizer(sanitizer::allow, debugger.whole(block));
+        let brush = self.brush().filter(|_| block.is_painted);
+        // SAFETY: the block is pending, and its work has ended.
+        if let Some(at) = brush.and_then(|it| unsafe { it.first_change(body(block), FREED) }) {
+            self.report(debugger, block, at);
         }
     }
 

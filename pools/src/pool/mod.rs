@@ -249,6 +249,12 @@ impl Pool {
         }
     }
 
+    /// Whether guard zones follow the bytes that were asked for, so that a block has to move to shrink.
+    #[doc(hidden)]
+    pub fn has_guard_zones(&self) -> bool {
+        self.0.debugger().is_some_and(|debugger| debugger.guard() > 0)
+    }
+
     /// Empties every thread's cache, those of idle and exited threads too, and gives idle memory
     /// back to the provider until at most `keep_bytes` are left.
     ///
@@ -323,6 +329,7 @@ impl fmt::Display for Core {
 impl Drop for Core {
     fn drop(&mut self) {
         let _delay = ForkDelay::begin();
+        self.check_whole_quarantine();
         Summary::get().inspect(|summary| summary.add(self));
         self.abandon_watched();
         let gates = self.abandon_pending();

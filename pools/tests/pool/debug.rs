@@ -104,6 +104,20 @@ fn a_write_after_the_free_shows_when_the_block_leaves_the_quarantine() {
 }
 
 #[test]
+fn a_write_after_the_free_shows_when_the_pool_is_dropped() {
+    let program = || {
+        let subject = Subject::on_sim(sim(), debugging(TUNED));
+        let addresses = alloc_many(&subject.pool, 2, 1000);
+        addresses.iter().for_each(|&address| free(&subject.pool, address));
+        poke(&subject, addresses[0] + 999);
+        subject.finish();
+    };
+    let Some(output) = run_alone(|_| (), program) else { return };
+    let text = String::from_utf8_lossy(&output.stderr);
+    assert!(output.status.success() && text.matches("at offset 999").count() == 1, "{text}");
+}
+
+#[test]
 fn bad_input_gets_the_usual_errors() {
     on_each(debugging, |subject| {
         let pool = &subject.pool;

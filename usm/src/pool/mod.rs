@@ -123,7 +123,8 @@ impl UsmPool {
 
     /// Moves a block's contents to one of `size` bytes, of the same memory, and frees the old one.
     /// The block stays where it is if it is aligned, long enough and at most twice too long. After
-    /// an error, the old block is live and unchanged.
+    /// an error, the old block is live and unchanged. With guard zones, a block moves for any new
+    /// size, and damage to the old one's is reported but is no error.
     ///
     /// # Safety
     ///
@@ -137,15 +138,20 @@ impl UsmPool {
             return Err(PoolError::InteriorPointer { address, base: old.base.address() }.into());
         }
         let is_aligned = align == 0 || (align.is_power_of_two() && address.is_multiple_of(align));
-        if is_aligned && (old.size.div_ceil(2)..=old.size).contains(&size) {
+        let is_guarded = self.pool_for(old.memory)?.has_guard_zones();
+        let least = if is_guarded { old.size } else { old.size.div_ceil(2) };
+        if is_aligned && (least..=old.size).contains(&size) {
             return Ok(ptr);
         }
         let new = self.alloc(old.memory, size, align)?;
         let (dst, src) = (Place::new(self, old.memory, new)?, Place::new(self, old.memory, ptr)?);
         // SAFETY: both blocks are the caller's, and hold the bytes that are copied.
         unsafe {
-            let moved = dst.copy_from(src, size.min(old.size)).and_then(|()| self.free(ptr));
-            self.free_on_error(new, moved)?;
+            match dst.copy_from(src, size.min(old.size)).and_then(|()| self.free(ptr)) {
+                // The old block has been freed all the same.
+                Err(crate::Error::Pool(PoolError::Corrupted(_))) => {}
+                moved => self.free_on_error(new, moved)?,
+            }
         }
         Ok(new)
     }

@@ -53,3 +53,17 @@ fn the_sides_of_a_pair_resize_together_or_not_at_all() {
         });
     }
 }
+
+#[test]
+fn realloc_moves_the_guard_zones_and_keeps_the_contents_of_an_overrun_block() {
+    on_default_sim("guard=on", |_, pool| unsafe {
+        let old = pool.alloc(HOST, 100, 0).unwrap();
+        std::ptr::with_exposed_provenance_mut::<u8>(old.address()).write_bytes(7, 101);
+        let new = pool.realloc(old, 60, 0).unwrap();
+        assert_eq!(pool.context().pointer_info(new).unwrap().size, 60);
+        let mut contents = [0; 60];
+        pool.context().read(&mut contents, new).unwrap();
+        assert_eq!(contents, [7; 60]);
+        pool.free(new).unwrap();
+    });
+}

@@ -208,7 +208,8 @@ impl Builtin {
             return self.alloc_on_host(size);
         }
         let block = self.pool.block_at(old).filter(|it| it.base == old).ok_or(INVALID_ARGUMENT)?;
-        if size <= block.size && size > block.size / 2 {
+        let least = if self.pool.has_guard_zones() { block.size } else { block.size / 2 + 1 };
+        if (least..=block.size).contains(&size) {
             return Ok(old);
         }
         let new = self.alloc_on_host(size)?;
@@ -216,8 +217,11 @@ impl Builtin {
         unsafe {
             let (from, len) = (with_exposed_provenance::<u8>(old), size.min(block.size));
             from.copy_to_nonoverlapping(with_exposed_provenance_mut(new), len);
-            self.free(old).inspect_err(|_| _ = self.free(new))?;
+            match self.pool.free(old) {
+                // Debug mode has reported that, and has freed the block all the same.
+                Ok(()) | Err(PoolError::Corrupted(_)) => Ok(new),
+                Err(error) => Err(status(error)).inspect_err(|_| _ = self.free(new)),
+            }
         }
-        Ok(new)
     }
 }

@@ -58,3 +58,15 @@ fn a_config_that_cannot_work_stops_the_pools_that_it_is_for() {
         });
     }
 }
+
+#[test]
+fn realloc_moves_the_guard_zones_and_keeps_the_contents_of_an_overrun_block() {
+    with_environment(&[("USMPOOL_CONFIG", "debug=on")], || {
+        let pool = Pool::named(os_provider(), c"Host").unwrap();
+        let old = pool.alloc(100).unwrap();
+        bytes(old, 101).fill(7);
+        let new = pool.outcome(unsafe { umfPoolRealloc(pool.0, old, 60) }).unwrap();
+        assert_eq!((pool.usable(new), &*bytes(new, 60)), (Ok(60), &[7; 60][..]));
+        assert_eq!([pool.free(old), pool.free(new)], [INVALID_ARGUMENT, 0]);
+    });
+}
