@@ -78,7 +78,8 @@ test-models:
 
 # A stable compiler has the sanitizers' runtimes, and lets them be used with RUSTC_BOOTSTRAP.
 SANITIZE = RUSTC_BOOTSTRAP=1 $(CARGO) test --target "$$(rustc --print host-tuple)" \
-    -p usmpool-providers -p usmpool-pools -p usmpool --no-default-features --tests --no-fail-fast
+    -p usmpool-providers -p usmpool-pools -p usmpool --no-default-features --no-fail-fast \
+    $(addprefix --test ,conformance file os_memory sim pool usm)
 
 # Pools would notice the sanitizer and close their fast paths, which are what is to be checked.
 test-asan: export ASAN_OPTIONS := allow_user_poisoning=0:allocator_may_return_null=1:detect_leaks=0

@@ -76,6 +76,7 @@ struct Shape {
     longest: usize,
     slab_align: usize,
     capacity: usize,
+    is_carved: bool,
     is_watched: bool,
 }
 
@@ -100,6 +101,7 @@ impl Classes {
             longest,
             slab_align: free_alignment.max(info.cache_line),
             capacity: params.capacity,
+            is_carved: params.large_blocks,
             is_watched,
         };
         let plain = shape.classes(0, shape.slab_align);
@@ -156,11 +158,20 @@ impl Classes {
 }
 
 impl Shape {
+    /// A carved slab can have any length, so it takes the first that leaves at most a 64th unused.
+    fn fitted(&self, shortest: usize, size: usize) -> Option<usize> {
+        let first = shortest.div_ceil(size);
+        let longer = (first..first + 8).map(|chunks| align_up(chunks * size, self.slab_align));
+        let mut lengths = std::iter::once(shortest).chain(longer);
+        self.is_carved.then(|| lengths.find(|len| len % size <= len / 64))?
+    }
+
     fn classes(&self, set: u32, slab_align: usize) -> Box<[Class]> {
         let room = self.longest.saturating_sub(if set == 0 { 0 } else { slab_align });
         let class = |index: usize| {
             let size = self.ladder.start(index + 1);
             let slab_len = size.max(self.slab_min_size.min(room));
+            let slab_len = self.fitted(slab_len, size).filter(|&it| it <= room).unwrap_or(slab_len);
             let chunks_per_slab = u32::try_from(slab_len / size).unwrap_or(u32::MAX);
             let is_chunked = chunks_per_slab > 1;
             // A cached one-chunk slab is an empty slab, and one thread's could not serve another.

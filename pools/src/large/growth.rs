@@ -22,6 +22,8 @@ const FIRST_RANGE: usize = 16 << 30;
 /// Segments double the pool until they are this long, and then add this fraction of it.
 const SEGMENT_DOUBLING_ENDS: usize = 16 << 20;
 const SEGMENT_FRACTION: usize = 32;
+/// The empty segment of one huge block is not pinned for less than this fraction of it.
+const SMALLEST_SHARE: usize = 1024;
 
 impl LargePool {
     /// Serves a request that [`try_alloc`](Self::try_alloc) could not. Under pressure, it settles
@@ -116,7 +118,11 @@ impl LargePool {
         let Some(fit) = arena.placement.find(request.zone, request.size, request.align) else {
             return Ok(None);
         };
-        if let Backing::Granules(granules) = &arena.region_of(fit.hole).backing {
+        let backing = &arena.region_of(fit.hole).backing;
+        if matches!(backing, Backing::Segment(it) if !it.accepts(request.size)) {
+            return Ok(None);
+        }
+        if let Backing::Granules(granules) = backing {
             // Spares the driver calls that a limit would make useless.
             let missing =
                 granules.unmapped_bytes(granules.under(&(fit.start..fit.start + request.size)));
@@ -226,7 +232,11 @@ impl LargePool {
                 return Err(error.into());
             }
         };
-        let backing = Backing::Segment(Segment::new(extent));
+        let is_for_one_block =
+            request.is_block && request.size > (len / 2).max(SEGMENT_DOUBLING_ENDS);
+        let is_choosy = is_for_one_block && self.granule.is_none();
+        let shortest = if is_choosy { len / SMALLEST_SHARE } else { 0 };
+        let backing = Backing::Segment(Segment::new(extent, shortest));
         let mut arena = self.arena.lock();
         let hole = arena.add_region(span, backing, request.zone, self.min_block);
         Ok(arena.hold(Fit { hole, start }, request.size))

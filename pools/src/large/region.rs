@@ -20,11 +20,18 @@ pub(super) struct Segment {
     is_recent: bool,
     /// The last streak during which it was used.
     streak: u64,
+    /// While it is idle, shorter requests go elsewhere if they can, since they would pin it.
+    shortest: usize,
 }
 
 impl Segment {
-    pub(super) fn new(extent: Extent) -> Self {
-        Self { extent, is_idle: true, is_recent: true, streak: 0 }
+    pub(super) fn new(extent: Extent, shortest: usize) -> Self {
+        Self { extent, is_idle: true, is_recent: true, streak: 0, shortest }
+    }
+
+    #[inline(always)]
+    pub(super) fn accepts(&self, size: usize) -> bool {
+        !self.is_idle || size >= self.shortest
     }
 
     #[inline]
@@ -57,10 +64,11 @@ pub(super) struct Region {
 }
 
 impl Region {
+    /// Whether `block` can be placed with no provider call.
     #[inline]
     pub(super) fn is_backed(&self, block: &Range<usize>) -> bool {
         match &self.backing {
-            Backing::Segment(_) => true,
+            Backing::Segment(segment) => segment.accepts(block.len()),
             Backing::Granules(granules) => granules.all_mapped(granules.under(block)),
         }
     }
@@ -86,7 +94,9 @@ impl Region {
     #[inline(always)]
     pub(super) fn claim_if_backed(&mut self, block: &Range<usize>, streak: u64) -> Option<usize> {
         match &mut self.backing {
-            Backing::Segment(segment) => Some(segment.claim(streak)),
+            Backing::Segment(segment) => {
+                segment.accepts(block.len()).then(|| segment.claim(streak))
+            }
             Backing::Granules(granules) => granules.claim_if_mapped(block, streak),
         }
     }

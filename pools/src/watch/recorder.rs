@@ -42,7 +42,7 @@ pub(crate) struct Recorder {
 struct Output {
     file: File,
     path: PathBuf,
-    /// The bytes written and the most that may be. `None` for a pipe or a device.
+    /// The bytes written and the most that may be. `None` for a pipe, a device or a standard stream.
     extent: Option<(u64, u64)>,
     next_id: NonZeroU64,
     line: String,
@@ -103,10 +103,15 @@ impl Output {
             }
             name.push(format!(".{id}"));
         };
-        if is_regular {
+        // A name such as /dev/stdout stands for a file that others write to as well.
+        let is_own = is_regular
+            && !["/dev/std", "/dev/fd/", "/proc/"]
+                .iter()
+                .any(|it| name.as_encoded_bytes().starts_with(it.as_bytes()));
+        if is_own {
             file.set_len(0)?;
         }
-        let extent = is_regular.then(|| (0, max_file_len()));
+        let extent = is_own.then(|| (0, max_file_len()));
         let (path, line) = (name.into(), HEADER.into());
         let mut output = Self { file, path, extent, next_id: NonZeroU64::MIN, line };
         output.flush().map(|()| output)

@@ -4,6 +4,8 @@ use usmpool_pools::{Limit, Pool, PoolError, PoolOptions};
 use usmpool_providers::sim::{Call, Sim};
 use usmpool_providers::{AllocFlags, Backend, ErrorKind, MemoryKind, ProviderError};
 
+use usmpool_pools::RunState;
+
 use crate::support::*;
 
 #[test]
@@ -186,5 +188,18 @@ fn a_huge_alignment_is_served_or_refused_at_little_cost() {
             refused => assert_eq!(exhaustion(refused).reserved, 0),
         }
         assert!(pool.stats().metadata <= MIB);
+    }
+}
+
+#[test]
+fn slabs_are_cut_to_fit_their_class() {
+    for size in (512..=16 * KIB).step_by(512) {
+        let (_sim, pool) = pool_on(sim(), TUNED);
+        alloc_many(&pool, 8 * MIB / size, size);
+        let stats = pool.stats();
+        let runs = pool.held_ranges().into_iter().flat_map(|range| range.runs);
+        let padding: usize =
+            runs.filter(|run| run.state == RunState::Padding).map(|run| run.bytes()).sum();
+        assert!(padding <= stats.used / 50, "{padding} bytes of padding for blocks of {size}");
     }
 }

@@ -181,3 +181,15 @@ fn a_full_device_is_exhaustion_with_the_drivers_code() {
         }
     }
 }
+
+#[test]
+fn a_small_block_does_not_pin_the_segment_of_a_huge_one() {
+    for small in [64, 100 * KIB] {
+        let subject = Subject::on_sim(sim(), PoolOptions::new(SEGMENTS).limit(Limit::new(GIB)));
+        burst(&subject.pool, 1, 512 * MIB);
+        let kept = subject.pool.alloc(small, 0).unwrap();
+        burst(&subject.pool, 1, 768 * MIB);
+        free(&subject.pool, kept);
+        subject.assert_trims_to_nothing();
+    }
+}
