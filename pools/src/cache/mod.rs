@@ -120,8 +120,8 @@ impl Tally {
 pub(crate) struct ThreadCache {
     pub(crate) tally: Tally,
     pub(crate) thread: usize,
-    /// The chunk freed last, for which its magazine has room. Pushing it at once would make the next
-    /// allocation wait for the lookup of its class, while from here the CPU can run ahead.
+    /// The chunk last freed by address alone, for which its magazine has room. Pushing it at once would
+    /// make the next allocation wait for its long lookup, while from here the CPU can run ahead.
     newest: Chunk,
     /// [`NO_CLASS`] if there is none.
     newest_class: usize,
@@ -167,6 +167,17 @@ impl ThreadCache {
 
     #[inline(always)]
     fn free(&mut self, candidate: Candidate, thread: usize) -> Option<()> {
+        let magazine = self.magazines().get_mut(candidate.class)?;
+        let (len, size) = (magazine.len, magazine.chunk_size);
+        let place = magazine.places.get_mut(len)?;
+        *place = candidate.claim_from_cache(Keeper::thread(thread), Fate::Free)?;
+        magazine.len = len + 1;
+        self.tally.subtract(size);
+        Some(())
+    }
+
+    #[inline(always)]
+    fn free_as_newest(&mut self, candidate: Candidate, thread: usize) -> Option<()> {
         let magazine = self.magazines().get(candidate.class).filter(|it| it.len < it.limit())?;
         let size = magazine.chunk_size;
         self.newest = candidate.claim_from_cache(Keeper::thread(thread), Fate::Free)?;
@@ -192,9 +203,17 @@ impl PerThread<ThreadCache> {
 
     /// Claims the chunk that `find` gives, if this thread's magazine has room for it.
     #[inline(always)]
-    pub(crate) fn free(&self, thread: OwnIndex, find: impl FnOnce() -> Option<Candidate>) -> bool {
+    pub(crate) fn free(&self, find: impl FnOnce() -> Option<Candidate>) -> bool {
         // SAFETY: the closure touches only the cache that it is given and the map, and cannot panic.
-        unsafe { self.try_as(thread, |cache, thread| cache.free(find()?, thread)) }.is_some()
+        unsafe { self.try_with(|cache, thread| cache.free(find()?, thread)) }.is_some()
+    }
+
+    /// The same, for a caller that has had to look the pool up.
+    #[inline(always)]
+    pub(crate) fn free_found(&self, thread: OwnIndex, candidate: Candidate) -> bool {
+        // SAFETY: the closure touches only the cache that it is given and the chunk, and cannot panic.
+        unsafe { self.try_as(thread, |cache, thread| cache.free_as_newest(candidate, thread)) }
+            .is_some()
     }
 
     /// Makes a live chunk pending, and counts it as freed.

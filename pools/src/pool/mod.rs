@@ -33,7 +33,7 @@ pub use options::{OutOfMemoryHandler, PoolOptions};
 pub use ordered::UseExtent;
 pub use scope::{PoolId, Scope};
 
-use crate::cache::{OwnIndex, PerThread, ThreadCache};
+use crate::cache::{PerThread, ThreadCache};
 use crate::class::Classes;
 use crate::large::LargePool;
 use crate::map::{Candidate, Keeper, Owner, Span};
@@ -221,7 +221,7 @@ impl Pool {
     #[inline(always)]
     pub unsafe fn free_cached(&self, address: usize) -> bool {
         let core = &*self.0;
-        core.caches.free(OwnIndex::read(), || core.probe(address))
+        core.caches.free(|| core.probe(address))
     }
 
     /// As [`free`](Self::free), for when [`free_cached`](Self::free_cached) has been tried.

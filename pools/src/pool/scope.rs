@@ -80,7 +80,7 @@ impl Scope {
         let thread = OwnIndex::read();
         self.live_chunk(address).is_some_and(|it| {
             // SAFETY: the block is live and the caller's, so its pool is alive.
-            unsafe { core_of(predicted(it.pool, thread)) }.caches.free(thread, || Some(it))
+            unsafe { core_of(predicted(it.pool, thread)) }.caches.free_found(thread, it)
         })
     }
 
