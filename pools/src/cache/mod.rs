@@ -1,11 +1,9 @@
 //! Each thread's own stock of free chunks.
 
-mod last_pool;
 mod per_thread;
 pub(crate) mod thread_index;
 
-pub(crate) use last_pool::predicted;
-pub(crate) use per_thread::{OwnIndex, PerThread};
+pub(crate) use per_thread::PerThread;
 pub(crate) use thread_index::current as current_thread;
 
 use crate::map::{Candidate, Chunk, Fate, Keeper};
@@ -13,8 +11,6 @@ use crate::os::barrier;
 
 /// The classes that can have magazines. Having those inside the cache saves the fast path a load.
 pub(crate) const CACHED_CLASSES: usize = 64;
-
-const NO_CLASS: usize = usize::MAX;
 
 /// One allocation in this many takes the slow path, where time is checked for decay.
 const ALLOCATIONS_PER_TICK: u64 = 1024;
@@ -46,7 +42,6 @@ impl Magazine {
         self.len
     }
 
-    #[inline]
     pub(crate) fn limit(&self) -> usize {
         self.places.len()
     }
@@ -120,30 +115,14 @@ impl Tally {
 pub(crate) struct ThreadCache {
     pub(crate) tally: Tally,
     pub(crate) thread: usize,
-    /// The chunk last freed by address alone, for which its magazine has room. Pushing it at once would
-    /// make the next allocation wait for its long lookup, while from here the CPU can run ahead.
-    newest: Chunk,
-    /// [`NO_CLASS`] if there is none.
-    newest_class: usize,
     /// By class number. That of a class that is not cached has no room.
-    magazines: [Magazine; CACHED_CLASSES],
+    pub(crate) magazines: [Magazine; CACHED_CLASSES],
 }
 
 impl ThreadCache {
     pub(crate) fn new(thread: usize) -> Self {
         let magazines = std::array::from_fn(|_| Magazine::default());
-        let (newest, newest_class) = (Chunk::placeholder(), NO_CLASS);
-        Self { tally: Tally::default(), thread, newest, newest_class, magazines }
-    }
-
-    /// The magazines, with every cached chunk in them.
-    #[inline(always)]
-    pub(crate) fn magazines(&mut self) -> &mut [Magazine; CACHED_CLASSES] {
-        if let Some(magazine) = self.magazines.get_mut(self.newest_class) {
-            magazine.push(self.newest);
-            self.newest_class = NO_CLASS;
-        }
-        &mut self.magazines
+        Self { magazines, tally: Tally::default(), thread }
     }
 
     #[inline(always)]
@@ -154,12 +133,7 @@ impl ThreadCache {
             std::hint::cold_path();
             return None;
         }
-        let chunk = if self.newest_class == class {
-            self.newest_class = NO_CLASS;
-            self.newest
-        } else {
-            magazine.pop()?
-        };
+        let chunk = magazine.pop()?;
         magazine.allocations = allocations;
         self.tally.add(magazine.chunk_size);
         Some(chunk.activate())
@@ -167,21 +141,11 @@ impl ThreadCache {
 
     #[inline(always)]
     fn free(&mut self, candidate: Candidate, thread: usize) -> Option<()> {
-        let magazine = self.magazines().get_mut(candidate.class)?;
+        let magazine = self.magazines.get_mut(candidate.class)?;
         let (len, size) = (magazine.len, magazine.chunk_size);
         let place = magazine.places.get_mut(len)?;
         *place = candidate.claim_from_cache(Keeper::thread(thread), Fate::Free)?;
         magazine.len = len + 1;
-        self.tally.subtract(size);
-        Some(())
-    }
-
-    #[inline(always)]
-    fn free_as_newest(&mut self, candidate: Candidate, thread: usize) -> Option<()> {
-        let magazine = self.magazines().get(candidate.class).filter(|it| it.len < it.limit())?;
-        let size = magazine.chunk_size;
-        self.newest = candidate.claim_from_cache(Keeper::thread(thread), Fate::Free)?;
-        self.newest_class = candidate.class;
         self.tally.subtract(size);
         Some(())
     }
@@ -206,14 +170,6 @@ impl PerThread<ThreadCache> {
     pub(crate) fn free(&self, find: impl FnOnce() -> Option<Candidate>) -> bool {
         // SAFETY: the closure touches only the cache that it is given and the map, and cannot panic.
         unsafe { self.try_with(|cache, thread| cache.free(find()?, thread)) }.is_some()
-    }
-
-    /// The same, for a caller that has had to look the pool up.
-    #[inline(always)]
-    pub(crate) fn free_found(&self, thread: OwnIndex, candidate: Candidate) -> bool {
-        // SAFETY: the closure touches only the cache that it is given and the chunk, and cannot panic.
-        unsafe { self.try_as(thread, |cache, thread| cache.free_as_newest(candidate, thread)) }
-            .is_some()
     }
 
     /// Makes a live chunk pending, and counts it as freed.

@@ -6,7 +6,6 @@
 //! owner that sees `stop` takes the lock. Where there is no such barrier, `stop` stays set.
 
 use std::cell::UnsafeCell;
-use std::marker::PhantomData;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 
 use once_cell::race::OnceBox;
@@ -17,23 +16,7 @@ use crate::sync::{AtomicBool, compiler_fence, yield_now};
 use crate::util::{SpinGuard, SpinLock};
 
 /// The threads whose values take one load to find.
-pub(super) const NEAR: usize = 128;
-
-/// The calling thread's index, for a fast path that needs it twice.
-#[derive(Clone, Copy)]
-pub(crate) struct OwnIndex(usize, PhantomData<*const ()>);
-
-impl OwnIndex {
-    #[inline(always)]
-    pub(crate) fn read() -> Self {
-        Self(thread_index::current(), PhantomData)
-    }
-
-    #[inline(always)]
-    pub(super) fn get(self) -> usize {
-        self.0
-    }
-}
+const NEAR: usize = 128;
 
 type Place<T> = OnceBox<Guarded<T>>;
 
@@ -78,20 +61,7 @@ impl<T: Send> PerThread<T> {
         &self,
         work: impl FnOnce(&mut T, usize) -> Option<R>,
     ) -> Option<R> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.try_as(OwnIndex::read(), work) }
-    }
-
-    /// # Safety
-    ///
-    /// As for [`try_with`](Self::try_with).
-    #[inline(always)]
-    pub(super) unsafe fn try_as<R>(
-        &self,
-        thread: OwnIndex,
-        work: impl FnOnce(&mut T, usize) -> Option<R>,
-    ) -> Option<R> {
-        let index = thread.get();
+        let index = thread_index::current();
         let own = self.existing(index)?;
         own.busy.store(true, Relaxed);
         compiler_fence(SeqCst);

@@ -74,7 +74,7 @@ fn of_a_keepers_free_and_another_threads_one_wins() {
         assert_eq!(wins, 1);
     };
     let file = "cache/per_thread.rs";
-    check(model, &[(file, "try_as", "compiler_fence"), (file, "with_other", "on_all_threads")]);
+    check(model, &[(file, "try_with", "compiler_fence"), (file, "with_other", "on_all_threads")]);
 }
 
 #[test]
@@ -94,9 +94,9 @@ fn a_cache_has_one_user_while_it_is_drained() {
     };
     let file = "cache/per_thread.rs";
     let needed = [
-        (file, "try_as", "compiler_fence"),
-        (file, "try_as", "stop.load(Acquire)"),
-        (file, "try_as", "busy.store(false, Release)"),
+        (file, "try_with", "compiler_fence"),
+        (file, "try_with", "stop.load(Acquire)"),
+        (file, "try_with", "busy.store(false, Release)"),
         (file, "with_all", "on_all_threads"),
         (file, "with_all", "Release"),
         (file, "wait_until_idle", "Acquire"),

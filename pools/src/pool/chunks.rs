@@ -114,7 +114,7 @@ impl Core {
     #[cold]
     fn share_slabs(&self, thread: usize, class: usize) {
         self.caches.with_other(thread, |cache| {
-            if let Some(magazine) = cache.and_then(|cache| cache.magazines().get_mut(class)) {
+            if let Some(magazine) = cache.and_then(|cache| cache.magazines.get_mut(class)) {
                 magazine.is_shared = true;
             }
             if let Some(class) = self.classes.by_number(class) {
@@ -200,8 +200,7 @@ impl Core {
             return None;
         }
         self.caches.with(ThreadCache::new, |cache| {
-            let thread = cache.thread;
-            work(&mut cache.magazines()[class.number as usize], thread)
+            work(&mut cache.magazines[class.number as usize], cache.thread)
         })
     }
 
@@ -213,7 +212,7 @@ impl Core {
             let is_done = self.caches.with_all(|caches| {
                 let mut pairs = caches
                     .iter_mut()
-                    .flat_map(|it| it.magazines().iter_mut().zip(self.classes.iter()));
+                    .flat_map(|it| it.magazines.iter_mut().zip(self.classes.iter()));
                 pairs.all(|(magazine, class)| self.drain(magazine, class, &mut surplus))
             });
             let is_stuck = surplus.is_empty();
@@ -338,7 +337,7 @@ impl Core {
     /// Gives up every slab, for a pool that is being dropped.
     pub(super) fn abandon_slabs(&mut self) {
         self.caches.for_each_mut(|cache| {
-            for (magazine, class) in cache.magazines().iter().zip(self.classes.iter()) {
+            for (magazine, class) in cache.magazines.iter().zip(self.classes.iter()) {
                 self.idle_limit.resize_cache(magazine.limit(), 0, class.slab_len);
             }
         });

@@ -22,7 +22,7 @@ impl Core {
         self.is_detoured.fetch_or(is_forked, Relaxed);
         self.caches.resume_in_child(|cache| {
             if is_forked {
-                cache.magazines().fill_with(Magazine::default);
+                cache.magazines.fill_with(Magazine::default);
             }
         });
     }

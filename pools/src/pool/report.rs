@@ -9,7 +9,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Core;
 use super::debug::Debugger;
 use super::pending::Retired;
-use crate::cache::{Magazine, Tally};
+use crate::cache::{Tally, ThreadCache};
 use crate::class::Class;
 use crate::large::{LargePool, Placed};
 use crate::map::Span;
@@ -100,10 +100,9 @@ impl Core {
                 self.usage.add(std::mem::take(&mut cache.tally), self.large_used());
                 stats.metadata += cache.heap_bytes();
             }
-            let all: Vec<_> = caches.iter_mut().map(|cache| &cache.magazines()[..]).collect();
             for class in self.classes.iter() {
                 let pending = pending.remove(&(class.number as usize)).unwrap_or(0);
-                add_class(&mut stats, class, &all, pending);
+                add_class(&mut stats, class, caches, pending);
             }
         });
         stats.classes.sort_unstable_by_key(|class| (class.size, class.slab_alignment));
@@ -129,8 +128,8 @@ impl Core {
     }
 }
 
-fn add_class(stats: &mut PoolStats, class: &Class, caches: &[&[Magazine]], pending: usize) {
-    let magazines = || caches.iter().filter_map(|cache| cache.get(class.number as usize));
+fn add_class(stats: &mut PoolStats, class: &Class, caches: &[&mut ThreadCache], pending: usize) {
+    let magazines = || caches.iter().filter_map(|cache| cache.magazines.get(class.number as usize));
     let slabs = class.slabs.lock();
     let cached: usize = magazines().map(|magazine| magazine.len()).sum();
     let counts = ClassStats {

@@ -5,7 +5,6 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{After, Core, not_ours};
-use crate::cache::{OwnIndex, predicted};
 use crate::map::{self, Candidate, Owner, Span};
 use crate::{Event, ForkDelay, PoolError, Stream};
 
@@ -77,11 +76,9 @@ impl Scope {
     #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn free_cached(self, address: usize) -> bool {
-        let thread = OwnIndex::read();
-        self.live_chunk(address).is_some_and(|it| {
-            // SAFETY: the block is live and the caller's, so its pool is alive.
-            unsafe { core_of(predicted(it.pool, thread)) }.caches.free_found(thread, it)
-        })
+        // SAFETY: the block is live and the caller's, so its pool is alive.
+        self.live_chunk(address)
+            .is_some_and(|it| unsafe { core_of(it.pool) }.caches.free(|| Some(it)))
     }
 
     #[inline(always)]
@@ -100,7 +97,7 @@ impl Scope {
     pub unsafe fn free_on(self, stream: &Stream, address: usize) -> Result<(), PoolError> {
         if let Some(candidate) = self.live_chunk(address) {
             // SAFETY: the block is live and the caller's, so its pool is alive.
-            let core = unsafe { core_of(predicted(candidate.pool, OwnIndex::read())) };
+            let core = unsafe { core_of(candidate.pool) };
             if let Some(chunk) = core.caches.retire(candidate) {
                 core.free_claimed_on(chunk, stream);
                 return Ok(());
