@@ -68,8 +68,12 @@ impl Suite {
         self.summary.record(group_name, name, &samples);
     }
 
+    fn takes_turns(&self, name: &str) -> bool {
+        self.rounds.as_ref().is_some_and(|part| name.contains(part))
+    }
+
     fn compare(&mut self, name: &str, workload: &impl Workload) {
-        if self.rounds.as_ref().is_some_and(|part| name.contains(part)) {
+        if self.takes_turns(name) {
             rounds::compare(&mut self.summary, name, workload);
         }
         self.run((name, UMF), workload, Umf::new);
@@ -149,6 +153,9 @@ fn main() -> anyhow::Result<()> {
 
     for (name, churn) in [small_on_one_thread[0], ("mixed_4k", mixed), ("mixed_1m", large_churn)] {
         let name = format!("sharing_{name}");
+        if suite.takes_turns(&name) {
+            rounds::compare_sharing(&mut suite.summary, &name, &churn);
+        }
         suite.run((&name, PLAIN), &churn, || Usmpool::on_system(false));
         suite.run((&name, EXPORTABLE), &churn, || Usmpool::on_system(true));
     }

@@ -1,4 +1,4 @@
-//! The comparison with the peers again, for a machine whose speed changes from second to second.
+//! The comparisons again, for a machine whose speed changes from second to second.
 //!
 //! The allocators take turns at single passes, and each one's best counts.
 
@@ -10,27 +10,48 @@ use crate::allocators::{Mimalloc, Usmpool};
 use crate::summary::{Sample, Summary};
 use crate::umf::Umf;
 use crate::workloads::Workload;
-use crate::{MIMALLOC, TUNED, UMF, UR};
+use crate::{EXPORTABLE, MIMALLOC, PLAIN, TUNED, UMF, UR};
 
 const ROUNDS: usize = 15;
 
 pub(crate) fn compare(summary: &mut Summary, group: &str, workload: &impl Workload) {
     let umf = Umf::new();
     let [ur, tuned] = [Defaults::Ur, Defaults::Tuned].map(Usmpool::on_untouchable_pages);
-    let mut timers: [(_, &mut dyn FnMut(u64) -> Duration, _); 4] = [
-        (UMF, &mut workload.prepare(&umf), Duration::MAX),
-        (MIMALLOC, &mut workload.prepare(&Mimalloc), Duration::MAX),
-        (UR, &mut workload.prepare(&ur), Duration::MAX),
-        (TUNED, &mut workload.prepare(&tuned), Duration::MAX),
-    ];
+    take_turns(
+        summary,
+        group,
+        workload.pairs(),
+        &mut [
+            (UMF, &mut workload.prepare(&umf)),
+            (MIMALLOC, &mut workload.prepare(&Mimalloc)),
+            (UR, &mut workload.prepare(&ur)),
+            (TUNED, &mut workload.prepare(&tuned)),
+        ],
+    );
+}
+
+pub(crate) fn compare_sharing(summary: &mut Summary, group: &str, workload: &impl Workload) {
+    let [plain, exportable] = [false, true].map(Usmpool::on_system);
+    take_turns(
+        summary,
+        group,
+        workload.pairs(),
+        &mut [
+            (PLAIN, &mut workload.prepare(&plain)),
+            (EXPORTABLE, &mut workload.prepare(&exportable)),
+        ],
+    );
+}
+
+/// An allocator's name, and what times its passes.
+type Timer<'a> = (&'a str, &'a mut dyn FnMut(u64) -> Duration);
+
+fn take_turns(summary: &mut Summary, group: &str, pairs: u64, timers: &mut [Timer<'_>]) {
+    let mut best = vec![Duration::MAX; timers.len()];
     for _ in 0..ROUNDS {
-        timers.iter_mut().for_each(|(_, time, best)| *best = time(1).min(*best));
+        timers.iter_mut().zip(&mut best).for_each(|((_, time), best)| *best = time(1).min(*best));
     }
-    for (name, _, elapsed) in timers {
-        summary.record(
-            group,
-            name,
-            &[Sample { pairs: workload.pairs(), elapsed, driver_calls: 0 }],
-        );
+    for ((name, _), elapsed) in timers.iter().zip(best) {
+        summary.record(group, name, &[Sample { pairs, elapsed, driver_calls: 0 }]);
     }
 }
