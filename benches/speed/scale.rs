@@ -16,7 +16,9 @@ use crate::workloads::{Action, Crowded, Plan, Sizes, Trace, Workload};
 const SMALL: Sizes = Sizes(8, 4096);
 
 pub(crate) fn run() -> anyhow::Result<()> {
-    print!("{}{}{}{}", live_blocks(), trace_length()?, idle(), latency());
+    // First, while no peer carries what a million blocks have left behind.
+    let latency = latency();
+    print!("{}{}{}{latency}", live_blocks(), trace_length()?, idle());
     Ok(())
 }
 

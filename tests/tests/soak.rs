@@ -69,6 +69,8 @@ type Block = (UsmPtr, usize);
 struct Soak {
     sim: Sim,
     pool: UsmPool,
+    /// What streams copy to. The driver would keep what they wrote to a device on the heap.
+    sink: UsmPtr,
     shadow: Shadow,
     /// Blocks on their way to another thread.
     mailbox: Mutex<Vec<Block>>,
@@ -136,7 +138,7 @@ impl Soak {
                     let Some(block) = self.alloc(&mut rng, Some(stream)) else { continue };
                     // The driver reports work on memory that has been unmapped.
                     if roll < 220 {
-                        self.tolerate(unsafe { stream.fill(block.0, 1, &[1]) });
+                        self.tolerate(unsafe { stream.copy(self.sink, block.0, 1) });
                     }
                     self.free(block, Some(stream));
                     continue;
@@ -160,6 +162,7 @@ fn soak(config: &str, operations: u64, rng: &mut Rng) {
     let soak = Soak {
         sim,
         pool: context.default_pool().clone(),
+        sink: context.default_pool().alloc(Memory::host(), 1, 0).unwrap(),
         shadow: Shadow((0..1 << 18).map(|_| OnceLock::new()).collect()),
         mailbox: Mutex::default(),
         exhaustions: 0.into(),
@@ -186,13 +189,15 @@ fn soak(config: &str, operations: u64, rng: &mut Rng) {
         soak.pool.trim(0).unwrap();
         let held = holdings.iter().flatten().flatten().count() + soak.mailbox.lock().unwrap().len();
         let (stats, outstanding) = (soak.pool.stats().of(DEVICE), soak.sim.outstanding().bytes);
-        assert_eq!((stats.live_blocks, stats.pending, stats.reserved), (held, 0, outstanding));
+        let reserved = soak.pool.stats().reserved();
+        assert_eq!((stats.live_blocks, stats.pending, reserved), (held, 0, outstanding));
         HEAP_BYTES.load(Relaxed).saturating_sub(before) >> 10
     };
     let heap: Vec<_> = (0..EPOCHS).map(|_| epoch()).collect();
 
     let mailbox = std::mem::take(&mut *soak.mailbox.lock().unwrap());
     holdings.into_iter().flatten().flatten().chain(mailbox).for_each(|it| soak.free(it, None));
+    unsafe { soak.pool.free(soak.sink) }.unwrap();
     soak.pool.trim(0).unwrap();
     let (exhaustions, failures) = (soak.exhaustions.into_inner(), soak.failures.into_inner());
     println!("{config:?}: {operations} operations, {exhaustions} exhausted, {failures} failed");
