@@ -31,6 +31,19 @@ impl UsmPool {
         if self.zero_initialises() { self.zero_on(stream, ptr) } else { Ok(ptr) }
     }
 
+    /// Allocates as [`alloc_on`](Self::alloc_on) does, and has the block filled with zeros before
+    /// the stream's later work.
+    pub fn alloc_zeroed_on(
+        &self,
+        stream: &Stream,
+        memory: Memory,
+        size: usize,
+        align: usize,
+    ) -> Result<UsmPtr> {
+        let ptr = self.alloc_on(stream, memory, size, align)?;
+        if self.zero_initialises() { Ok(ptr) } else { self.zero_on(stream, ptr) }
+    }
+
     #[inline(never)]
     fn alloc_at_once(&self, memory: Memory, size: usize, align: usize) -> Result<UsmPtr> {
         self.alloc(memory, size, align)

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use usmpool::{Memory, Stream, UsmPtr};
+use usmpool::Memory;
 
 use super::usmpool_stream;
 use crate::argument::{array, output, raw_array};
@@ -12,17 +12,6 @@ use crate::memory::{
 };
 use crate::pool::usmpool_pool;
 use crate::result::{boundary, usmpool_result};
-
-/// Queues a fill of the whole block with zeros, or frees it.
-///
-/// # Safety
-///
-/// The block is new, and the stream's.
-unsafe fn zero(stream: &Stream, ptr: UsmPtr) -> usmpool::Result<()> {
-    let block = stream.context().pointer_info(ptr)?;
-    // SAFETY: nothing else uses the block. The first error is the one to report.
-    unsafe { stream.fill(ptr, block.size, &[0]).inspect_err(|_| drop(stream.free(ptr))) }
-}
 
 /// Allocates a block, on the stream's device, for the work queued on it from now on. Any other use,
 /// or a free elsewhere, must be ordered after this point of the stream.
@@ -36,17 +25,16 @@ pub unsafe extern "C" fn usmpool_stream_alloc(
     flags: usmpool_flags,
     out: *mut *mut c_void,
 ) -> usmpool_result {
-    // SAFETY: the crate's contract, and the block is new.
+    // SAFETY: the crate's contract.
     unsafe {
         output(out, || {
             let (stream, pool) = (&get(stream)?.0, &get(pool)?.inner);
             let memory = Memory::of_kind(kind_from_c(kind)?, stream.device());
-            let ptr =
-                pool.alloc_on(stream, memory.with_flags(flags_from_c(flags)?), size, align)?;
-            if flags & USMPOOL_FLAG_ZERO != 0 {
-                zero(stream, ptr)?;
-            }
-            Ok(ptr.as_ptr())
+            let memory = memory.with_flags(flags_from_c(flags)?);
+            Ok(match flags & USMPOOL_FLAG_ZERO {
+                0 => pool.alloc_on(stream, memory, size, align)?.as_ptr(),
+                _ => pool.alloc_zeroed_on(stream, memory, size, align)?.as_ptr(),
+            })
         })
     }
 }
