@@ -1,5 +1,6 @@
 //! Looking at what a program does with its pools: recording, statistics at exit, and debug mode.
 
+mod destination;
 pub(crate) mod paint;
 pub(crate) mod recorder;
 pub(crate) mod summary;

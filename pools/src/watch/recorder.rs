@@ -4,9 +4,9 @@
 
 #![forbid(unsafe_code)]
 
-use std::ffi::OsString;
+use std::ffi::OsStr;
 use std::fmt::Write as _;
-use std::fs::{File, TryLockError};
+use std::fs::File;
 use std::io::{self, Write};
 use std::num::NonZeroU64;
 use std::path::PathBuf;
@@ -17,10 +17,10 @@ use std::time::Instant;
 use parking_lot::Mutex;
 
 use super::Label;
+use super::destination::{Destination, HEADER};
 use crate::os::process::{max_file_len, tell, write_to_pipe};
 
 const VARIABLE: &str = "USMPOOL_TRACE";
-const HEADER: &str = "op,id,size,stream,kind,device,alignment,time_ns\n";
 
 /// One row, less its id and time.
 #[derive(Clone, Copy)]
@@ -91,29 +91,10 @@ impl Recorder {
 }
 
 impl Output {
-    /// Child processes inherit the variable, so a file that is being recorded to is left alone.
-    fn create(name: &OsString) -> io::Result<Self> {
-        let id = process::id().to_string();
-        let mut name = name.to_str().map_or(name.clone(), |text| text.replace("%p", &id).into());
-        let (file, is_regular) = loop {
-            let file = File::options().append(true).create(true).open(&name)?;
-            let is_regular = file.metadata()?.is_file();
-            if !is_regular || !matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-                break (file, is_regular);
-            }
-            name.push(format!(".{id}"));
-        };
-        // A name such as /dev/stdout stands for a file that others write to as well.
-        let is_own = is_regular
-            && !["/dev/std", "/dev/fd/", "/proc/"]
-                .iter()
-                .any(|it| name.as_encoded_bytes().starts_with(it.as_bytes()));
-        if is_own {
-            file.set_len(0)?;
-        }
+    fn create(name: &OsStr) -> io::Result<Self> {
+        let Destination { file, path, is_own } = Destination::open(name)?;
         let extent = is_own.then(|| (0, max_file_len()));
-        let (path, line) = (name.into(), HEADER.into());
-        let mut output = Self { file, path, extent, next_id: NonZeroU64::MIN, line };
+        let mut output = Self { file, path, extent, next_id: NonZeroU64::MIN, line: HEADER.into() };
         output.flush().map(|()| output)
     }
 

@@ -13,13 +13,14 @@ use usmpool_providers::{AllocFlags, MemoryKind};
 
 use crate::support::*;
 
+mod files;
+
 const HEADER: &str = "op,id,size,stream,kind,device,alignment,time_ns";
 
 /// Records `program` to a file, and returns its rows without their times.
 fn recorded(program: impl FnOnce()) -> Option<(Output, Vec<String>)> {
     let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
     let path = folder.path().join("trace.csv");
-    fs::write(&path, "an older and much longer recording\n".repeat(1000)).unwrap();
     run_alone(|it| _ = it.env("USMPOOL_TRACE", &path), program).map(|it| (it, rows(&path)))
 }
 
@@ -123,23 +124,6 @@ fn a_reader_that_goes_away_stops_the_recording_and_not_the_program() {
         return;
     };
     assert!(reading.join().unwrap() && complaints(&output).contains("has stopped"));
-}
-
-#[test]
-fn a_second_process_records_to_a_file_of_its_own() {
-    let folder = tempfile::tempdir().unwrap();
-    let path = folder.path().join("trace.csv");
-    fs::write(&path, "in use").unwrap();
-    let in_use = fs::File::open(&path).unwrap();
-    in_use.lock().unwrap();
-    let program = || burst(&Pool::new(system(), TUNED).unwrap(), 1, 512);
-    let Some(output) = run_alone(|it| _ = it.env("USMPOOL_TRACE", &path), program) else { return };
-    assert_eq!(
-        (complaints(&output), fs::read_to_string(&path).unwrap()),
-        ("".into(), "in use".into())
-    );
-    let mut files = fs::read_dir(folder.path()).unwrap().map(|entry| entry.unwrap().path());
-    assert_eq!(rows(&files.find(|file| *file != path).unwrap()).len(), 2);
 }
 
 #[test]
