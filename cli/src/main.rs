@@ -21,6 +21,12 @@ struct Cli {
 }
 
 fn main() -> ExitCode {
+    // The variable is often still set from the run whose recording the command is about to read.
+    // SAFETY: there is no other thread yet.
+    unsafe { std::env::remove_var("USMPOOL_TRACE") };
+    // A write past `ulimit -f` then fails as on a full disk, and its draft is removed.
+    // SAFETY: ignoring a signal installs no handler.
+    unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     // On bad usage, `parse` exits with code 2.
     match Cli::parse().command.run() {
         Ok(()) => ExitCode::SUCCESS,

@@ -1,9 +1,8 @@
 //! Arguments that subcommands share.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
-use std::{env, fmt, fs};
+use std::{env, fmt};
 
 use anyhow::Context;
 use clap::builder::PossibleValuesParser;
@@ -92,7 +91,6 @@ enum Kind {
 
 impl TraceArgs {
     pub(crate) fn open(&self) -> anyhow::Result<TraceReader<'static>> {
-        self.check_not_recorded()?;
         let kind = self.kind.map(|kind| match kind {
             Kind::Device => PoolKind::Device,
             Kind::Shared => PoolKind::Shared,
@@ -100,19 +98,6 @@ impl TraceArgs {
             Kind::ReadOnlyShared => PoolKind::ReadOnlyShared,
         });
         Ok(TraceReader::open(&self.path)?.with_kind(kind).only_device(self.trace_device))
-    }
-
-    /// Fails if recording would write over the trace, as when the variable is still exported.
-    fn check_not_recorded(&self) -> anyhow::Result<()> {
-        let identity = |file: fs::Metadata| (file.dev(), file.ino());
-        let input = if self.path.as_os_str() == "-" { Path::new("/dev/stdin") } else { &self.path };
-        let input = fs::metadata(input).ok().filter(fs::Metadata::is_file).map(identity);
-        let recording = env::var_os("USMPOOL_TRACE").and_then(|it| fs::metadata(it).ok());
-        anyhow::ensure!(
-            input.is_none() || input != recording.map(identity),
-            "USMPOOL_TRACE names the trace that is to be read, and would write over it; unset it"
-        );
-        Ok(())
     }
 
     /// Reads all of a trace that has events.

@@ -2,8 +2,10 @@
 
 mod config;
 mod devices;
+mod recording;
 mod replay;
 mod report;
+mod report_file;
 mod tune;
 mod usage;
 mod vendors;

@@ -144,21 +144,3 @@ fn resident_memory_confirms_the_footprint() {
         "{program}: {report}"
     );
 }
-
-#[test]
-fn a_recording_replays_as_the_program_ran_and_is_not_recorded_over() {
-    let folder = tempfile::tempdir().unwrap();
-    let [first, second] = ["first.csv", "second.csv"].map(|name| folder.path().join(name));
-    let rows = "op,id,size,stream,kind,alignment\na,7,3000000,1,,\na,8,100,,host,4096\nf,7,,1,,\n";
-    std::fs::write(&first, rows).unwrap();
-    let replay =
-        |path: &std::path::Path| usmpool(&["replay", path.to_str().unwrap(), "--backend=sim"]);
-    let original = json_of(replay(&first).env("USMPOOL_TRACE", &second));
-    let recording = std::fs::read_to_string(&second).unwrap();
-    assert!(recording.contains("a,1,3000000,0x") && recording.contains("a,2,100,,host,0,4096,"));
-    assert!(fails(replay(&second).env("USMPOOL_TRACE", &second), 1).contains("unset it"));
-    let again = json_of(&mut replay(&second));
-    for key in ["allocations", "peak_live_bytes", "peak_reserved_bytes"] {
-        assert_eq!(again[key], original[key], "{key}");
-    }
-}

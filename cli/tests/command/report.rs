@@ -116,7 +116,6 @@ fn a_failure_leaves_the_files_as_they_were() {
     assert!(succeeds(&mut report(&page)).starts_with("tuned defaults: peak reserved "));
     let written = fs::read(&page).unwrap();
 
-    assert!(fails(&mut report(&trace), 1).contains("is the trace itself"));
     assert!(fails(&mut report(&scratch("no/such.html")), 1).contains("cannot write"));
     assert!(fails(report(&page).args(["--config", "1"].repeat(7)), 1).contains("up to 6"));
     assert!(fails(report(&page).args(["--config", "limit=9%"]), 1).contains("--backend"));

@@ -1,11 +1,11 @@
 //! `usmpool report`: writes a page about a trace under one or several configs.
 
 mod data;
+mod destination;
 mod map;
 mod profile;
 
-use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use usmpool::Config;
@@ -22,7 +22,7 @@ const MOST_CONFIGS: usize = 6;
 pub(crate) struct Args {
     #[command(flatten)]
     trace: TraceArgs,
-    /// The page to write, or - for standard output
+    /// The page to write, or - for standard output. Only an earlier report is replaced
     #[arg(short, long, value_name = "FILE", default_value = "report.html")]
     output: PathBuf,
     /// The defaults that the config strings are applied on top of; `tuned,ur` shows both
@@ -42,7 +42,11 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     let count = configs.len();
     ensure!(count <= MOST_CONFIGS, "a page shows up to {MOST_CONFIGS} configs, and not {count}");
     let path = &args.output;
-    ensure!(!is_same_file(&args.trace.path, path), "{} is the trace itself", path.display());
+    let is_stdout = path.as_os_str() == "-";
+    let cannot_write = || format!("cannot write {}", path.display());
+    if !is_stdout {
+        destination::check(path).with_context(cannot_write)?;
+    }
     let testbed = args.testbed.open()?;
     let (trace, skipped) = args.trace.load()?;
 
@@ -57,10 +61,10 @@ pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     drop(bar);
 
     let html = html(&page)?;
-    if path.as_os_str() == "-" {
+    if is_stdout {
         return output::line(html.trim_end());
     }
-    fs::write(path, html).with_context(|| format!("cannot write {}", path.display()))?;
+    destination::write(path, &html).with_context(cannot_write)?;
     page.configs.iter().try_for_each(|config| output::line(config.summary()))?;
     output::line(format_args!("wrote {}", path.display()))
 }
@@ -89,10 +93,6 @@ fn named_configs(args: &Args) -> anyhow::Result<Vec<(String, Config)>> {
 fn each_or_none<T>(values: impl Iterator<Item = T>) -> Vec<Option<T>> {
     let values: Vec<_> = values.map(Some).collect();
     if values.is_empty() { vec![None] } else { values }
-}
-
-fn is_same_file(one: &Path, other: &Path) -> bool {
-    one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
 }
 
 fn html(page: &PageData) -> anyhow::Result<String> {
