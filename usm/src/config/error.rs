@@ -39,6 +39,8 @@ pub enum ConfigErrorKind {
     SharedLimit,
     /// `initial` cannot be honoured under the other settings.
     Conflict,
+    /// A lone number follows a pool's fields, where it could still be Enable or MaxPoolSize.
+    Ambiguous,
 }
 
 /// A config that was refused: why, where, and how to put it right.

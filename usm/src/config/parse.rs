@@ -26,8 +26,13 @@ const DEBUG_GUARD: usize = 256;
 const DEBUG_QUARANTINE: usize = 64 << 20;
 
 pub(super) fn parse(text: &str, defaults: Defaults) -> Result<Config, Fault> {
-    let mut parser =
-        Parser { config: Config::new(defaults), position: 0, initial_clauses: Default::default() };
+    let mut parser = Parser {
+        text,
+        config: Config::new(defaults),
+        lone_fields: 0,
+        first_pool_fields: None,
+        initial_clauses: Default::default(),
+    };
     for clause in Token::new(text).split(';') {
         parser.clause(clause)?;
     }
@@ -35,15 +40,18 @@ pub(super) fn parse(text: &str, defaults: Defaults) -> Result<Config, Fault> {
     Ok(parser.config)
 }
 
-struct Parser {
+struct Parser<'a> {
+    text: &'a str,
     config: Config,
-    /// The clauses so far that were not `key=value`.
-    position: usize,
+    /// The clauses so far that had no kind, key or comma. The first two are Enable and MaxPoolSize.
+    lone_fields: usize,
+    /// Where the first clause with a pool's fields starts, and the lone fields before it.
+    first_pool_fields: Option<(usize, usize)>,
     /// Where each kind's `initial` was last set.
     initial_clauses: [Range<usize>; 4],
 }
 
-impl Parser {
+impl Parser<'_> {
     fn clause(&mut self, clause: Token) -> Result<(), Fault> {
         check_separators(clause)?;
         let (kind, body) = match clause.split_once(':') {
@@ -53,18 +61,43 @@ impl Parser {
         if let Some((key, value)) = body.split_once('=') {
             return self.keyed(clause, kind, key, value);
         }
-        self.position += 1;
-        match (self.position, kind) {
-            (_, None) if body.is_empty() => {}
+        let is_first = self.lone_fields == 0 && self.first_pool_fields.is_none();
+        // With no kind, the first clause is Enable whatever it holds.
+        if kind.is_some() || body.text.contains(',') && !is_first {
+            self.first_pool_fields.get_or_insert((clause.range().start, self.lone_fields));
+            return self.pool_fields(kind, body);
+        }
+        self.lone_fields += 1;
+        match (self.lone_fields, self.first_pool_fields) {
+            _ if body.is_empty() => {}
             (1, None) => self.config.enabled = enable(body)?,
-            (2, None) if !body.text.contains(',') => self.config.max_pool_size = value::size(body)?,
-            _ => {
-                // Enable and MaxPoolSize cannot follow a pool's fields.
-                self.position = self.position.max(2);
-                self.pool_fields(kind, body)?;
+            (2, None) => self.config.max_pool_size = value::size(body)?,
+            (1 | 2, Some((start, lone_before))) => {
+                return Err(self.ambiguous(body, value::size(body)?, start, lone_before));
             }
+            _ => self.pool_fields(None, body)?,
         }
         Ok(())
+    }
+
+    /// A late `field` may be meant for the place that was left out, as Unified Runtime reads
+    /// MaxPoolSize, or for every kind. The fix moves it before the clause at `start`.
+    fn ambiguous(&self, field: Token, size: usize, start: usize, lone_before: usize) -> Fault {
+        let is_enable = self.lone_fields == 1 && size <= 1;
+        let name = if is_enable { "Enable" } else { "MaxPoolSize" };
+        let message = format!(
+            "`{}` could be {name} or every kind's MaxPoolableSize; \
+             put {name} before the pools' fields, or name a kind",
+            field.text
+        );
+        let moved = match (is_enable, lone_before) {
+            (true, _) => size.to_string(),
+            (false, 0) => format!("1;{}", field.text),
+            (false, _) => field.text.into(),
+        };
+        let passed = self.text[start..field.range().start].trim_end().trim_end_matches(';');
+        let fault = field.fault(Kind::Ambiguous, message);
+        fault.suggest_at(start..field.range().end, format!("{moved};{passed}"))
     }
 
     fn pool_fields(&mut self, kind: Option<PoolKind>, body: Token) -> Result<(), Fault> {
