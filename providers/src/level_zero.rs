@@ -34,6 +34,9 @@ use driver::{Driver, Loader, enter};
 use provider::{Provider, Target};
 use stream::{Event, Stream};
 
+/// Unified Runtime's switch, so that one setting serves a program that uses both.
+const RELAXED_LIMITS_VARIABLE: &str = "UR_L0_ENABLE_RELAXED_ALLOCATION_LIMITS";
+
 /// What the driver does about queued work when memory is freed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -53,7 +56,8 @@ pub struct LevelZeroOptions {
     library: PathBuf,
     driver: Option<usize>,
     free_policy: FreePolicy,
-    relaxed_limits: bool,
+    /// `None` leaves it to the environment.
+    relaxed_limits: Option<bool>,
     peers: Vec<usize>,
 }
 
@@ -63,7 +67,7 @@ impl Default for LevelZeroOptions {
             library: "libze_loader.so.1".into(),
             driver: None,
             free_policy: FreePolicy::default(),
-            relaxed_limits: true,
+            relaxed_limits: None,
             peers: Vec::new(),
         }
     }
@@ -95,11 +99,13 @@ impl LevelZeroOptions {
         self
     }
 
-    /// Whether an allocation may pass `maxMemAllocSize` where the driver allows that. On by
-    /// default. Kernels may have to be compiled for buffers of that size.
+    /// Whether a block may be larger than the device's `maxMemAllocSize`. Kernels compute wrongly on
+    /// such a block unless they are built for it, as with `-ze-opt-greater-than-4GB-buffer-required`.
+    ///
+    /// Without this call it is off, unless `UR_L0_ENABLE_RELAXED_ALLOCATION_LIMITS` is 1.
     #[must_use]
     pub fn relaxed_limits(mut self, relaxed: bool) -> Self {
-        self.relaxed_limits = relaxed;
+        self.relaxed_limits = Some(relaxed);
         self
     }
 
@@ -108,6 +114,18 @@ impl LevelZeroOptions {
     pub fn resident_on(mut self, devices: impl IntoIterator<Item = usize>) -> Self {
         self.peers = devices.into_iter().collect();
         self
+    }
+}
+
+/// As in Unified Runtime, any integer but 0 is on.
+fn relaxed_limits_from_env() -> Result<bool> {
+    let value = std::env::var_os(RELAXED_LIMITS_VARIABLE).unwrap_or_default();
+    match value.to_string_lossy().trim() {
+        "" => Ok(false),
+        text => text.parse().map(|number: i64| number != 0).map_err(|_| {
+            let message = format!("{RELAXED_LIMITS_VARIABLE} is `{text}`, and has to be 0 or 1");
+            ProviderError::new(ErrorKind::InvalidArgument, message)
+        }),
     }
 }
 
@@ -125,7 +143,8 @@ impl LevelZero {
     ///
     /// # Errors
     ///
-    /// [`ErrorKind::Unavailable`] without the loader, a driver or a device.
+    /// [`ErrorKind::Unavailable`] without the loader, a driver or a device, and
+    /// [`ErrorKind::InvalidArgument`] if `UR_L0_ENABLE_RELAXED_ALLOCATION_LIMITS` is not a number.
     pub fn open() -> Result<Self> {
         Self::open_with(LevelZeroOptions::default())
     }
@@ -182,12 +201,15 @@ impl LevelZero {
         Ok(Box::new(unsafe { export::Handles::new(loader.api, loader.later, context, device) }?))
     }
 
-    fn new(driver: Driver, options: LevelZeroOptions) -> Result<Self> {
+    fn new(driver: Driver, mut options: LevelZeroOptions) -> Result<Self> {
         const FREE_POLICIES: &str = "ZE_extension_memory_free_policies";
         let has_policies = driver.has_extension(FREE_POLICIES) && driver.api.zeMemFreeExt.is_some();
         if options.free_policy != FreePolicy::Immediate && !has_policies {
             let message = format!("a free policy needs {FREE_POLICIES}, which the driver lacks");
             return Err(ProviderError::new(ErrorKind::Unsupported, message));
+        }
+        if options.relaxed_limits.is_none() {
+            options.relaxed_limits = Some(relaxed_limits_from_env()?);
         }
         options.peers.iter().try_for_each(|peer| device_at(&driver.devices, *peer).map(drop))?;
         let devices = driver.devices.iter().map(|device| device.info.clone()).collect();

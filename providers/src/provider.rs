@@ -65,6 +65,9 @@ pub struct ProviderInfo {
     pub recommended_page_size: usize,
     /// The largest single allocation or granule.
     pub max_allocation: usize,
+    /// The largest block that kernels can address. Pools make none larger out of granules, and pass
+    /// such a request on for the provider to refuse.
+    pub max_block: usize,
     /// The size of the device's memory (of the machine's, for host memory), if it is known.
     pub total_memory: Option<usize>,
     /// Whether a forked child gets a copy of the memory. If not, pools refuse all calls there.
@@ -88,6 +91,7 @@ impl ProviderInfo {
             min_page_size: alignment,
             recommended_page_size: alignment,
             max_allocation: usize::MAX,
+            max_block: usize::MAX,
             total_memory: None,
             survives_fork: true,
         }

@@ -111,8 +111,10 @@ impl Pool {
         provider: Arc<dyn MemoryProvider>,
         options: impl Into<PoolOptions>,
     ) -> Result<Self, PoolError> {
-        let options = options.into();
+        let mut options = options.into();
         options.validate(provider.info())?;
+        let poolable = &mut options.params.max_poolable_size;
+        *poolable = provider.info().max_block.min(*poolable);
         let PoolOptions {
             params,
             idle_limit,

@@ -8,11 +8,11 @@ use super::driver::{Device, enter};
 use super::export::{DmaBufExporter, Handles};
 use super::transfer::Commands;
 use super::virtual_memory::Mapper;
-use super::{FreePolicy, LevelZeroOptions};
+use super::{FreePolicy, LevelZeroOptions, RELAXED_LIMITS_VARIABLE};
 use crate::driver::{Handle, alloc_aligned, if_supported};
 use crate::{
-    Advice, AllocFlags, Allocation, DmaBufs, Hints, Ipc, MemoryKind, MemoryProvider, Placement,
-    ProviderInfo, Result, Transfer, VirtualMemory,
+    Advice, AllocFlags, Allocation, DmaBufs, ErrorKind, Hints, Ipc, MemoryKind, MemoryProvider,
+    Placement, ProviderError, ProviderInfo, Result, Transfer, VirtualMemory,
 };
 
 const CACHE_LINE: usize = 64;
@@ -91,8 +91,9 @@ impl Provider {
         options: &LevelZeroOptions,
     ) -> Result<Self> {
         let device = target.device();
+        let is_relaxed = options.relaxed_limits == Some(true);
         let relaxed_limits_type =
-            target.context.native.driver.relaxed_limits_type().filter(|_| options.relaxed_limits);
+            target.context.native.driver.relaxed_limits_type().filter(|_| is_relaxed);
         let mut info = ProviderInfo::new(format!("level-zero-{kind}"), kind, CACHE_LINE);
         info.survives_fork = false;
         info.max_alignment = MAX_ALIGNMENT;
@@ -105,6 +106,9 @@ impl Provider {
             Some(_) => info.total_memory.unwrap_or(usize::MAX).max(device.max_allocation),
             None => device.max_allocation,
         };
+        if !is_relaxed {
+            info.max_block = device.max_allocation;
+        }
         let residency = Residency::new(&target, &options.peers);
         let commands = if_supported(Commands::new(&target))?;
         let (mut mapper, mut handles, mut dma_bufs) = (None, None, None);
@@ -148,7 +152,22 @@ impl Provider {
         }
     }
 
+    /// The driver's own refusal reads as exhaustion, which is true only of what could never fit.
+    fn check_size(&self, len: usize) -> Result<()> {
+        let ProviderInfo { max_block, total_memory, .. } = self.info;
+        if len <= max_block || total_memory.is_some_and(|total| len > total) {
+            return Ok(());
+        }
+        let message = format!(
+            "{len} bytes are more than the device's largest allocation of {max_block}; if your \
+             kernels are built for larger buffers, set {RELAXED_LIMITS_VARIABLE}=1 or the option \
+             `relaxed_limits`"
+        );
+        Err(ProviderError::new(ErrorKind::InvalidArgument, message))
+    }
+
     fn alloc_native(&self, len: usize, align: usize) -> Result<usize> {
+        self.check_size(len)?;
         let (api, context) = (self.target.context.api(), self.target.context.native.handle);
         let device = self.target.device();
         let relaxed =

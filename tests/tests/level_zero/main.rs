@@ -2,6 +2,7 @@
 
 mod lifetime;
 mod memory;
+mod size_limit;
 mod streams;
 mod strictness;
 

@@ -72,33 +72,6 @@ fn exhaustion_has_the_drivers_code_wherever_it_shows() {
 }
 
 #[test]
-fn the_size_limit_is_relaxed_with_either_extension() {
-    for driver in [current(), old()] {
-        driver.set("max-alloc", MIB).capacity(64 * MIB).run(|_| {
-            let backend = open();
-            assert_eq!(provider(&backend, MemoryKind::Device).info().max_allocation, 64 * MIB);
-            for kind in MemoryKind::ALL {
-                provider(&backend, kind).alloc(2 * MIB, 0).unwrap();
-            }
-        });
-    }
-}
-
-#[test]
-fn the_size_limit_binds_without_the_extension_or_when_asked() {
-    for (extensions, relaxed) in [(0, true), (1, false)] {
-        current().set("max-alloc", MIB).set("extensions", extensions).run(|_| {
-            let options = LevelZeroOptions::default().relaxed_limits(relaxed);
-            let device = provider(&LevelZero::open_with(options).unwrap(), MemoryKind::Device);
-            assert_eq!(device.info().max_allocation, MIB);
-            device.alloc(MIB, 0).unwrap();
-            let too_large = kind_and_code(device.alloc(MIB + 1, 0));
-            assert_eq!(too_large, (ErrorKind::OutOfMemory, Some(UNSUPPORTED_SIZE)));
-        });
-    }
-}
-
-#[test]
 fn a_free_policy_covers_queued_work() {
     for (policy, left_at_once) in [(FreePolicy::Blocking, 0), (FreePolicy::Deferred, MIB)] {
         current().run(|ze| {
