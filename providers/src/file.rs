@@ -2,8 +2,8 @@
 //!
 //! Each allocation maps a range of the file, whose disk blocks are reserved first. So a full disk
 //! is [`ErrorKind::OutOfMemory`] when allocating, and not `SIGBUS` when writing. (A copy-on-write
-//! file system can still run out when a page is written again.) The file never shrinks: freed
-//! ranges keep their contents and are used again.
+//! file system can still run out when a page is written again.) A freed range becomes a hole, which
+//! gives its blocks back and is used again.
 //!
 //! ```
 //! use usmpool_providers::MemoryProvider;
@@ -17,18 +17,19 @@
 //! ```
 
 mod backend;
+mod disk;
 mod space;
 
+use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
-use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-use rustix::mm::{self, MapFlags, ProtFlags};
-use rustix::process::{Resource, getrlimit};
+use parking_lot::{Mutex, MutexGuard};
+use rustix::fs::FlockOperation::{NonBlockingLockExclusive, NonBlockingLockShared, Unlock};
+use rustix::mm::{self, MapFlags};
 
 use crate::os::{self, Backing, check_units};
 use crate::os_memory::CpuTransfer;
@@ -42,10 +43,11 @@ use space::Space;
 /// Where writes to the memory go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Visibility {
-    /// To pages of this process, which take RAM or swap. The file's contents stay as they were.
+    /// To pages of this process, which take RAM or swap. The file is neither written nor grown.
     Private,
-    /// To the file, so the kernel can write pages out. A forked child shares them, and must not
-    /// allocate from the provider. It has [`Ipc`], by which an importer gets the whole file.
+    /// To the file, so the kernel can page them out. A forked child shares the pages, and gets
+    /// [`ErrorKind::Forked`] if it allocates. It has [`Ipc`], by which an importer gets the whole
+    /// file.
     Shared,
 }
 
@@ -55,95 +57,155 @@ pub struct FileProvider {
     info: ProviderInfo,
     file: Arc<OwnedFd>,
     visibility: Visibility,
-    space: Mutex<Space>,
+    is_persistent: bool,
+    process: u32,
+    ranges: Mutex<Ranges>,
 }
+
+#[derive(Debug, Default)]
+struct Ranges {
+    space: Space,
+    /// By address, since a purge names no allocation.
+    live: BTreeMap<usize, Allocation>,
+}
+
+/// What errors call a file whose path is not known.
+const UNNAMED: &str = "the file";
 
 impl FileProvider {
     /// Uses a file with no name in `folder`, which goes away with the provider and its memory.
     pub fn temporary(folder: impl AsRef<Path>, visibility: Visibility) -> Result<Self> {
-        let file = open(OpenOptions::new().custom_flags(libc::O_TMPFILE), folder.as_ref())?;
-        // SAFETY: nothing else can name the file.
-        Ok(unsafe { Self::from_file(file, visibility) })
+        let file = disk::open(OpenOptions::new().custom_flags(libc::O_TMPFILE), folder.as_ref())?;
+        Ok(Self::new(file, visibility))
     }
 
-    /// Uses the file at `path` from its start. A missing one is created, for its owner only.
+    /// Locks the file at `path` with `flock`, and uses it from its start. A missing one is created,
+    /// for its owner only.
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::InvalidArgument`] with the code `EEXIST` if the file holds data, and
+    /// [`ErrorKind::Unavailable`] with `EWOULDBLOCK` if it is locked. It is then left as it was.
+    ///
+    /// # Safety
+    ///
+    /// Nothing that ignores the lock writes or shortens the file while memory is allocated from it.
+    pub unsafe fn open(path: impl AsRef<Path>, visibility: Visibility) -> Result<Self> {
+        let (path, name) = (path.as_ref(), path.as_ref().display().to_string());
+        let provider =
+            Self::locked(disk::open(OpenOptions::new().create(true), path)?, visibility, &name)?;
+        disk::check_no_data(&provider.file, &name).map(|()| provider)
+    }
+
+    /// Like [`open`](Self::open), but empties a file that holds data. A locked file is still
+    /// refused.
+    ///
+    /// # Safety
+    ///
+    /// As for [`open`](Self::open).
+    pub unsafe fn overwrite(path: impl AsRef<Path>, visibility: Visibility) -> Result<Self> {
+        let (path, name) = (path.as_ref(), path.as_ref().display().to_string());
+        let provider =
+            Self::locked(disk::open(OpenOptions::new().create(true), path)?, visibility, &name)?;
+        rustix::fs::ftruncate(&provider.file, 0).map_err(|it| disk::failed("ftruncate", it))?;
+        Ok(provider)
+    }
+
+    /// Like [`open`](Self::open), for a file that is open for reading and writing.
+    ///
+    /// # Safety
+    ///
+    /// As for [`open`](Self::open). A duplicate of the descriptor shares the lock, so no other
+    /// provider has one.
+    pub unsafe fn from_file(file: File, visibility: Visibility) -> Result<Self> {
+        let provider = Self::locked(file, visibility, UNNAMED)?;
+        disk::check_no_data(&provider.file, UNNAMED).map(|()| provider)
+    }
+
+    /// Maps a file with its contents. Allocations show what the file holds at their offsets, and
+    /// with [`Visibility::Shared`] what is written over that stays after they are freed.
+    ///
+    /// The first allocation takes the lock, which private providers share.
     ///
     /// # Safety
     ///
     /// As for [`from_file`](Self::from_file).
-    pub unsafe fn open(path: impl AsRef<Path>, visibility: Visibility) -> Result<Self> {
-        let file = open(OpenOptions::new().create(true), path.as_ref())?;
-        // SAFETY: the caller's promise is the same.
-        Ok(unsafe { Self::from_file(file, visibility) })
+    pub unsafe fn persistent(file: File, visibility: Visibility) -> Result<Self> {
+        disk::len(&file, UNNAMED)?;
+        let mut provider = Self::new(file, visibility);
+        provider.is_persistent = true;
+        Ok(provider)
     }
 
-    /// Uses a file that is open for reading and writing, from its start.
-    ///
-    /// # Safety
-    ///
-    /// Nothing else writes or shortens the file while memory is allocated from it.
-    pub unsafe fn from_file(file: File, visibility: Visibility) -> Self {
+    fn new(file: File, visibility: Visibility) -> Self {
         let mut info = ProviderInfo::new("file", MemoryKind::Host, os::page_size());
         info.max_alignment = 1 << 30;
         info.survives_fork = visibility == Visibility::Private;
-        Self { info, file: Arc::new(file.into()), visibility, space: Mutex::default() }
+        let (file, process) = (Arc::new(file.into()), std::process::id());
+        Self { info, file, visibility, is_persistent: false, process, ranges: Mutex::default() }
     }
 
-    fn reserve_blocks(&self, offset: usize, len: usize) -> Result<()> {
-        // Growing past the process's limit would raise `SIGXFSZ`.
-        let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX).min(i64::MAX as u64);
-        let mut errno = if (offset + len) as u64 > limit { libc::EFBIG } else { libc::EINTR };
-        while errno == libc::EINTR {
-            // SAFETY: the descriptor is open, and the call changes no contents.
-            errno = unsafe { libc::posix_fallocate(self.file.as_raw_fd(), offset as _, len as _) };
-        }
-        match errno {
-            0 => Ok(()),
-            _ => Err(failed("fallocate", &io::Error::from_raw_os_error(errno))),
-        }
+    fn locked(file: File, visibility: Visibility, name: &str) -> Result<Self> {
+        disk::len(&file, name)?;
+        disk::lock(&file, NonBlockingLockExclusive, name).map(|()| Self::new(file, visibility))
     }
 
-    fn map(&self, offset: usize, len: usize, align: usize) -> Result<usize> {
-        let sharing = match self.visibility {
-            Visibility::Private => MapFlags::PRIVATE,
-            Visibility::Shared => MapFlags::SHARED,
-        };
-        let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, sharing | MapFlags::FIXED);
+    fn is_shared(&self) -> bool {
+        self.visibility == Visibility::Shared
+    }
+
+    /// Fails in a forked child that shares the file, since its parent goes on using the ranges.
+    fn ranges(&self) -> Result<MutexGuard<'_, Ranges>> {
+        if self.is_shared() && self.process != std::process::id() {
+            let message = format!("the shared file belongs to process {}", self.process);
+            return Err(ProviderError::new(ErrorKind::Forked, message));
+        }
+        Ok(self.ranges.lock())
+    }
+
+    fn map_shared(&self, offset: usize, len: usize, align: usize) -> Result<usize> {
         // Addresses come first, so that an absurd size fails before it fills the disk.
-        let address = os::map(len, align, Backing::None)?;
-        let start = std::ptr::with_exposed_provenance_mut(address);
-        // SAFETY: the addresses were reserved just now, and nobody else knows of them.
-        unsafe {
-            self.reserve_blocks(offset, len)
-                .and_then(|()| {
-                    mm::mmap(start, len, access, flags, &self.file, offset as u64)
-                        .map_err(|errno| failed("mmap", &errno.into()))
-                })
-                .map(|mapped| mapped.expose_provenance())
-                .inspect_err(|_| _ = os::unmap(address, len))
+        let address = os::map_file(&self.file, offset, len, align, os::READ_WRITE)?;
+        disk::reserve(&self.file, offset, len).map(|()| address).inspect_err(|_| {
+            // SAFETY: the mapping was made just now, and nobody else knows of it.
+            let _ = unsafe { os::unmap(address, len) };
+            // A file system may keep the blocks that it found before it ran out.
+            if !self.is_persistent {
+                let _ = os::punch_hole(&self.file, offset, len);
+            }
+        })
+    }
+
+    /// Pages past the file's end are anonymous, so that it need not grow.
+    fn map_private(&self, offset: usize, len: usize, align: usize) -> Result<usize> {
+        let file_len = if self.is_persistent { disk::len(&self.file, UNNAMED)? } else { 0 };
+        let in_file = file_len.saturating_sub(offset).min(len);
+        let address = os::map(len, align, Backing::Pages)?;
+        if in_file > 0 {
+            let start = std::ptr::with_exposed_provenance_mut(address);
+            let flags = MapFlags::PRIVATE | MapFlags::FIXED;
+            // SAFETY: the mapping was made just now, and nobody else knows of it.
+            unsafe {
+                mm::mmap(start, in_file, os::READ_WRITE, flags, &self.file, offset as u64)
+                    .inspect_err(|_| _ = os::unmap(address, len))
+                    .map_err(|errno| disk::failed("mmap", errno))?
+                    .expose_provenance();
+            }
+        }
+        Ok(address)
+    }
+}
+
+impl Drop for FileProvider {
+    /// Closing is not enough to unlock, since a child or an importer may have the descriptor too.
+    fn drop(&mut self) {
+        if self.process == std::process::id() && self.ranges.get_mut().live.is_empty() {
+            let _ = disk::lock(&self.file, Unlock, UNNAMED);
         }
     }
 }
 
-fn open(options: &mut OpenOptions, path: &Path) -> Result<File> {
-    let opened = options.read(true).write(true).mode(0o600).open(path);
-    opened.map_err(|error| failed(&format!("opening {}", path.display()), &error))
-}
-
-fn failed(call: &str, error: &io::Error) -> ProviderError {
-    use io::ErrorKind::*;
-    let kind = match error.kind() {
-        StorageFull | QuotaExceeded | FileTooLarge | OutOfMemory => ErrorKind::OutOfMemory,
-        NotFound | PermissionDenied | ReadOnlyFilesystem => ErrorKind::Unavailable,
-        InvalidInput | InvalidFilename | IsADirectory | NotADirectory => ErrorKind::InvalidArgument,
-        Unsupported => ErrorKind::Unsupported,
-        _ => ErrorKind::Driver,
-    };
-    let failure = ProviderError::new(kind, format!("{call}: {}", error.kind()));
-    error.raw_os_error().into_iter().fold(failure, ProviderError::with_code)
-}
-
-// SAFETY: every allocation is a writable mapping of a range of the file that no other has.
+// SAFETY: every allocation is a writable mapping, private or of a range of the file that no other has.
 unsafe impl MemoryProvider for FileProvider {
     fn info(&self) -> &ProviderInfo {
         &self.info
@@ -152,16 +214,34 @@ unsafe impl MemoryProvider for FileProvider {
     fn alloc(&self, size: usize, align: usize) -> Result<Allocation> {
         let (len, align) = check_request(&self.info, size, align)?;
         // Held throughout, so that a request that fails pushes no other far into the file.
-        let mut space = self.space.lock();
-        let offset = space.take(len);
-        let address = self.map(offset, len, align).inspect_err(|_| space.give_back(offset, len))?;
-        Ok(Allocation { address, len, handle: offset })
+        let mut ranges = self.ranges()?;
+        if self.is_persistent && ranges.live.is_empty() {
+            let lock =
+                if self.is_shared() { NonBlockingLockExclusive } else { NonBlockingLockShared };
+            disk::lock(&self.file, lock, UNNAMED)?;
+        }
+        let offset = ranges.space.take(len);
+        let mapped = match self.visibility {
+            Visibility::Private => self.map_private(offset, len, align),
+            Visibility::Shared => self.map_shared(offset, len, align),
+        };
+        let address = mapped.inspect_err(|_| ranges.space.give_back(offset, len))?;
+        let allocation = Allocation { address, len, handle: offset };
+        ranges.live.insert(address, allocation);
+        Ok(allocation)
     }
 
-    unsafe fn free(&self, allocation: Allocation) -> Result<()> {
+    unsafe fn free(&self, Allocation { address, len, handle }: Allocation) -> Result<()> {
         // SAFETY: the allocation is ours and unused.
-        unsafe { os::unmap(allocation.address, allocation.len) }?;
-        self.space.lock().give_back(allocation.handle, allocation.len);
+        let unmap = || unsafe { os::unmap(address, len) };
+        // A forked child gives up only its own view.
+        let Ok(mut ranges) = self.ranges() else { return unmap() };
+        if self.is_shared() && !self.is_persistent {
+            disk::discard(&self.file, handle, len)?;
+        }
+        unmap()?;
+        ranges.live.remove(&address);
+        ranges.space.give_back(handle, len);
         Ok(())
     }
 
@@ -178,7 +258,7 @@ unsafe impl MemoryProvider for FileProvider {
     }
 
     fn ipc(&self) -> Option<&dyn Ipc> {
-        (self.visibility == Visibility::Shared).then_some(self)
+        self.is_shared().then_some(self)
     }
 }
 
@@ -198,12 +278,28 @@ impl Ipc for FileProvider {
     }
 }
 
-/// Drops pages from memory. Their disk blocks stay reserved.
+/// Drops pages from memory. Shared ones then read as zeros, and their disk blocks stay reserved. A
+/// lazy purge leaves a persistent file's contents alone.
 impl Purge for FileProvider {
     unsafe fn purge(&self, address: usize, len: usize, mode: PurgeMode) -> Result<()> {
         check_units(address, len, self.info.min_page_size)?;
-        // SAFETY: the range is live and unused.
-        unsafe { os::purge(address, len, mode) }
+        if !self.is_shared() || (self.is_persistent && mode == PurgeMode::Lazy) {
+            // SAFETY: the range is live and unused.
+            return unsafe { os::purge(address, len, mode) };
+        }
+        // Dropping the mapping's pages would leave the file's, with their contents.
+        let (ranges, end) = (self.ranges()?, address.saturating_add(len));
+        let below_end = ranges.live.range(..end).rev().map(|(_, it)| it);
+        for it in below_end.take_while(|it| it.address + it.len > address) {
+            let start = address.max(it.address);
+            let (offset, len) =
+                (it.handle + start - it.address, end.min(it.address + it.len) - start);
+            disk::discard(&self.file, offset, len)?;
+            if disk::can_fill_up(&self.file) {
+                disk::reserve(&self.file, offset, len)?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -217,7 +313,9 @@ impl SplitMerge for FileProvider {
         let len = whole.len.saturating_sub(first_len);
         check_units(0, len, self.info.min_page_size)?;
         let (address, handle) = (whole.address + first_len, whole.handle + first_len);
-        Ok((Allocation { len: first_len, ..whole }, Allocation { address, len, handle }))
+        let parts = [Allocation { len: first_len, ..whole }, Allocation { address, len, handle }];
+        self.ranges()?.live.extend(parts.map(|part| (part.address, part)));
+        Ok(parts.into())
     }
 
     unsafe fn merge(&self, low: Allocation, high: Allocation) -> Result<Allocation> {
@@ -225,6 +323,9 @@ impl SplitMerge for FileProvider {
             let message = "the allocations are not neighbours both in memory and in the file";
             return Err(ProviderError::new(ErrorKind::InvalidArgument, message));
         }
-        Ok(Allocation { len: low.len + high.len, ..low })
+        let (mut ranges, whole) = (self.ranges()?, Allocation { len: low.len + high.len, ..low });
+        ranges.live.remove(&high.address);
+        ranges.live.insert(whole.address, whole);
+        Ok(whole)
     }
 }

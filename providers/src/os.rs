@@ -4,6 +4,7 @@ use std::ffi::c_void;
 use std::os::fd::AsFd;
 use std::ptr;
 
+use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
@@ -111,6 +112,13 @@ pub(crate) fn grow_file(file: impl AsFd, len: usize) -> Result<()> {
         false => rustix::fs::ftruncate(file, len as u64),
     };
     grown.map_err(failed("ftruncate"))
+}
+
+/// Gives back the pages and the disk blocks of a part of a file, which then reads as zeros.
+pub(crate) fn punch_hole(file: impl AsFd, offset: usize, len: usize) -> Result<()> {
+    let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+    let punch = || rustix::fs::fallocate(&file, mode, offset as u64, len as u64);
+    rustix::io::retry_on_intr(punch).map_err(failed("fallocate"))
 }
 
 /// Maps a part of a file, shared, at a multiple of `align`.

@@ -2,7 +2,7 @@
 //!
 //! All three kinds are ordinary memory that the CPU can reach. It is private: after `fork`, parent
 //! and child each keep a working copy. [Exportable](AllocFlags::exportable) memory is shared
-//! instead, and a forked child must not allocate it.
+//! instead, and a forked child that allocates it gets [`Forked`](crate::ErrorKind::Forked).
 
 mod provider;
 mod shared;

@@ -8,7 +8,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
-use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
+use rustix::fs::{self, MemfdFlags, SealFlags};
 
 use super::HugePages;
 use super::provider::SystemProvider;
@@ -68,12 +68,9 @@ impl SharedProvider {
         Ok(offset)
     }
 
-    fn discard(&self, offset: usize, len: usize) {
-        if self.check_owner().is_ok() {
-            let mode = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
-            // Should this fail, the pages go with the file.
-            let _ = fs::fallocate(&self.file, mode, offset as u64, len as u64);
-        }
+    /// A forked child leaves the pages to its parent.
+    fn discard(&self, offset: usize, len: usize) -> Result<()> {
+        if self.check_owner().is_ok() { os::punch_hole(&self.file, offset, len) } else { Ok(()) }
     }
 }
 
@@ -94,8 +91,9 @@ unsafe impl MemoryProvider for SharedProvider {
     }
 
     unsafe fn free(&self, Allocation { address, len, handle }: Allocation) -> Result<()> {
+        self.discard(handle, len)?;
         // SAFETY: the allocation is ours and unused.
-        unsafe { os::unmap(address, len) }.map(|()| self.discard(handle, len))
+        unsafe { os::unmap(address, len) }
     }
 
     fn transfer(&self) -> Option<&dyn Transfer> {
@@ -158,7 +156,7 @@ impl VirtualMemory for SharedProvider {
 
     unsafe fn release(&self, &Granule { len, handle }: &Granule) -> Result<()> {
         if handle & IMPORTED == 0 {
-            self.discard(handle, len);
+            self.discard(handle, len)?;
         } else if handle != IMPORTED {
             // SAFETY: the import was never mapped, so it still waits at its handle.
             unsafe { os::unmap(handle - IMPORTED, len) }?;

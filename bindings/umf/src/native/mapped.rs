@@ -1,7 +1,9 @@
 //! The OS and file providers: mappings, with a protection and a NUMA policy.
 
 use std::ffi::{CStr, CString, OsStr};
+use std::fmt::Display;
 use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 use std::sync::Arc;
 
 use rustix::fs::{MemfdFlags, memfd_create};
@@ -14,10 +16,10 @@ use usmpool_providers::{
 };
 
 use super::numa::{self, Partition, Policy};
-use super::{Call, Flavor, Native};
+use super::{Call, Flavor, Native, backing_file};
 use crate::abi::{self, Error, INVALID_ARGUMENT, PROVIDER_SPECIFIC, UNKNOWN};
 use crate::boundary::{
-    Out, Result, export_params, export_setters, exports, into_handle, read_array, require,
+    Out, Result, export_params, export_setters, exports, into_handle, log, read_array, require,
 };
 
 const READ_WRITE: i32 = abi::PROTECTION_READ | abi::PROTECTION_WRITE;
@@ -132,7 +134,8 @@ impl Flavor for OsParams {
             Visibility::Shared => {
                 let file = memfd_create("umf", MemfdFlags::CLOEXEC).map_err(|_| UNKNOWN)?;
                 // SAFETY: nothing else has the file.
-                Arc::new(unsafe { FileProvider::from_file(file.into(), Visibility::Shared) })
+                let pages = unsafe { FileProvider::from_file(file.into(), Visibility::Shared) };
+                Arc::new(pages.map_err(|_| UNKNOWN)?)
             }
         };
         Ok(Native::new(&self.name, Mapped::new(pages, protection, policy), |error, call| {
@@ -153,18 +156,26 @@ impl Flavor for FileParams {
 
     fn open(&self) -> Result<Native> {
         let (protection, visibility) = (protection(self.protection)?, visibility(self.visibility)?);
+        let path = Path::new(OsStr::from_bytes(self.path.as_bytes()));
+        let refuse = |reason: &dyn Display| {
+            log(&format_args!("{}: {reason}", path.display()));
+            INVALID_ARGUMENT
+        };
+        let file = backing_file::open(path, visibility).map_err(|error| refuse(&error))?;
         // SAFETY: the C caller answers for what else is done to the file.
-        let file =
-            unsafe { FileProvider::open(OsStr::from_bytes(self.path.as_bytes()), visibility) };
-        let memory = Mapped::new(Arc::new(file.map_err(|_| INVALID_ARGUMENT)?), protection, None);
-        Ok(Native::new(&self.name, memory, |error, call| {
+        let pages = unsafe { FileProvider::persistent(file, visibility) };
+        let memory =
+            Mapped::new(Arc::new(pages.map_err(|error| refuse(&error))?), protection, None);
+        let native = Native::new(&self.name, memory, |error, call| {
             let code = match call {
                 Call::Alloc => abi::FILE_ALLOC_FAILED,
                 Call::Free => abi::FILE_FREE_FAILED,
                 Call::Purge(_) => abi::FILE_PURGE_FAILED,
             };
             (status(error), code)
-        }))
+        });
+        // As in UMF. A mapping that stayed would also keep the file locked.
+        Ok(Native { frees_all: true, ..native })
     }
 }
 

@@ -1,5 +1,6 @@
 //! The built-in providers: one table of functions over any [`MemoryProvider`].
 
+mod backing_file;
 mod cuda;
 mod fixed;
 mod ipc;
@@ -81,13 +82,24 @@ pub(crate) struct Native {
     /// C frees by address, so the rest of each allocation is kept here.
     live: Mutex<BTreeMap<usize, Allocation>>,
     sharing: Sharing,
+    /// Whether what is still allocated goes with the provider.
+    frees_all: bool,
 }
 
 impl Native {
     fn new(name: &CStr, memory: Arc<dyn MemoryProvider>, translate: Translate) -> Self {
         let (name, live) = (name.into(), Mutex::default());
         let sharing = Sharing::new(memory.clone(), true);
-        Self { name, memory, level_zero: None, translate, gpu: None, live, sharing }
+        Self {
+            name,
+            memory,
+            level_zero: None,
+            translate,
+            gpu: None,
+            live,
+            sharing,
+            frees_all: false,
+        }
     }
 
     /// The state, if the table is a built-in one or a copy that initializes in the same way.
@@ -131,6 +143,15 @@ impl Native {
             self.memory.alloc(size, align).map_err(|it| self.fail(&it, Call::Alloc))?;
         self.live.lock().insert(allocation.address, allocation);
         Ok(allocation.address)
+    }
+
+    /// # Safety
+    ///
+    /// With `frees_all`, nothing uses the provider's memory.
+    unsafe fn finalize(mut self) -> Result {
+        let left = Vec::from_iter(self.live.get_mut().keys().copied().filter(|_| self.frees_all));
+        // SAFETY: the caller's promise.
+        left.into_iter().map(|address| unsafe { self.free(address, 0) }).fold(Ok(()), Result::and)
     }
 
     /// Whether `size` is what was asked for, give or take the rounding.

@@ -50,8 +50,8 @@ unsafe extern "C" fn name<F: Flavor>(state: usize, out: *mut *const c_char) -> S
 
 entries! {
     fn finalize(native: Box<Native>) {
-        drop(native);
-        Ok(())
+        // SAFETY: the caller's promise.
+        unsafe { native.finalize() }
     }
 
     fn alloc(native: &Native, size: usize, align: usize, out: Out<usize>) {

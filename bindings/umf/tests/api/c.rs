@@ -94,6 +94,7 @@ unsafe extern "C" {
         high: usize,
         total: usize,
     ) -> i32;
+    pub(crate) fn umfMemoryProviderPurgeLazy(provider: usize, address: usize, size: usize) -> i32;
     pub(crate) fn umfMemoryProviderPurgeForce(provider: usize, address: usize, size: usize) -> i32;
     pub(crate) fn umfMemoryProviderGetLastNativeError(
         provider: usize,

@@ -1,9 +1,17 @@
 //! The OS, file and fixed providers.
 
 use std::ffi::CString;
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use usmpool_tests::Sandbox;
 
 use crate::c::*;
 use crate::{KIB, MIB};
+
+const PRIVATE: i32 = 1;
+const SHARED: i32 = 2;
 
 fn os_with(set: impl FnOnce(usize) -> i32) -> Result<usize, i32> {
     let params = get(|out| unsafe { umfOsMemoryProviderParamsCreate(out) }).unwrap();
@@ -68,19 +76,89 @@ fn numa_settings_are_checked_and_reach_the_kernel() {
 }
 
 #[test]
-fn a_pool_on_a_shared_file_writes_to_it() {
-    let folder = tempfile::tempdir().unwrap();
-    let create = |name: &str| unsafe {
-        let path = CString::new(folder.path().join(name).to_str().unwrap()).unwrap();
+fn the_shared_os_provider_gives_back_what_is_purged_or_freed() {
+    // Alone in its process, so that it has the only such file.
+    Sandbox::new([]).run(|| {
+        let provider =
+            os_with(|it| unsafe { umfOsMemoryProviderParamsSetVisibility(it, SHARED) }).unwrap();
+        let is_ours = |it: &PathBuf| {
+            fs::read_link(it).is_ok_and(|it| it.to_string_lossy().contains("memfd:umf"))
+        };
+        let file = fs::read_dir("/proc/self/fd")
+            .unwrap()
+            .map(|it| it.unwrap().path())
+            .find(is_ours)
+            .unwrap();
+        let held = || fs::metadata(&file).unwrap().blocks() as usize * 512;
+        for purge in [umfMemoryProviderPurgeForce, umfMemoryProviderPurgeLazy] {
+            let address = provider_alloc(provider, 8 * MIB).unwrap();
+            assert!(bytes(address, 8 * MIB) == vec![0; 8 * MIB]);
+            bytes(address, 8 * MIB).fill(1);
+            ok(unsafe { purge(provider, address, 4 * MIB) });
+            assert_eq!(held(), 4 * MIB);
+            assert!(bytes(address, 8 * MIB) == [vec![0; 4 * MIB], vec![1; 4 * MIB]].concat());
+            ok(unsafe { umfMemoryProviderFree(provider, address, 8 * MIB) });
+            assert_eq!(held(), 0);
+        }
+    });
+}
+
+fn file_provider(path: &Path, visibility: i32) -> Result<usize, i32> {
+    let path = CString::new(path.to_str().unwrap()).unwrap();
+    unsafe {
         let params = get(|out| umfFileMemoryProviderParamsCreate(path.as_ptr(), out)).unwrap();
-        ok(umfFileMemoryProviderParamsSetVisibility(params, 2));
+        ok(umfFileMemoryProviderParamsSetVisibility(params, visibility));
         get(|out| umfMemoryProviderCreate(umfFileMemoryProviderOps(), params, out))
+    }
+}
+
+fn proxy_pool(provider: usize) -> Pool {
+    Pool::new(unsafe { umfProxyPoolOps() }, provider, 0, OWN_PROVIDER).unwrap()
+}
+
+#[test]
+fn a_shared_file_keeps_what_was_written_for_the_next_run_and_has_one_writer() {
+    let folder = tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    let path = folder.path().join("file");
+    assert_eq!(file_provider(&path.join("absent"), SHARED), Err(INVALID_ARGUMENT));
+    for run in 0..2 {
+        let [pool, second] = [0; 2].map(|_| proxy_pool(file_provider(&path, SHARED).unwrap()));
+        let block = bytes(pool.alloc(MIB).unwrap(), MIB);
+        assert!(block == vec![run; MIB]);
+        block.fill(run + 1);
+        assert_eq!(second.alloc(MIB), Err(PROVIDER_SPECIFIC));
+        [pool, second].into_iter().for_each(Pool::destroy);
+        assert!(fs::read(&path).unwrap() == vec![run + 1; MIB]);
+    }
+}
+
+#[test]
+fn a_file_provider_that_is_destroyed_with_live_memory_unlocks_its_file() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let provider = file_provider(file.path(), SHARED).unwrap();
+    provider_alloc(provider, MIB).unwrap();
+    assert!(file.as_file().try_lock().is_err());
+    ok(unsafe { umfMemoryProviderDestroy(provider) });
+    file.as_file().try_lock().unwrap();
+}
+
+#[test]
+fn another_programs_file_is_read_privately_and_written_only_once_it_is_given_up() {
+    let file = tempfile::NamedTempFile::new_in(env!("CARGO_TARGET_TMPDIR")).unwrap();
+    fs::write(&file, "results").unwrap();
+    assert_eq!(file_provider(file.path(), SHARED), Err(INVALID_ARGUMENT));
+    let overwrite = |visibility| {
+        let pool = proxy_pool(file_provider(file.path(), visibility).unwrap());
+        let block = bytes(pool.alloc(MIB).unwrap(), MIB);
+        assert_eq!(&block[..8], b"results\0");
+        block.fill(9);
+        pool
     };
-    assert_eq!(create("absent/file"), Err(INVALID_ARGUMENT));
-    let pool = Pool::disjoint(create("file").unwrap());
-    bytes(pool.alloc(MIB).unwrap(), MIB).fill(9);
-    pool.destroy();
-    assert!(std::fs::read(folder.path().join("file")).unwrap() == vec![9; MIB]);
+    [PRIVATE; 2].map(overwrite).into_iter().for_each(Pool::destroy);
+    assert_eq!(fs::read(&file).unwrap(), b"results");
+    rustix::fs::fsetxattr(&file, "user.usmpool", &[], rustix::fs::XattrFlags::empty()).unwrap();
+    overwrite(SHARED).destroy();
+    assert!(fs::read(&file).unwrap() == vec![9; MIB]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 
 mod dma_buf;
 mod failures;
+mod file;
 mod ipc;
 mod lifetime;
 
