@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use crate::Leftover;
+
 /// The result of a provider call.
 pub type Result<T> = std::result::Result<T, ProviderError>;
 
@@ -45,12 +47,13 @@ pub struct ProviderError {
     kind: ErrorKind,
     code: Option<i64>,
     message: Box<str>,
+    leftover: Option<Leftover>,
 }
 
 impl ProviderError {
     /// An error whose `message` names the call that failed and gives the driver's text.
     pub fn new(kind: ErrorKind, message: impl Into<Box<str>>) -> Self {
-        Self { kind, code: None, message: message.into() }
+        Self { kind, code: None, message: message.into(), leftover: None }
     }
 
     /// Attaches the driver's status code.
@@ -58,6 +61,27 @@ impl ProviderError {
     pub fn with_code(mut self, code: impl Into<i64>) -> Self {
         self.code = Some(code.into());
         self
+    }
+
+    /// Attaches the allocation that the failed call could not give back.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_leftover(mut self, leftover: Leftover) -> Self {
+        self.leftover = Some(leftover);
+        self
+    }
+
+    /// Runs `free` on the allocation that the failed call has made, and attaches it if that fails.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn after_freeing(self, mut free: impl FnMut() -> Result<()> + Send + 'static) -> Self {
+        if free().is_ok() { self } else { self.with_leftover(Leftover::new(free)) }
+    }
+
+    /// Takes that allocation, for a caller that will count it and try again.
+    #[doc(hidden)]
+    pub fn take_leftover(&mut self) -> Option<Leftover> {
+        self.leftover.take()
     }
 
     /// What went wrong.

@@ -30,6 +30,7 @@ pub mod file;
 mod gpu;
 #[cfg(feature = "hip")]
 pub mod hip;
+mod leftover;
 #[cfg(feature = "level-zero")]
 pub mod level_zero;
 #[cfg(feature = "neuron")]
@@ -52,6 +53,9 @@ pub use capability::{
 };
 pub use error::{ErrorKind, ProviderError, Result};
 pub use export::{DmaBuf, DmaBufs, Ipc, Piece, Ticket};
+// For usmpool's other crates, and no part of the released API.
+#[doc(hidden)]
+pub use leftover::Leftover;
 pub use provider::{AddressSpace, Allocation, MemoryKind, MemoryProvider, ProviderInfo};
 pub use registry::{BACKEND_NAMES, open_backend};
 pub use stream::{Callback, DriverEvent, DriverStream, StreamOrder, Streams};

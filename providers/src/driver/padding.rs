@@ -1,7 +1,7 @@
 //! Alignments that a driver does not give.
 
 use crate::provider::check_request;
-use crate::{Allocation, ErrorKind, ProviderError, ProviderInfo, Result};
+use crate::{Allocation, ErrorKind, Leftover, ProviderError, ProviderInfo, Result};
 
 /// Validates a request and allocates it at any alignment. The driver's own pointer, which is the
 /// one to free, goes in [`Allocation::handle`].
@@ -13,7 +13,7 @@ pub(crate) fn alloc_aligned(
     size: usize,
     align: usize,
     mut alloc: impl FnMut(usize, usize) -> Result<usize>,
-    free: impl FnOnce(usize) -> Result<()>,
+    free: impl Fn(usize) -> Result<()> + Send + 'static,
 ) -> Result<Allocation> {
     let (len, align) = check_request(info, size, align)?;
     let mut alloc = |len, align| match alloc(len, align)? {
@@ -25,7 +25,9 @@ pub(crate) fn alloc_aligned(
         if base.is_multiple_of(align) {
             return Ok(Allocation { address: base, len, handle: base });
         }
-        free(base)?;
+        if let Err(error) = free(base) {
+            return Err(error.with_leftover(Leftover::new(move || free(base))));
+        }
     }
     // `check_request` has seen to it that the sum fits.
     let base = alloc(len + align, info.alignment)?;
@@ -34,6 +36,8 @@ pub(crate) fn alloc_aligned(
 
 #[cfg(test)]
 mod tests {
+    use std::sync::mpsc;
+
     use super::*;
     use crate::MemoryKind;
 
@@ -41,16 +45,16 @@ mod tests {
     fn alloc_at(base: usize, align: usize) -> (Allocation, Vec<(usize, usize)>, Option<usize>) {
         let mut info = ProviderInfo::new("test", MemoryKind::Device, 128);
         info.max_alignment = 4096;
-        let (mut requests, mut freed) = (Vec::new(), None);
+        let (mut requests, (sender, freed)) = (Vec::new(), mpsc::channel());
         let alloc = |len, align| {
             requests.push((len, align));
             Ok(base)
         };
-        let free = |base| {
-            freed = Some(base);
+        let free = move |base| {
+            sender.send(base).unwrap();
             Ok(())
         };
-        (alloc_aligned(&info, 100, align, alloc, free).unwrap(), requests, freed)
+        (alloc_aligned(&info, 100, align, alloc, free).unwrap(), requests, freed.try_recv().ok())
     }
 
     #[test]
@@ -69,5 +73,30 @@ mod tests {
     fn an_ignored_alignment_is_freed_and_padded() {
         let block = Allocation { address: 1024, len: 128, handle: 128 };
         assert_eq!(alloc_at(128, 1024), (block, vec![(128, 1024), (128 + 1024, 128)], Some(128)));
+    }
+
+    #[test]
+    fn a_free_that_fails_is_tried_again_until_it_succeeds_and_no_more() {
+        let info = ProviderInfo::new("test", MemoryKind::Device, 128);
+        let refused = |outcomes: &[bool]| {
+            let (sender, left) = mpsc::channel();
+            outcomes.iter().for_each(|succeeds| sender.send(*succeeds).unwrap());
+            let (calls, count) = mpsc::channel();
+            let free = move |base| {
+                calls.send(base).unwrap();
+                let busy = || ProviderError::new(ErrorKind::Driver, "busy");
+                left.try_recv().unwrap().then_some(()).ok_or_else(busy)
+            };
+            (alloc_aligned(&info, 100, 128, |_, _| Ok(64), free).unwrap_err(), count)
+        };
+        let (mut error, calls) = refused(&[false, false, true]);
+        let leftover = error.take_leftover().unwrap();
+        assert_eq!([0; 3].map(|_| leftover.free().is_ok()), [false, true, true]);
+        drop(leftover);
+        assert_eq!(Vec::from_iter(calls), [64; 3]);
+
+        let (error, calls) = refused(&[false, true]);
+        drop(error);
+        assert_eq!(Vec::from_iter(calls), [64; 2]);
     }
 }

@@ -138,14 +138,11 @@ unsafe impl MemoryProvider for Memory {
     }
 
     fn alloc(&self, size: usize, align: usize) -> Result<Allocation> {
-        let allocation = alloc_aligned(
-            &self.info,
-            size,
-            align,
-            |len, _| self.alloc_unaligned(len),
-            // SAFETY: it was only just allocated.
-            |base| unsafe { free(&self.device, self.info.kind, base) },
-        )?;
+        let (device, kind) = (Arc::clone(&self.device), self.info.kind);
+        // SAFETY: it is only passed an allocation that nobody has seen.
+        let free = move |base| unsafe { free(&device, kind, base) };
+        let allocation =
+            alloc_aligned(&self.info, size, align, |len, _| self.alloc_unaligned(len), free)?;
         if self.has_hints {
             self.apply_flags(allocation);
         }

@@ -8,6 +8,7 @@ use super::api::{self, Address, CUmemAccessDesc, CUmemAllocationProp, CUmemLocat
 use super::device::{Device, if_present, lock, unless_gone};
 use super::memory::DEVICE_PAGE;
 use crate::driver::check_granules;
+use crate::leftover::StuckGranules;
 use crate::{Granule, Result, VirtualMemory};
 
 pub(crate) struct Mapper {
@@ -19,6 +20,7 @@ pub(crate) struct Mapper {
     padding: usize,
     /// Where the driver's reservations start, by the address handed out.
     bases: Mutex<BTreeMap<usize, Address>>,
+    stuck: StuckGranules,
 }
 
 fn location(device: &Device) -> CUmemLocation {
@@ -57,6 +59,7 @@ impl Mapper {
                 granularity,
                 padding,
                 bases: Mutex::default(),
+                stuck: StuckGranules::default(),
             }
         }))
     }
@@ -84,6 +87,8 @@ impl VirtualMemory for Mapper {
     }
 
     unsafe fn unreserve(&self, address: usize, len: usize) -> Result<()> {
+        // SAFETY: they are this mapper's.
+        unsafe { self.stuck.clear(self, address, len) }?;
         self.device.give_back(|driver| {
             // Held throughout, since the address may be reserved again at once.
             let mut bases = lock(&self.bases);
@@ -105,14 +110,18 @@ impl VirtualMemory for Mapper {
     }
 
     unsafe fn map(&self, granule: &mut Granule, address: usize) -> Result<()> {
+        // SAFETY: they are this mapper's.
+        unsafe { self.stuck.before_map(self, granule, address) }?;
         let (address, len) = (Address(address), granule.len);
         let access = CUmemAccessDesc { location: location(&self.device), flags: api::READ_WRITE };
         // SAFETY: the caller promises a reserved, unmapped range and an unmapped granule.
         self.device.run(|driver| unsafe {
             driver.map(address, len, 0, Address(granule.handle), 0)?;
-            driver
-                .set_access(address, len, &access, 1)
-                .inspect_err(|_| _ = driver.unmap(address, len))
+            driver.set_access(address, len, &access, 1).inspect_err(|_| {
+                if driver.unmap(address, len).is_err() {
+                    self.stuck.add(granule, address.0);
+                }
+            })
         })
     }
 
@@ -125,6 +134,10 @@ impl VirtualMemory for Mapper {
 
     unsafe fn release(&self, granule: &Granule) -> Result<()> {
         // SAFETY: the caller promises that the handle is live and is not used again.
-        self.device.give_back(|driver| unsafe { driver.release(Address(granule.handle)) })
+        unsafe {
+            self.stuck.release(self, granule, |granule| {
+                self.device.give_back(|driver| driver.release(Address(granule.handle)))
+            })
+        }
     }
 }

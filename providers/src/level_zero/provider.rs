@@ -213,31 +213,6 @@ impl Provider {
 
     /// # Safety
     ///
-    /// `base` is a live pointer from [`alloc_native`](Self::alloc_native).
-    unsafe fn free_native(&self, base: usize) -> Result<()> {
-        let context = &self.target.context;
-        let (api, handle) = (context.api(), context.native.handle);
-        let policy = match self.free_policy {
-            FreePolicy::Immediate => None,
-            FreePolicy::Blocking => Some(api::ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_BLOCKING_FREE),
-            FreePolicy::Deferred => Some(api::ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_DEFER_FREE),
-        };
-        let desc = policy.map(|policy| api::ze_memory_free_ext_desc_t {
-            stype: api::ZE_STRUCTURE_TYPE_MEMORY_FREE_EXT_DESC,
-            pNext: Handle::NULL,
-            freePolicy: policy,
-        });
-        // SAFETY: the caller's promise.
-        context.native.driver.released(unsafe {
-            match desc {
-                None => call!(api, zeMemFree(handle, Handle(base))),
-                Some(desc) => call!(api, zeMemFreeExt?(handle, &desc, Handle(base))),
-            }
-        })
-    }
-
-    /// # Safety
-    ///
     /// `allocation` is a live one of this provider.
     unsafe fn prepare(&self, Allocation { address, len, .. }: Allocation) -> Result<()> {
         // SAFETY: the caller's promise.
@@ -253,6 +228,31 @@ impl Provider {
     }
 }
 
+/// # Safety
+///
+/// `base` is a live pointer from [`Provider::alloc_native`] in this context.
+unsafe fn free_native(context: &Context, policy: FreePolicy, base: usize) -> Result<()> {
+    enter()?;
+    let (api, handle) = (context.api(), context.native.handle);
+    let policy = match policy {
+        FreePolicy::Immediate => None,
+        FreePolicy::Blocking => Some(api::ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_BLOCKING_FREE),
+        FreePolicy::Deferred => Some(api::ZE_DRIVER_MEMORY_FREE_POLICY_EXT_FLAG_DEFER_FREE),
+    };
+    let desc = policy.map(|policy| api::ze_memory_free_ext_desc_t {
+        stype: api::ZE_STRUCTURE_TYPE_MEMORY_FREE_EXT_DESC,
+        pNext: Handle::NULL,
+        freePolicy: policy,
+    });
+    // SAFETY: the caller's promise.
+    context.native.driver.released(unsafe {
+        match desc {
+            None => call!(api, zeMemFree(handle, Handle(base))),
+            Some(desc) => call!(api, zeMemFreeExt?(handle, &desc, Handle(base))),
+        }
+    })
+}
+
 // SAFETY: the driver's allocations are disjoint, and the CPU can reach its host and shared memory.
 unsafe impl MemoryProvider for Provider {
     fn info(&self) -> &ProviderInfo {
@@ -261,19 +261,20 @@ unsafe impl MemoryProvider for Provider {
 
     fn alloc(&self, size: usize, align: usize) -> Result<Allocation> {
         enter()?;
-        // SAFETY: it is only passed what has just been allocated.
-        let free = |base| unsafe { self.free_native(base) };
+        let (context, policy) = (Arc::clone(&self.target.context), self.free_policy);
+        // SAFETY: it is only passed an allocation that nobody has seen.
+        let free = move |base| unsafe { free_native(&context, policy, base) };
         let alloc = |len, align| self.alloc_native(len, align);
-        let allocation = alloc_aligned(&self.info, size, align, alloc, free)?;
-        // SAFETY: likewise.
-        unsafe { self.prepare(allocation) }.inspect_err(|_| drop(free(allocation.handle)))?;
+        let allocation = alloc_aligned(&self.info, size, align, alloc, free.clone())?;
+        // SAFETY: it was allocated just now.
+        unsafe { self.prepare(allocation) }
+            .map_err(|error| error.after_freeing(move || free(allocation.handle)))?;
         Ok(allocation)
     }
 
     unsafe fn free(&self, allocation: Allocation) -> Result<()> {
-        enter()?;
         // SAFETY: the handle of a live allocation is the driver's pointer.
-        unsafe { self.free_native(allocation.handle) }
+        unsafe { free_native(&self.target.context, self.free_policy, allocation.handle) }
     }
 
     fn transfer(&self) -> Option<&dyn Transfer> {

@@ -8,6 +8,7 @@ use super::api::{self, Api, call};
 use super::driver::enter;
 use super::provider::{Residency, Target};
 use crate::driver::{Handle, check_granules};
+use crate::leftover::StuckGranules;
 use crate::{ErrorKind, Granule, ProviderError, Result, VirtualMemory};
 
 const MIN_GRANULARITY: usize = 2 << 20;
@@ -18,6 +19,7 @@ pub(super) struct Mapper {
     granularity: usize,
     /// The driver's address of each reservation that had to be padded, by the address handed out.
     padded: Mutex<HashMap<usize, usize>>,
+    stuck: StuckGranules,
 }
 
 impl Mapper {
@@ -43,7 +45,13 @@ impl Mapper {
             return Err(ProviderError::new(ErrorKind::Unsupported, "no virtual memory"));
         }
         let (target, residency) = (target.clone(), residency.clone());
-        Ok(Self { target, residency, granularity, padded: Mutex::default() })
+        Ok(Self {
+            target,
+            residency,
+            granularity,
+            padded: Mutex::default(),
+            stuck: StuckGranules::default(),
+        })
     }
 
     fn enter(&self) -> Result<(&Api, Handle)> {
@@ -83,6 +91,8 @@ impl VirtualMemory for Mapper {
 
     unsafe fn unreserve(&self, address: usize, len: usize) -> Result<()> {
         let (api, context) = self.enter()?;
+        // SAFETY: they are this mapper's.
+        unsafe { self.stuck.clear(self, address, len) }?;
         // Held throughout, since another thread may be given the address as soon as it is free.
         let mut padded = self.padded.lock();
         let (base, len) =
@@ -111,6 +121,8 @@ impl VirtualMemory for Mapper {
 
     unsafe fn map(&self, granule: &mut Granule, address: usize) -> Result<()> {
         let (api, context) = self.enter()?;
+        // SAFETY: they are this mapper's.
+        unsafe { self.stuck.before_map(self, granule, address) }?;
         let (physical, access) =
             (Handle(granule.handle), api::ZE_MEMORY_ACCESS_ATTRIBUTE_READWRITE);
         // SAFETY: the caller vouches for the granule and the range, which nothing uses yet.
@@ -120,7 +132,10 @@ impl VirtualMemory for Mapper {
                 zeVirtualMemMap?(context, Handle(address), granule.len, physical, 0, access)
             )?;
             let resident = self.residency.apply(address, granule.len);
-            resident.inspect_err(|_| drop(self.unmap(granule, address)))
+            if resident.is_err() && self.unmap(granule, address).is_err() {
+                self.stuck.add(granule, address);
+            }
+            resident
         }
     }
 
@@ -135,6 +150,10 @@ impl VirtualMemory for Mapper {
     unsafe fn release(&self, granule: &Granule) -> Result<()> {
         let (api, context) = self.enter()?;
         // SAFETY: the caller's promise.
-        self.released(unsafe { call!(api, zePhysicalMemDestroy?(context, Handle(granule.handle))) })
+        unsafe {
+            self.stuck.release(self, granule, |granule| {
+                self.released(call!(api, zePhysicalMemDestroy?(context, Handle(granule.handle))))
+            })
+        }
     }
 }

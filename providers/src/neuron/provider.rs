@@ -45,7 +45,8 @@ unsafe impl MemoryProvider for DeviceProvider {
     fn alloc(&self, size: usize, align: usize) -> Result<Allocation> {
         enter()?;
         let alloc = |len, _| self.runtime.allocate(self.owner, self.core, len);
-        let free = |address| self.runtime.free(self.owner, address);
+        let (runtime, owner) = (Arc::clone(&self.runtime), self.owner);
+        let free = move |address| enter().and_then(|()| runtime.free(owner, address));
         let allocation = alloc_aligned(&self.info, size, align, alloc, free)?;
         let handle = self.runtime.locate(allocation.address).map_or(0, |at| at.tensor);
         Ok(Allocation { handle, ..allocation })

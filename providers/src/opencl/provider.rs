@@ -85,19 +85,20 @@ impl Provider {
             address => Ok(address?.0),
         }
     }
+}
 
-    /// # Safety
-    ///
-    /// `base` is a live pointer from [`alloc_native`](Self::alloc_native).
-    unsafe fn free_native(&self, base: usize) -> Result<()> {
-        let (usm, context) = (&self.context.platform.usm, self.context.object.handle);
-        // SAFETY: the caller's promise.
-        unsafe {
-            if self.frees_blocking {
-                return call!(usm, clMemBlockingFreeINTEL(context, Handle(base)));
-            }
-            check("clMemFreeINTEL", (usm.clMemFreeINTEL)(context, Handle(base)))
+/// # Safety
+///
+/// `base` is a live pointer from [`Provider::alloc_native`] in this context.
+unsafe fn free_native(context: &Context, blocking: bool, base: usize) -> Result<()> {
+    enter()?;
+    let (usm, context) = (&context.platform.usm, context.object.handle);
+    // SAFETY: the caller's promise.
+    unsafe {
+        if blocking {
+            return call!(usm, clMemBlockingFreeINTEL(context, Handle(base)));
         }
+        check("clMemFreeINTEL", (usm.clMemFreeINTEL)(context, Handle(base)))
     }
 }
 
@@ -110,14 +111,15 @@ unsafe impl MemoryProvider for Provider {
     fn alloc(&self, size: usize, align: usize) -> Result<Allocation> {
         enter()?;
         let alloc = |len, align| self.alloc_native(len, align, self.native_flags);
-        // SAFETY: it is only passed what has just been allocated.
-        alloc_aligned(&self.info, size, align, alloc, |base| unsafe { self.free_native(base) })
+        let (context, blocking) = (Arc::clone(&self.context), self.frees_blocking);
+        // SAFETY: it is only passed an allocation that nobody has seen.
+        let free = move |base| unsafe { free_native(&context, blocking, base) };
+        alloc_aligned(&self.info, size, align, alloc, free)
     }
 
     unsafe fn free(&self, allocation: Allocation) -> Result<()> {
-        enter()?;
         // SAFETY: the handle of a live allocation is the driver's pointer.
-        unsafe { self.free_native(allocation.handle) }
+        unsafe { free_native(&self.context, self.frees_blocking, allocation.handle) }
     }
 
     fn transfer(&self) -> Option<&dyn Transfer> {

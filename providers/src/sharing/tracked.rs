@@ -9,6 +9,7 @@ use parking_lot::{Mutex, RwLock};
 use super::range::{lacks, not_backed};
 use super::{BackingRange, DmaBufSegment, Export, IpcError};
 use crate::callback::contain_panic;
+use crate::leftover::StuckGranules;
 use crate::{
     Allocation, DmaBufs, ErrorKind, Granule, Hints, Ipc, MemoryProvider, Piece, ProviderError,
     ProviderInfo, Result, Transfer, VirtualMemory,
@@ -36,12 +37,15 @@ pub struct Tracked {
     ranges: RwLock<BTreeMap<usize, Arc<BackingRange>>>,
     /// Their lengths, likewise.
     reservations: Mutex<BTreeMap<usize, usize>>,
+    /// Those that an observer has refused.
+    stuck: StuckGranules,
 }
 
 impl Tracked {
     /// Stands in front of `inner`.
     pub fn new(inner: Arc<dyn MemoryProvider>, observers: Vec<Arc<dyn Observer>>) -> Self {
-        Self { inner, observers, ranges: RwLock::default(), reservations: Mutex::default() }
+        let (ranges, reservations, stuck) = Default::default();
+        Self { inner, observers, ranges, reservations, stuck }
     }
 
     /// Exports `bytes` to other processes.
@@ -109,17 +113,6 @@ impl Tracked {
         range.retire();
     }
 
-    /// Removes a piece and runs `give_back`. If that fails the memory stays, as a new range.
-    ///
-    /// # Safety
-    ///
-    /// The piece is `inner`'s, and a failure leaves it as it is.
-    unsafe fn take_away(&self, piece: Piece, give_back: impl FnOnce() -> Result<()>) -> Result<()> {
-        self.remove(piece.range().start);
-        // SAFETY: the caller's promise.
-        give_back().inspect_err(|_| drop(unsafe { self.add(piece) }))
-    }
-
     fn memory(&self) -> Result<&dyn VirtualMemory> {
         self.inner.virtual_memory().ok_or_else(|| lacks(self, "virtual memory"))
     }
@@ -142,17 +135,23 @@ unsafe impl MemoryProvider for Tracked {
         let allocation = self.inner.alloc(size, align)?;
         // SAFETY: it is new, and is only freed after its removal.
         unsafe {
-            self.add(Piece::Allocation(allocation)).inspect_err(|_| {
+            self.add(Piece::Allocation(allocation)).map_err(|refusal| {
                 self.remove(allocation.address);
-                drop(self.inner.free(allocation));
+                let inner = Arc::clone(&self.inner);
+                refusal.after_freeing(move || inner.free(allocation))
             })?;
         }
         Ok(allocation)
     }
 
     unsafe fn free(&self, allocation: Allocation) -> Result<()> {
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.take_away(Piece::Allocation(allocation), || self.inner.free(allocation)) }
+        self.remove(allocation.address);
+        // SAFETY: the caller's promise is the same. After a failure the memory stays, as a new range.
+        unsafe {
+            self.inner
+                .free(allocation)
+                .inspect_err(|_| drop(self.add(Piece::Allocation(allocation))))
+        }
     }
 
     fn transfer(&self) -> Option<&dyn Transfer> {
@@ -186,6 +185,8 @@ impl VirtualMemory for Tracked {
     }
 
     unsafe fn unreserve(&self, address: usize, len: usize) -> Result<()> {
+        // SAFETY: they are `inner`'s.
+        unsafe { self.stuck.clear(self.memory()?, address, len) }?;
         // It goes first, since the addresses may be reserved again at once.
         self.reservations.lock().remove(&address);
         // SAFETY: the caller's promise is the same.
@@ -201,24 +202,38 @@ impl VirtualMemory for Tracked {
         let memory = self.memory()?;
         // SAFETY: the caller's promise is the same, and nothing uses the mapping yet.
         unsafe {
+            self.stuck.before_map(memory, granule, address)?;
             memory.map(granule, address)?;
             let piece = Piece::Granule { address, len: granule.len, handle: granule.handle };
-            match self.add(piece) {
-                // A granule that cannot be unmapped is mapped, and the caller has to know.
-                Err(refusal) if self.unmap(granule, address).is_ok() => Err(refusal),
-                _ => Ok(()),
-            }
+            self.add(piece).inspect_err(|_| {
+                self.remove(address);
+                if memory.unmap(granule, address).is_err() {
+                    self.stuck.add(granule, address);
+                }
+            })
         }
     }
 
     unsafe fn unmap(&self, granule: &mut Granule, address: usize) -> Result<()> {
+        let memory = self.memory()?;
         let piece = Piece::Granule { address, len: granule.len, handle: granule.handle };
-        // SAFETY: the caller's promise is the same.
-        unsafe { self.take_away(piece, || self.memory()?.unmap(granule, address)) }
+        self.remove(address);
+        // SAFETY: the caller's promise is the same. After a failure the memory stays, as a new range.
+        unsafe {
+            let unmapped = memory.unmap(granule, address);
+            if unmapped.is_ok() || self.add(piece).is_ok() {
+                return unmapped;
+            }
+        }
+        // An error would let the caller put blocks in a range that an observer has just refused.
+        self.remove(address);
+        self.stuck.add(granule, address);
+        Ok(())
     }
 
     unsafe fn release(&self, granule: &Granule) -> Result<()> {
+        let memory = self.memory()?;
         // SAFETY: the caller's promise is the same.
-        unsafe { self.memory()?.release(granule) }
+        unsafe { self.stuck.release(memory, granule, |granule| memory.release(granule)) }
     }
 }

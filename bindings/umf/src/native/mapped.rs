@@ -232,7 +232,12 @@ unsafe impl MemoryProvider for Mapped {
     fn alloc(&self, size: usize, align: usize) -> providers::Result<Allocation> {
         let allocation = self.pages.alloc(size, align)?;
         // SAFETY: it was allocated just now.
-        unsafe { self.prepare(allocation).inspect_err(|_| _ = self.pages.free(allocation)) }?;
+        unsafe {
+            self.prepare(allocation).map_err(|error| {
+                let pages = Arc::clone(&self.pages);
+                error.after_freeing(move || pages.free(allocation))
+            })
+        }?;
         Ok(allocation)
     }
 

@@ -16,8 +16,8 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use usmpool_providers::{
-    AddressSpace, Allocation, ErrorKind, MemoryKind, MemoryProvider, ProviderError, ProviderInfo,
-    PurgeMode,
+    AddressSpace, Allocation, ErrorKind, Leftover, MemoryKind, MemoryProvider, ProviderError,
+    ProviderInfo, PurgeMode,
 };
 
 use crate::abi::{self, Error, INVALID_ALIGNMENT, INVALID_ARGUMENT, NOT_SUPPORTED, ProviderOps};
@@ -81,6 +81,8 @@ pub(crate) struct Native {
     gpu: Option<Gpu>,
     /// C frees by address, so the rest of each allocation is kept here.
     live: Mutex<BTreeMap<usize, Allocation>>,
+    /// What failed allocations have left with the driver. Each later allocation tries to free it.
+    leftovers: Mutex<Vec<Leftover>>,
     sharing: Sharing,
     /// Whether what is still allocated goes with the provider.
     frees_all: bool,
@@ -97,6 +99,7 @@ impl Native {
             translate,
             gpu: None,
             live,
+            leftovers: Mutex::default(),
             sharing,
             frees_all: false,
         }
@@ -139,8 +142,11 @@ impl Native {
         if !align.max(1).is_power_of_two() {
             return Err(INVALID_ALIGNMENT);
         }
-        let allocation =
-            self.memory.alloc(size, align).map_err(|it| self.fail(&it, Call::Alloc))?;
+        self.leftovers.lock().retain(|leftover| leftover.free().is_err());
+        let allocation = self.memory.alloc(size, align).map_err(|mut error| {
+            self.leftovers.lock().extend(error.take_leftover());
+            self.fail(&error, Call::Alloc)
+        })?;
         self.live.lock().insert(allocation.address, allocation);
         Ok(allocation.address)
     }

@@ -44,6 +44,7 @@ impl Desc {
 
 type OnRange = unsafe extern "C" fn(usize, usize, usize, usize) -> u32;
 
+#[derive(Clone, Copy)]
 struct Api {
     alloc_host: unsafe extern "C" fn(usize, &Desc, usize, usize, &mut usize) -> u32,
     alloc_device: unsafe extern "C" fn(usize, &Desc, usize, usize, usize, &mut usize) -> u32,
@@ -52,6 +53,23 @@ struct Api {
     free_ext: Option<unsafe extern "C" fn(usize, &Desc, usize) -> u32>,
     make_resident: OnRange,
     evict: Option<OnRange>,
+}
+
+impl Api {
+    /// # Safety
+    ///
+    /// The allocation is a live one of the context, and nothing uses it.
+    unsafe fn free(&self, context: usize, policy: u32, address: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        let status = unsafe {
+            match self.free_ext {
+                Some(free) => free(context, &Desc::new(Desc::FREE, policy), address),
+                None => (self.free)(context, address),
+            }
+        };
+        // A driver that has shut down has freed everything.
+        check("zeMemFree", if status == UNINITIALIZED { 0 } else { status })
+    }
 }
 
 /// The devices that all allocations are resident on, and those allocations' lengths by address.
@@ -200,7 +218,11 @@ unsafe impl MemoryProvider for Memory {
         // SAFETY: it was allocated just now, and nobody else uses it.
         unsafe {
             (devices.into_iter().try_for_each(|device| self.make_resident(device, address, len)))
-                .inspect_err(|_| _ = self.free(allocation))?;
+                .map_err(|error| {
+                self.residency.lock().allocations.remove(&address);
+                let (api, context, policy) = (self.api, self.context, self.free_policy);
+                error.after_freeing(move || api.free(context, policy, address))
+            })?;
         }
         Ok(allocation)
     }
@@ -208,14 +230,7 @@ unsafe impl MemoryProvider for Memory {
     unsafe fn free(&self, Allocation { address, len, .. }: Allocation) -> Result<()> {
         self.residency.lock().allocations.remove(&address);
         // SAFETY: the allocation is live and unused.
-        let status = unsafe {
-            match self.api.free_ext {
-                Some(free) => free(self.context, &Desc::new(Desc::FREE, self.free_policy), address),
-                None => (self.api.free)(self.context, address),
-            }
-        };
-        // A driver that has shut down has freed everything.
-        check("zeMemFree", if status == UNINITIALIZED { 0 } else { status })
+        unsafe { self.api.free(self.context, self.free_policy, address) }
             .inspect_err(|_| _ = self.residency.lock().allocations.insert(address, len))
     }
 
