@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use usmpool_providers::{
-    Allocation, ErrorKind, Granule, MemoryProvider, NoDriverCalls, ProviderError, ProviderInfo,
-    VirtualMemory,
+    Allocation, ErrorKind, Granule, Leftover, MemoryProvider, NoDriverCalls, ProviderError,
+    ProviderInfo, VirtualMemory,
 };
 
 use crate::error::Refusal;
@@ -46,6 +46,8 @@ pub(crate) enum Holding {
     MappedGranule(Granule, usize),
     /// An address range with nothing mapped in it: its start and its length.
     Range(usize, usize),
+    /// What a failed allocation left with the provider, and the bytes that are charged for it.
+    Leftover(Leftover, usize),
 }
 
 pub(crate) struct Source {
@@ -129,8 +131,19 @@ impl Source {
 
     fn alloc_exact(&self, size: usize, align: usize) -> Result<Extent, Refusal> {
         let size = align_up(size, self.info.min_page_size);
-        let allocation = self.charged(size, || {
-            self.call("alloc", size, |it| &mut it.alloc, || self.provider.alloc(size, align))
+        let alloc =
+            || self.call("alloc", size, |it| &mut it.alloc, || self.provider.alloc(size, align));
+        // A failure that leaves its memory behind keeps its charge.
+        let outcome = self.charged(size, || match alloc() {
+            Ok(allocation) => Ok(Ok(allocation)),
+            Err(mut error) => match error.take_leftover() {
+                Some(leftover) => Ok(Err((leftover, error))),
+                None => Err(error),
+            },
+        })?;
+        let allocation = outcome.map_err(|(leftover, error)| {
+            self.owe(Holding::Leftover(leftover, size));
+            error
         })?;
         let extent = Extent { allocation, address: allocation.address };
         let refusal = if allocation.len < size {
@@ -143,11 +156,11 @@ impl Source {
             Refusal::Limit
         };
         // It is charged for the size asked, and not for its length.
+        let provider = Arc::clone(&self.provider);
         // SAFETY: it was allocated just now, and nobody has seen it.
-        let free = || unsafe { self.provider.free(allocation) };
-        let freed = self.call("free", allocation.len, |it| &mut it.free, free);
-        self.refund(size);
-        Err(freed.map_or_else(Refusal::Provider, |()| refusal))
+        let leftover = Leftover::new(move || unsafe { provider.free(allocation) });
+        self.give_back(Holding::Leftover(leftover, size));
+        Err(refusal)
     }
 
     /// Frees now, and reports the provider's error. After one, the extent is still held.
@@ -246,6 +259,9 @@ impl Source {
                 }
                 Err(error) => Err(error),
             },
+            Holding::Leftover(leftover, size) => self
+                .call("free", *size, |it| &mut it.free, || leftover.free())
+                .map(|()| self.refund(*size)),
             Holding::Range(address, len) => self.virtual_memory().and_then(|memory| {
                 // SAFETY: a `Holding::Range` is a whole reservation with nothing left in it.
                 let unreserve = || unsafe { memory.unreserve(*address, *len) };

@@ -63,3 +63,24 @@ fn a_lost_device_is_its_own_error_and_spares_the_others() {
         });
     }
 }
+
+#[test]
+fn memory_that_can_be_neither_prepared_nor_given_back_is_counted_and_tried_again() {
+    const PREPARING: &str = "cuMemSetAccess|hipMemSetAccess|zeContextMakeMemoryResident";
+    const UNDOING: &str = "cuMemUnmap|hipMemUnmap|zeVirtualMemUnmap|zeMemFree*";
+    let granules = [Vendor::Cuda, Vendor::Hip, Vendor::LevelZero].map(|vendor| (vendor, "1"));
+    for (vendor, config) in granules.into_iter().chain([(Vendor::LevelZero, "vmm=off")]) {
+        vendor.driver().run(|control| {
+            let context = open(vendor, config.parse().unwrap());
+            let pool = context.default_pool();
+            control.fail_always(&format!("{PREPARING}|{UNDOING}"), 999);
+            pool.alloc(DEVICE, 8 * MIB, 0).unwrap_err();
+            assert!(pool.trim(0).is_err() && pool.stats().reserved() > 0);
+            assert_eq!(pool.stats().reserved(), control.bytes("device"));
+            control.stop_failing();
+            drop(UsmBlock::new(pool, DEVICE, 8 * MIB, 0).unwrap());
+            pool.trim(0).unwrap();
+            assert_eq!([pool.stats().reserved(), control.bytes("device")], [0; 2]);
+        });
+    }
+}

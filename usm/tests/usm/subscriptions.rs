@@ -4,12 +4,13 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::panic::resume_unwind;
 use std::sync::Mutex;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use usmpool::providers::ErrorKind;
+use usmpool::providers::sim::{Call, Fault};
 use usmpool::sharing::{Backing, Subscriber, Subscription};
-use usmpool::{DeviceBuffer, ProviderError, UsmBlock};
+use usmpool::{DeviceBuffer, Limit, ProviderError, UsmBlock};
 
 use crate::*;
 
@@ -114,6 +115,72 @@ fn a_refusal_fails_the_allocation_after_idle_ranges_have_gone() {
             assert_eq!([generous.subscriber().bytes(), pool.stats().reserved()], [16 * MIB; 2]);
         });
     }
+}
+
+/// Refuses ranges while it is told to.
+#[derive(Default)]
+struct Switch(AtomicBool);
+
+impl Subscriber for Switch {
+    type Value = ();
+
+    fn added(&self, _: &Backing<'_>) -> Result<(), ProviderError> {
+        if self.0.load(Relaxed) {
+            Err(ProviderError::new(ErrorKind::Driver, "refused"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+#[test]
+fn a_refused_range_that_the_driver_keeps_is_counted_until_a_later_try_frees_it() {
+    for (text, by_trim) in STRATEGIES.into_iter().flat_map(|it| [(it, false), (it, true)]) {
+        let (switch, limit) = (Subscription::new(Switch(true.into())), Limit::new(64 * MIB));
+        let descriptor = config(text).subscribe(&switch).limit(limit.clone());
+        on_sim(SimOptions::default(), descriptor, |sim, pool| {
+            let held = || {
+                let bytes = sim.outstanding().bytes;
+                assert_eq!([pool.stats().reserved(), limit.reserved()], [bytes; 2], "{text}");
+                bytes
+            };
+            for call in [Call::Free, Call::Unmap] {
+                sim.inject(Fault::next(ErrorKind::Driver).of(call).until_cleared());
+            }
+            let error = pool.alloc(DEVICE, 64 * MIB, 0).unwrap_err();
+            assert_eq!(error.provider_error().unwrap().message(), "refused");
+            assert!(pool.trim(0).is_err() && held() > 0);
+            switch.subscriber().0.store(false, Relaxed);
+            assert!(pool.alloc(DEVICE, 64 * MIB, 0).is_err() && held() > 0);
+            sim.clear_faults();
+            if by_trim {
+                pool.trim(0).unwrap();
+                assert_eq!(held(), 0);
+            }
+            let block = UsmBlock::new(pool, DEVICE, 64 * MIB, 0).unwrap();
+            assert!(switch.find_all(block.ptr(), block.size()).is_some());
+            assert_eq!(held(), 64 * MIB);
+        });
+    }
+}
+
+#[test]
+fn a_granule_that_cannot_be_unmapped_and_is_then_refused_gets_no_block() {
+    let switch = Subscription::new(Switch::default());
+    on_sim(SimOptions::default(), config("1").subscribe(&switch), |sim, pool| {
+        let _anchor = UsmBlock::new(pool, DEVICE, 2 * MIB, 0).unwrap();
+        free(pool, pool.alloc(DEVICE, 2 * MIB, 0).unwrap());
+        switch.subscriber().0.store(true, Relaxed);
+        sim.inject(Fault::next(ErrorKind::Driver).of(Call::Unmap).until_cleared());
+        assert!(pool.trim(0).is_err());
+        assert_eq!([pool.stats().reserved(), sim.outstanding().bytes], [4 * MIB; 2]);
+        assert!(pool.alloc(DEVICE, 2 * MIB, 0).is_err());
+        sim.clear_faults();
+        switch.subscriber().0.store(false, Relaxed);
+        let block = UsmBlock::new(pool, DEVICE, 2 * MIB, 0).unwrap();
+        assert!(switch.find(block.ptr()).is_some());
+        assert_eq!([pool.stats().reserved(), sim.outstanding().bytes], [4 * MIB; 2]);
+    });
 }
 
 #[test]

@@ -6,8 +6,8 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
 use usmpool_providers::{
-    AddressSpace, Allocation, ErrorKind, MemoryKind, MemoryProvider, ProviderError, ProviderInfo,
-    Result,
+    AddressSpace, Allocation, ErrorKind, Leftover, MemoryKind, MemoryProvider, ProviderError,
+    ProviderInfo, Result,
 };
 
 use super::{Design, Params};
@@ -115,7 +115,9 @@ impl Supply {
             }
             self.way.fetch_max(way + 1, Relaxed);
             // SAFETY: nobody has seen it.
-            unsafe { self.give_back(allocation) }?;
+            unsafe {
+                self.give_back(allocation).map_err(|it| it.with_leftover(self.leftover(allocation)))
+            }?;
         }
         let padded = self.ask(len + align, 0)?;
         let address = padded.address.next_multiple_of(align);
@@ -128,6 +130,18 @@ impl Supply {
     unsafe fn give_back(&self, Allocation { address, len, handle }: Allocation) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.provider().free(handle, address - handle + len) }.map_err(failure)
+    }
+
+    /// # Safety
+    ///
+    /// As for [`give_back`](Self::give_back), and the allocation is not padded.
+    unsafe fn leftover(&self, Allocation { address, len, .. }: Allocation) -> Leftover {
+        let provider = self.provider.expose_provenance();
+        // SAFETY: the pool takes the leftover, and drops it together with this supply.
+        Leftover::new(move || unsafe {
+            let provider = NonNull::<Provider>::with_exposed_provenance(provider).as_ref();
+            provider.free(address, len).map_err(failure)
+        })
     }
 
     fn take_kept(&self, len: usize, align: usize) -> Option<Allocation> {

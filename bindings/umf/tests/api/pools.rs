@@ -273,3 +273,17 @@ fn threads_share_a_pool_while_others_come_and_go() {
     pool.destroy();
     assert_eq!(read("umf.provider.by_handle.{}.stats.allocated_memory", provider), Ok(0));
 }
+
+#[test]
+fn misaligned_memory_that_the_provider_refuses_to_take_back_is_freed_later() {
+    let mock = Mock::new();
+    let pool = Pool::disjoint(mock.provider());
+    mock.state().skew = 8;
+    mock.state().refuses_frees = true;
+    let block = pool.alloc(512).unwrap();
+    assert!(mock.state().live.len() > 1);
+    mock.state().refuses_frees = false;
+    ok(pool.free(block));
+    ok(unsafe { umfPoolTrimMemory(pool.0, 0) });
+    assert_eq!(mock.held(), 0);
+}
