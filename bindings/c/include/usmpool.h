@@ -752,7 +752,7 @@ usmpool_result usmpool_alloc_isolated(struct usmpool_context *context,
 
 // Maps the block that an IPC handle's bytes name, for a device. It takes the descriptors from the
 // exporter itself, which the system may answer with USMPOOL_ERROR_DENIED. A block whose driver
-// allocation is already open takes no driver call.
+// allocation is already open for another import takes no driver call.
 usmpool_result usmpool_import_open(struct usmpool_context *context,
                                    size_t device,
                                    const void *bytes,
@@ -789,11 +789,11 @@ usmpool_result usmpool_import_write(struct usmpool_import *imported,
 // Adds a reference.
 usmpool_result usmpool_import_retain(struct usmpool_import *imported);
 
-// Drops a reference. The driver allocation stays open for the next import from it.
+// Drops a reference. The driver allocation closes with the last import of it.
 usmpool_result usmpool_import_release(struct usmpool_import *imported);
 
-// Closes the other processes' memory that no import uses, and gives the number of driver
-// allocations that stay open.
+// Tries again to close other processes' memory that the driver refused to close with its last
+// import, and gives the number of driver allocations that stay open, in use or not.
 usmpool_result usmpool_context_trim_imports(struct usmpool_context *context, size_t *out);
 
 // Exports `size` bytes of a live block of an `exportable` pool. While the result lives, the

@@ -35,7 +35,8 @@ impl Captures {
     }
 
     /// Runs a task that calls the driver, as soon as that is allowed.
-    pub(crate) fn run_when_allowed(&self, task: Task) {
+    #[doc(hidden)]
+    pub fn run_when_allowed(&self, task: Task) {
         let mut tasks = self.0.tasks.lock();
         if self.0.count.load(Acquire) > 0 {
             return tasks.push(task);

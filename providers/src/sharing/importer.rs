@@ -1,4 +1,4 @@
-//! Opening handles, with a cache of what is open.
+//! Opening handles, and closing their memory with its last import.
 
 #![forbid(unsafe_code)]
 
@@ -14,20 +14,46 @@ use super::descriptors::Descriptors;
 use super::error::{IpcError, Result};
 use super::lease::{Board, LeaseId, Token, View};
 use super::peer::{Opened, Peer, ipc};
-use crate::MemoryProvider;
+use crate::{MemoryProvider, NoDriverCalls};
 
-/// Opens handles for one provider's device. Each driver allocation is opened once, and stays open
-/// after its imports are dropped.
+/// Opens handles for one provider's device. Imports of one driver allocation share one opening,
+/// which closes with the last of them.
 pub struct Importer {
-    provider: Arc<dyn MemoryProvider>,
-    peers: Mutex<HashMap<Token, Peer>>,
+    open: Arc<OpenMemory>,
     opens_own: bool,
+}
+
+/// What an importer and its imports share.
+struct OpenMemory {
+    provider: Arc<dyn MemoryProvider>,
+    /// Held while closing, so that nothing is opened again before it has closed.
+    peers: Mutex<HashMap<Token, Peer>>,
+}
+
+impl OpenMemory {
+    fn close_unused(&self, peers: &mut HashMap<Token, Peer>) {
+        peers.retain(|_, peer| !peer.close_unused(&self.provider));
+    }
+
+    /// In a callback this leaves everything for a later call, and does not wait for the lock either:
+    /// its holder may be in a driver call that waits for the callback.
+    fn close_unused_if_allowed(&self) {
+        if !NoDriverCalls::is_active() {
+            self.close_unused(&mut self.peers.lock());
+        }
+    }
+}
+
+impl Drop for OpenMemory {
+    fn drop(&mut self) {
+        self.close_unused_if_allowed();
+    }
 }
 
 impl Importer {
     /// An importer with nothing open.
     pub fn new(provider: Arc<dyn MemoryProvider>) -> Self {
-        Self { provider, peers: Mutex::default(), opens_own: false }
+        Self { open: Arc::new(OpenMemory { provider, peers: Mutex::default() }), opens_own: false }
     }
 
     /// Has the provider open this process's own handles too, which CUDA and HIP refuse.
@@ -38,62 +64,58 @@ impl Importer {
 
     /// The provider, whose transfers take the addresses of imports.
     pub fn provider(&self) -> &Arc<dyn MemoryProvider> {
-        &self.provider
+        &self.open.provider
     }
 
     /// Maps the bytes that a handle names. In the exporting process they are where they were.
-    ///
-    /// Before it opens anything new, it closes the unused memory that exporters have given back.
     pub fn open(&self, handle: &IpcHandle) -> Result<Import> {
-        let importer = &self.provider.info().name;
+        let importer = &self.provider().info().name;
         if handle.provider != *importer {
             let (exporter, importer) = (handle.provider.clone(), importer.clone());
             return Err(IpcError::Foreign { exporter, importer });
         }
-        ipc(&self.provider)?;
-        if !self.opens_own
-            && let Some(own) = Board::current().filter(|own| own.view.token == handle.token)
-        {
-            return Import::new(handle, Arc::clone(&own.view), Vec::new());
-        }
-        let mut peers = self.peers.lock();
+        ipc(self.provider())?;
+        let own = if self.opens_own { None } else { Board::current() };
+        let (board, parts) = match own.filter(|own| own.view.token == handle.token) {
+            Some(own) => (Arc::clone(&own.view), Vec::new()),
+            None => self.open_parts(handle).inspect_err(|_| self.open.close_unused_if_allowed())?,
+        };
+        let theirs = handle.bytes.start;
+        let address = parts.first().map_or(theirs, |first| first.ours(theirs));
+        let leases = handle.parts.iter().map(|part| part.lease).chain([handle.lease]).collect();
+        let open = Arc::clone(&self.open);
+        let import = Import { address, size: handle.size(), board, leases, parts, open };
+        import.check().map(|()| import)
+    }
+
+    fn open_parts(&self, handle: &IpcHandle) -> Result<(Arc<View>, Vec<Arc<Opened>>)> {
+        let mut peers = self.open.peers.lock();
         if let Some(peer) = peers.get(&handle.token)
             && let Some(parts) = peer.find(handle)
         {
-            return Import::new(handle, Arc::clone(&peer.board), parts);
+            return Ok((Arc::clone(&peer.board), parts));
         }
-        evict(&mut peers, false);
+        self.open.close_unused(&mut peers);
         let mut descriptors = Descriptors::of(handle);
         let peer = match peers.entry(handle.token) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(place) => place.insert(Peer::meet(handle, &mut descriptors)?),
         };
-        let board = Arc::clone(&peer.board);
-        let parts = (board.check_open().and_then(|()| board.check(handle.lease)))
-            .and_then(|()| peer.open(&self.provider, handle, &mut descriptors));
-        parts
-            .and_then(|it| Import::new(handle, board, it))
-            .inspect_err(|_| evict(&mut peers, false))
+        peer.board.check_open().and_then(|()| peer.board.check(handle.lease))?;
+        Ok((Arc::clone(&peer.board), peer.open(self.provider(), handle, &mut descriptors)?))
     }
 
-    /// Closes everything that no import uses, and returns how many driver allocations stay open.
+    /// Tries again to close what the driver has refused to, and returns how many driver allocations
+    /// stay open. Opening new memory and dropping an import try again too.
     pub fn trim(&self) -> usize {
-        let mut peers = self.peers.lock();
-        evict(&mut peers, true);
-        peers.values().map(Peer::open_count).sum()
+        self.open.close_unused_if_allowed();
+        self.open.peers.lock().values().map(Peer::open_count).sum()
     }
-}
-
-fn evict(peers: &mut HashMap<Token, Peer>, all: bool) {
-    peers.retain(|_, peer| {
-        peer.evict(all);
-        peer.open_count() > 0
-    });
 }
 
 impl fmt::Debug for Importer {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_tuple("Importer").field(&self.provider.info().name).finish()
+        f.debug_tuple("Importer").field(&self.provider().info().name).finish()
     }
 }
 
@@ -103,18 +125,18 @@ pub struct Import {
     size: usize,
     board: Arc<View>,
     leases: Vec<LeaseId>,
-    _parts: Vec<Arc<Opened>>,
+    parts: Vec<Arc<Opened>>,
+    open: Arc<OpenMemory>,
+}
+
+impl Drop for Import {
+    fn drop(&mut self) {
+        self.parts.clear();
+        self.open.close_unused_if_allowed();
+    }
 }
 
 impl Import {
-    fn new(handle: &IpcHandle, board: Arc<View>, parts: Vec<Arc<Opened>>) -> Result<Self> {
-        let theirs = handle.bytes.start;
-        let address = parts.first().map_or(theirs, |first| first.ours(theirs));
-        let leases = handle.parts.iter().map(|part| part.lease).chain([handle.lease]).collect();
-        let import = Self { address, size: handle.size(), board, leases, _parts: parts };
-        import.check().map(|()| import)
-    }
-
     /// The first byte, in this process.
     pub fn address(&self) -> usize {
         self.address

@@ -28,7 +28,7 @@ const BYTES: usize = WORDS * size_of::<u64>();
 pub(super) type Token = [u64; TOKEN_WORDS];
 
 /// Where a lease is shown, and the number that it alone ever has on its board.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct LeaseId {
     pub(super) slot: u32,
     pub(super) serial: u64,

@@ -2,12 +2,12 @@
 //!
 //! Granules are mapped into a *mirror* of the exporter's reservation, each at the offset that it
 //! has there. So every granule is mapped once, and any block that spans several is in one piece.
+//!
+//! Nothing here closes when it is dropped. What a driver refuses to close stays for the next try.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
 use super::descriptors::Descriptors;
 use super::error::{IpcError, Result};
@@ -26,49 +26,18 @@ fn virtual_memory(provider: &Provider) -> Result<&dyn VirtualMemory> {
     Ok(provider.virtual_memory().ok_or_else(|| lacks(&**provider, "virtual memory"))?)
 }
 
-/// Addresses of ours that stand for some of the exporter's.
-struct Reservation {
-    provider: Provider,
-    theirs: Range<usize>,
-    base: usize,
-    /// Something in it could not be unmapped, so it is neither used again nor given back.
-    is_spoiled: AtomicBool,
-}
-
-impl Reservation {
-    fn new(provider: &Provider, theirs: Range<usize>) -> Result<Self> {
-        let base = virtual_memory(provider)?.reserve(theirs.len())?;
-        Ok(Self { provider: provider.clone(), theirs, base, is_spoiled: false.into() })
-    }
-
-    fn ours(&self, address: usize) -> usize {
-        self.base + (address - self.theirs.start)
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        if let (Ok(memory), false) = (virtual_memory(&self.provider), *self.is_spoiled.get_mut()) {
-            // SAFETY: every granule in it held a reference, and has been unmapped.
-            let _ = unsafe { memory.unreserve(self.base, self.theirs.len()) };
-        }
-    }
-}
-
-/// An open allocation or granule. The cache has one reference, and each import another.
+/// An open allocation or granule. Its peer has one reference, and each import another.
 pub(super) struct Opened {
     lease: LeaseId,
     theirs: Range<usize>,
     ours: usize,
-    mapping: Mapping,
-}
-
-enum Mapping {
-    Allocation(Provider, Allocation),
-    Granule(Arc<Reservation>, Granule),
 }
 
 impl Opened {
+    fn new(part: &Part, ours: usize) -> Arc<Self> {
+        Arc::new(Self { lease: part.lease, theirs: part.range.clone(), ours })
+    }
+
     /// Our address for one of the exporter's, in this piece or in those that follow it.
     pub(super) fn ours(&self, address: usize) -> usize {
         self.ours + (address - self.theirs.start)
@@ -78,76 +47,80 @@ impl Opened {
         self.lease == part.lease && self.theirs == part.range
     }
 
-    fn close(&mut self) -> Result<()> {
-        // SAFETY: this was the last reference, and importers keep theirs while they use the memory.
-        unsafe {
-            match &mut self.mapping {
-                Mapping::Allocation(provider, opened) => Ok(ipc(provider)?.close(*opened)?),
-                Mapping::Granule(reservation, granule) => {
-                    let memory = virtual_memory(&reservation.provider)?;
-                    let unmapped = memory.unmap(granule, self.ours);
-                    reservation.is_spoiled.fetch_or(unmapped.is_err(), Relaxed);
-                    Ok(unmapped.and_then(|()| memory.release(granule))?)
-                }
-            }
-        }
+    fn is_unused(self: &mut Arc<Self>) -> bool {
+        Arc::get_mut(self).is_some()
     }
 }
 
-impl Drop for Opened {
-    fn drop(&mut self) {
-        // A driver's passing failure gets a second try. There is nobody to tell of another.
-        if self.close().is_err() && matches!(self.mapping, Mapping::Allocation(..)) {
-            let _ = self.close();
-        }
-    }
-}
-
+/// A reservation of ours that stands for some of the exporter's addresses.
 struct Mirror {
-    reservation: Arc<Reservation>,
+    theirs: Range<usize>,
+    base: usize,
     /// By the exporter's address.
-    granules: BTreeMap<usize, Arc<Opened>>,
+    granules: BTreeMap<usize, (Arc<Opened>, Granule)>,
+    /// Those that are not mapped, and have yet to be released.
+    unmapped: Vec<Granule>,
 }
 
 impl Mirror {
-    fn find(&self, part: &Part) -> Option<Arc<Opened>> {
-        self.granules.get(&part.range.start).filter(|opened| opened.is(part)).cloned()
+    fn new(provider: &Provider, theirs: Range<usize>) -> Result<Self> {
+        let base = virtual_memory(provider)?.reserve(theirs.len())?;
+        Ok(Self { theirs, base, granules: BTreeMap::new(), unmapped: Vec::new() })
     }
 
-    /// Whether the part is here, or its place is free. A stale granule that is still in use takes
+    fn find(&self, part: &Part) -> Option<Arc<Opened>> {
+        let (opened, _) = self.granules.get(&part.range.start)?;
+        opened.is(part).then(|| Arc::clone(opened))
+    }
+
+    /// Whether the part is here, or its place is free. A stale granule that is still open takes
     /// the place.
     fn accepts(&self, part: &Part) -> bool {
         let last = self.granules.range(..part.range.end).next_back();
-        covers(&self.reservation.theirs, &part.range)
-            && !self.reservation.is_spoiled.load(Relaxed)
-            && last.is_none_or(|(_, it)| it.theirs.end <= part.range.start || it.is(part))
+        covers(&self.theirs, &part.range)
+            && last.is_none_or(|(_, (it, _))| it.theirs.end <= part.range.start || it.is(part))
     }
 
-    fn map(&mut self, part: &Part, ticket: &Ticket) -> Result<Arc<Opened>> {
-        let reservation = Arc::clone(&self.reservation);
-        let (provider, ours) = (&reservation.provider, reservation.ours(part.range.start));
+    fn map(&mut self, provider: &Provider, part: &Part, ticket: &Ticket) -> Result<Arc<Opened>> {
+        let ours = self.base + (part.range.start - self.theirs.start);
         let memory = virtual_memory(provider)?;
         if !(ours | part.range.len()).is_multiple_of(memory.granularity()) {
             return Err(IpcError::Corrupt);
         }
-        // SAFETY: the mirror accepts the part, and whoever uses the memory vouches for the handle.
-        let granule = unsafe {
-            let mut granule = ipc(provider)?.import(ticket, part.range.len())?;
-            memory.map(&mut granule, ours).inspect_err(|_| drop(memory.release(&granule)))?;
-            granule
-        };
-        let mapping = Mapping::Granule(reservation, granule);
-        let opened =
-            Arc::new(Opened { lease: part.lease, theirs: part.range.clone(), ours, mapping });
-        self.granules.insert(part.range.start, Arc::clone(&opened));
+        // SAFETY: whoever uses the memory vouches for the handle.
+        let mut granule = unsafe { ipc(provider)?.import(ticket, part.range.len()) }?;
+        // SAFETY: the mirror accepts the part, so its place is free.
+        if let Err(error) = unsafe { memory.map(&mut granule, ours) } {
+            self.unmapped.push(granule);
+            return Err(error.into());
+        }
+        let opened = Opened::new(part, ours);
+        self.granules.insert(part.range.start, (Arc::clone(&opened), granule));
         Ok(opened)
+    }
+
+    /// Closes the granules that no import uses, and returns whether the whole mirror has gone.
+    fn close_unused(&mut self, memory: &dyn VirtualMemory) -> bool {
+        // SAFETY: importers keep their references while they use the memory, and whatever a call
+        // has succeeded on leaves its list.
+        unsafe {
+            let unmapped = self.granules.extract_if(.., |_, (opened, granule)| {
+                opened.is_unused() && memory.unmap(granule, opened.ours).is_ok()
+            });
+            self.unmapped.extend(unmapped.map(|(_, (_, granule))| granule));
+            self.unmapped.retain(|granule| memory.release(granule).is_err());
+            self.open_count() == 0 && memory.unreserve(self.base, self.theirs.len()).is_ok()
+        }
+    }
+
+    fn open_count(&self) -> usize {
+        self.granules.len() + self.unmapped.len()
     }
 }
 
 pub(super) struct Peer {
     pub(super) board: Arc<View>,
-    /// By their lease's serial number.
-    allocations: HashMap<u64, Arc<Opened>>,
+    allocations: HashMap<(LeaseId, Range<usize>), (Arc<Opened>, Allocation)>,
     mirrors: Vec<Mirror>,
 }
 
@@ -162,7 +135,9 @@ impl Peer {
     pub(super) fn find(&self, handle: &IpcHandle) -> Option<Vec<Arc<Opened>>> {
         if handle.reservation.is_empty() {
             let find = |part: &Part| {
-                self.allocations.get(&part.lease.serial).filter(|it| it.is(part)).cloned()
+                self.allocations
+                    .get(&(part.lease, part.range.clone()))
+                    .map(|(it, _)| Arc::clone(it))
             };
             return handle.parts.iter().map(find).collect();
         }
@@ -185,14 +160,14 @@ impl Peer {
         if let ([part], true) = (&handle.parts[..], handle.reservation.is_empty()) {
             // SAFETY: whoever uses the memory vouches for the handle.
             let allocation = unsafe { ipc(provider)?.open(&ticket(part)?, part.range.len()) }?;
-            let (theirs, ours) = (part.range.clone(), allocation.address);
-            let mapping = Mapping::Allocation(provider.clone(), allocation);
-            let opened = Arc::new(Opened { lease: part.lease, theirs, ours, mapping });
-            self.allocations.insert(part.lease.serial, Arc::clone(&opened));
+            let opened = Opened::new(part, allocation.address);
+            self.allocations
+                .insert((part.lease, part.range.clone()), (Arc::clone(&opened), allocation));
             return Ok(vec![opened]);
         }
         let mirror = self.mirror_for(provider, handle)?;
-        let open = |part| mirror.find(part).map_or_else(|| mirror.map(part, &ticket(part)?), Ok);
+        let open =
+            |part| mirror.find(part).map_or_else(|| mirror.map(provider, part, &ticket(part)?), Ok);
         handle.parts.iter().map(open).collect()
     }
 
@@ -203,29 +178,28 @@ impl Peer {
         if index == self.mirrors.len() {
             // Where addresses are short, these granules' own will do.
             let least = parts[0].range.start..parts[parts.len() - 1].range.end;
-            let reservation = Reservation::new(provider, handle.reservation.clone())
-                .or_else(|_| Reservation::new(provider, least))?;
-            self.mirrors
-                .push(Mirror { reservation: reservation.into(), granules: BTreeMap::new() });
+            let whole = Mirror::new(provider, handle.reservation.clone());
+            self.mirrors.push(whole.or_else(|_| Mirror::new(provider, least))?);
         }
         Ok(&mut self.mirrors[index])
     }
 
-    /// Closes what no import uses: all of it, or only what the exporter no longer has.
-    pub(super) fn evict(&mut self, all: bool) {
-        let all = all || self.board.check_open().is_err();
-        let stays = |opened: &Arc<Opened>| {
-            Arc::strong_count(opened) > 1 || (!all && self.board.check(opened.lease).is_ok())
-        };
-        self.allocations.retain(|_, opened| stays(opened));
-        self.mirrors.retain_mut(|mirror| {
-            mirror.granules.retain(|_, opened| stays(opened));
-            !mirror.granules.is_empty()
-        });
+    /// Closes what no import uses, and returns whether nothing is left.
+    pub(super) fn close_unused(&mut self, provider: &Provider) -> bool {
+        if let Some(driver) = provider.ipc() {
+            self.allocations.retain(|_, (opened, allocation)| {
+                // SAFETY: importers keep their references while they use the memory.
+                !(opened.is_unused() && unsafe { driver.close(*allocation) }.is_ok())
+            });
+        }
+        if let Some(memory) = provider.virtual_memory() {
+            self.mirrors.retain_mut(|mirror| !mirror.close_unused(memory));
+        }
+        self.allocations.is_empty() && self.mirrors.is_empty()
     }
 
     /// How many allocations and granules are open.
     pub(super) fn open_count(&self) -> usize {
-        self.allocations.len() + self.mirrors.iter().map(|it| it.granules.len()).sum::<usize>()
+        self.allocations.len() + self.mirrors.iter().map(Mirror::open_count).sum::<usize>()
     }
 }

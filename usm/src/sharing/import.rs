@@ -1,7 +1,9 @@
 //! Opening other processes' blocks.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
+use usmpool_pools::ForkDelay;
 use usmpool_providers::sharing::{Import, Importer};
 use usmpool_providers::{AllocFlags, ErrorKind, Transfer};
 
@@ -12,8 +14,9 @@ use crate::{Context, Memory, Result, UsmPtr};
 
 impl Context {
     /// Maps another process's block for the device with this number. A block whose driver
-    /// allocation is already open takes no driver call.
+    /// allocation is already open for another import takes no driver call.
     pub fn open_ipc(&self, handle: &IpcHandle, device: usize) -> Result<IpcImport> {
+        let _delay = ForkDelay::begin();
         let memory = Memory::of_kind(handle.kind(), self.state().device(device)?.canonical);
         let importer = self.importer(memory).map_err(|error| match error.provider_error() {
             Some(cause) if cause.kind() == ErrorKind::Unsupported => {
@@ -22,12 +25,14 @@ impl Context {
             }
             _ => error,
         })?;
-        Ok(IpcImport { import: importer.open(handle)?, importer, memory, context: self.clone() })
+        let import = ManuallyDrop::new(importer.open(handle)?);
+        Ok(IpcImport { import, importer, memory, context: self.clone() })
     }
 
-    /// Closes the other processes' memory that no import uses, and returns how many driver
-    /// allocations stay open.
+    /// Tries again to close other processes' memory that the driver refused to close with its last
+    /// import, and returns how many driver allocations stay open, in use or not.
     pub fn trim_imports(&self) -> usize {
+        let _delay = ForkDelay::begin();
         let importers: Vec<_> = self.state().importers.lock().values().cloned().collect();
         importers.iter().map(|importer| importer.trim()).sum()
     }
@@ -43,16 +48,27 @@ impl Context {
     }
 }
 
-/// Another process's block. It stays mapped while this lives, and is that block for as long as the
-/// other process keeps its [export](super::IpcExport).
+/// Another process's block. It is that block for as long as the other process keeps its
+/// [export](super::IpcExport), and its driver allocation closes with the last import of it.
 ///
 /// The unsafe methods have finished when they return, and fail if the export has ended.
 #[derive(Debug)]
 pub struct IpcImport {
-    import: Import,
+    import: ManuallyDrop<Import>,
     importer: Arc<Importer>,
     memory: Memory,
     context: Context,
+}
+
+impl Drop for IpcImport {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let import = unsafe { ManuallyDrop::take(&mut self.import) };
+        self.context.state().captures.run_when_allowed(Box::new(move || {
+            let _delay = ForkDelay::begin();
+            drop(import);
+        }));
+    }
 }
 
 impl IpcImport {

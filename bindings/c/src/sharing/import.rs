@@ -37,7 +37,7 @@ unsafe impl Growable for usmpool_import_info {}
 
 /// Maps the block that an IPC handle's bytes name, for a device. It takes the descriptors from the
 /// exporter itself, which the system may answer with USMPOOL_ERROR_DENIED. A block whose driver
-/// allocation is already open takes no driver call.
+/// allocation is already open for another import takes no driver call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn usmpool_import_open(
     context: *mut usmpool_context,
@@ -134,14 +134,14 @@ pub unsafe extern "C" fn usmpool_import_retain(imported: *mut usmpool_import) ->
     handle::retain(imported)
 }
 
-/// Drops a reference. The driver allocation stays open for the next import from it.
+/// Drops a reference. The driver allocation closes with the last import of it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn usmpool_import_release(imported: *mut usmpool_import) -> usmpool_result {
     handle::release(imported)
 }
 
-/// Closes the other processes' memory that no import uses, and gives the number of driver
-/// allocations that stay open.
+/// Tries again to close other processes' memory that the driver refused to close with its last
+/// import, and gives the number of driver allocations that stay open, in use or not.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn usmpool_context_trim_imports(
     context: *mut usmpool_context,

@@ -60,6 +60,8 @@ static void import_all(usmpool_context *context, int socket) {
     meet(socket);
     meet(socket);
     FAILS(STALE, usmpool_import_open(context, 0, bytes, size, &none));
+    OK(usmpool_context_trim_imports(context, &open));
+    CHECK(open > 0);
     for (int i = 0; i < BLOCKS; i++) {
         FAILS(STALE, usmpool_import_check(imports[i]));
         OK(usmpool_import_release(imports[i]));

@@ -1,4 +1,4 @@
-//! A pool's way to other processes: its provider's IPC entries, and the cache of what is open.
+//! A pool's way to other processes: its provider's IPC entries, and what it has open.
 
 use std::sync::Arc;
 
@@ -62,9 +62,10 @@ impl Gateway {
         self.importer.open(handle).map_err(|error| status(error, status_of))
     }
 
-    /// Closes what nothing uses.
-    pub(crate) fn trim(&self) {
+    /// Tries again to close what `provider`, or the driver behind it, has refused to.
+    pub(crate) fn trim(&self, provider: &Provider) {
         self.importer.trim();
+        provider.native().inspect(|native| native.trim_imports());
     }
 }
 
@@ -141,8 +142,12 @@ impl Ipc for Entries {
     }
 
     unsafe fn close(&self, opened: Allocation) -> providers::Result<()> {
-        self.opened.take(opened.address);
+        // It goes first, since the address may be opened again at once.
+        let record = self.opened.take(opened.address);
         // SAFETY: the caller's promise is the same.
-        unsafe { self.provider.close_ipc_handle(opened.address, opened.len) }.map_err(failure)
+        let closed = unsafe { self.provider.close_ipc_handle(opened.address, opened.len) };
+        closed
+            .inspect_err(|_| record.into_iter().for_each(|it| self.opened.restore(it)))
+            .map_err(failure)
     }
 }

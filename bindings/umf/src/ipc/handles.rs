@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
-use usmpool_pools::Hold;
+use usmpool_pools::{ForkDelay, Hold};
 use usmpool_providers::sharing::{Export, Import, IpcHandle};
 
 use crate::abi::INVALID_ARGUMENT;
@@ -49,6 +49,7 @@ pub(super) fn put(bytes: usize) -> Result {
 }
 
 pub(super) fn open(pool: &Pool, handle: &IpcHandle) -> Result<usize> {
+    let _delay = ForkDelay::begin();
     let import = pool.gateway()?.open(handle)?;
     let address = import.address();
     IMPORTS.lock().entry(address).or_default().push((pool.handle(), import));
@@ -56,6 +57,7 @@ pub(super) fn open(pool: &Pool, handle: &IpcHandle) -> Result<usize> {
 }
 
 pub(super) fn close(address: usize) -> Result {
+    let _delay = ForkDelay::begin();
     let mut imports = IMPORTS.lock();
     let here = imports.get_mut(&address).ok_or(INVALID_ARGUMENT)?;
     let closed = here.pop();

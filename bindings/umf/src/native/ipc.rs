@@ -102,14 +102,16 @@ impl Native {
         Ok(address)
     }
 
-    /// Caching is the pool's job, so the driver closes the memory with its last import.
     pub(super) fn close_ipc_handle(&self, address: usize) -> Result {
         self.ipc_handle_len()?;
         let mut imports = self.sharing.imports.lock();
         let at = imports.iter().rposition(|it| it.address() == address).ok_or(INVALID_ARGUMENT)?;
-        imports.swap_remove(at);
-        drop(imports);
-        self.sharing.importer.trim();
+        let closed = imports.swap_remove(at);
+        drop((imports, closed));
         Ok(())
+    }
+
+    pub(crate) fn trim_imports(&self) {
+        self.sharing.importer.trim();
     }
 }

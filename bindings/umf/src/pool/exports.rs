@@ -192,7 +192,7 @@ exports! {
     }
 
     fn umfPoolTrimMemory(pool: &Pool, keep: usize) {
-        pool.gateway.get().inspect(|gateway| gateway.trim());
+        pool.gateway.get().inspect(|gateway| gateway.trim(pool.provider()));
         match &pool.engine {
             Engine::Builtin(pool) => pool.trim(keep),
             Engine::Custom(pool) => pool.trim(keep),

@@ -77,15 +77,16 @@ fn exchange(
     };
     let importer = |link: &Link, pool: Pool| {
         let handles = SIZES.map(|_| link.receive());
-        for (number, handle) in (1..).zip(&handles) {
-            let word = open(pool, handle).unwrap();
+        let words = handles.each_ref().map(|handle| open(pool, handle).unwrap());
+        for (number, word) in (1..).zip(words) {
             assert_eq!((swap(word, number + 100), owner(word)), (number, Err(INVALID_ARGUMENT)));
             assert_eq!([close(word), close(word)], [0, INVALID_ARGUMENT]);
         }
+        let maps = std::fs::read_to_string("/proc/self/maps").unwrap();
+        assert!(!maps.contains("memfd:"), "{maps}");
         link.meet();
         link.meet();
         assert_eq!(handles.map(|handle| open(pool, &handle)), [Err(INVALID_ARGUMENT); 3]);
-        trim(pool);
         link.meet();
     };
     with_peer(
@@ -150,9 +151,7 @@ fn a_users_provider_exports_and_opens_each_allocation_once() {
     let found = [POOL, BASE_ADDRESS, BASE_SIZE].map(|id| property(opened[2], id));
     assert_eq!(found, [0, blocks[2] + OPENED_AT, 5 * MIB].map(Ok));
 
-    ok(close(opened[2]));
-    assert_eq!(to.state().opened.len(), 2);
-    trim(importer);
+    [opened[1], opened[2]].into_iter().for_each(|address| ok(close(address)));
     assert_eq!(to.state().opened.len(), 1);
     assert_eq!(property(opened[2], BASE_SIZE), Err(INVALID_ARGUMENT));
     pool.destroy();
@@ -164,6 +163,23 @@ fn a_users_provider_exports_and_opens_each_allocation_once() {
         [put(handles[0].0), put(0), put(blocks[0])],
         [0, INVALID_ARGUMENT, INVALID_ARGUMENT]
     );
+}
+
+#[test]
+fn a_close_that_the_provider_refuses_is_tried_again() {
+    let (from, to) = (Mock::new(), Mock::new());
+    let [pool, importer] = [from, to].map(|mock| Pool::disjoint(mock.sharing_provider()));
+    let (_, handle) = export(pool.alloc(5 * MIB).unwrap()).unwrap();
+    to.state().refuses_closes = true;
+    for _ in 0..2 {
+        let opened = open(importer, &handle).unwrap();
+        assert_eq!(property(opened, BASE_SIZE), Ok(5 * MIB));
+        ok(close(opened));
+        assert_eq!(to.state().opened.len(), 1);
+    }
+    to.state().refuses_closes = false;
+    trim(importer);
+    assert_eq!(to.state().opened.len(), 0);
 }
 
 #[test]

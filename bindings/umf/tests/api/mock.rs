@@ -18,6 +18,7 @@ pub(crate) struct State {
     /// Added to every address, whatever alignment is asked for.
     pub(crate) skew: usize,
     pub(crate) refuses_frees: bool,
+    pub(crate) refuses_closes: bool,
     pub(crate) is_finalized: bool,
     /// Takes its memory from this pool.
     pub(crate) upstream: Option<Pool>,
@@ -144,6 +145,9 @@ extern "C" fn open(mock: &Mock, &[address, size]: &[usize; 2], out: &mut usize) 
 }
 
 extern "C" fn close(mock: &Mock, address: usize, size: usize) -> i32 {
+    if mock.state().refuses_closes {
+        return PROVIDER_SPECIFIC;
+    }
     assert_eq!(mock.state().opened.extract_if(.., |it| *it == (address, size)).count(), 1);
     0
 }

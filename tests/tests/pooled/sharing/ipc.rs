@@ -102,12 +102,14 @@ fn the_third_chunk_of_a_slab_has_its_offset_and_opens_no_second_allocation() {
         };
         target.pair(exporter, |link| {
             let context = target.context();
-            let first = context.open_ipc(&receive(link), 0).unwrap().ptr();
+            let first = context.open_ipc(&receive(link), 0).unwrap();
             let calls = target.calls();
             let third = context.open_ipc(&receive(link), 0).unwrap();
-            assert_eq!((target.calls(), third.ptr()), (calls, first.offset(1024)));
+            assert_eq!((target.calls(), third.ptr()), (calls, first.ptr().offset(1024)));
+            drop(first);
             assert_holds(&third, 512, 2);
             assert_eq!(context.trim_imports(), 1);
+            drop(third);
             link.meet();
         });
     });
@@ -129,8 +131,10 @@ fn blocks_that_share_granules_open_each_once() {
             };
             target.pair(exporter, |link| {
                 let context = target.context();
-                for seed in [2, 1, 0] {
-                    assert_holds(&context.open_ipc(&receive(link), 0).unwrap(), 3 * MIB, seed);
+                let imports =
+                    [2, 1, 0].map(|seed| (context.open_ipc(&receive(link), 0).unwrap(), seed));
+                for (import, seed) in imports {
+                    assert_holds(&import, 3 * MIB, seed);
                 }
                 assert_eq!(control.calls("cuMemImportFrom*|hipMemImportFrom*"), 5);
                 link.meet();

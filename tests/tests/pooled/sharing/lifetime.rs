@@ -61,7 +61,7 @@ fn an_exported_block_that_is_freed_on_a_stream_is_not_reused_on_it() {
 }
 
 #[test]
-fn memory_that_comes_back_has_a_new_identity_and_evicts_the_old_mapping() {
+fn memory_that_comes_back_has_a_new_identity_and_leaves_no_old_mapping() {
     everywhere(|target, config| {
         let exporter = |link: &mut Link| {
             let pool = target.pool(config);

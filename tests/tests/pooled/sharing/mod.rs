@@ -1,5 +1,6 @@
 //! Sharing blocks with real second processes, and as dma-bufs.
 
+mod closing;
 mod dma_buf;
 mod failures;
 mod file;
