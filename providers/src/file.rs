@@ -205,7 +205,7 @@ impl Drop for FileProvider {
     }
 }
 
-// SAFETY: every allocation is a writable mapping, private or of a range of the file that no other has.
+// SAFETY: every allocation is a writable mapping, and no two share a range of the file.
 unsafe impl MemoryProvider for FileProvider {
     fn info(&self) -> &ProviderInfo {
         &self.info

@@ -146,7 +146,7 @@ unsafe impl MemoryProvider for Tracked {
 
     unsafe fn free(&self, allocation: Allocation) -> Result<()> {
         self.remove(allocation.address);
-        // SAFETY: the caller's promise is the same. After a failure the memory stays, as a new range.
+        // SAFETY: the caller's promise is the same. A failure leaves the memory, as a new range.
         unsafe {
             self.inner
                 .free(allocation)
@@ -218,7 +218,7 @@ impl VirtualMemory for Tracked {
         let memory = self.memory()?;
         let piece = Piece::Granule { address, len: granule.len, handle: granule.handle };
         self.remove(address);
-        // SAFETY: the caller's promise is the same. After a failure the memory stays, as a new range.
+        // SAFETY: the caller's promise is the same. A failure leaves the memory, as a new range.
         unsafe {
             let unmapped = memory.unmap(granule, address);
             if unmapped.is_ok() || self.add(piece).is_ok() {
