@@ -7,7 +7,8 @@ use usmpool::providers::Backend;
 use usmpool::providers::sim::{Sim, SimOptions};
 use usmpool::providers::system::System;
 use usmpool::{
-    Config, Context, Defaults, Memory, PoolDescriptor, Stream, StreamOrder, UsmPool, UsmPtr,
+    Config, Context, Defaults, Memory, PoolDescriptor, Stream, StreamOrder, UsmBlock, UsmPool,
+    UsmPtr,
 };
 
 use crate::provider::Untouchable;
@@ -58,7 +59,7 @@ impl Usmpool {
         Self::new(Arc::new(sim.clone()), config, Some(sim))
     }
 
-    /// On `system`, whose exportable memory is a shared file.
+    /// On `system`, whose exportable memory is a shared file, which is zeroed by default.
     pub(crate) fn on_system(exportable: bool) -> Self {
         let descriptor = PoolDescriptor::from(Config::default()).exportable(exportable);
         Self::new(Arc::new(System::new()), descriptor, None)
@@ -119,6 +120,30 @@ impl Allocator for OnStream {
     unsafe fn free(&self, address: usize) {
         // SAFETY: the caller's promise, and `self` keeps the pool alive.
         unsafe { self.1.free(UsmPtr::from_address(address)) }.expect("usmpool frees");
+    }
+
+    fn driver_calls(&self) -> u64 {
+        self.0.driver_calls()
+    }
+}
+
+/// The same, with each block in a safe owner, which may lend its address before it is dropped.
+pub(crate) struct Owned<const LENDS: bool>(pub(crate) Usmpool);
+
+impl<const LENDS: bool> Allocator for Owned<LENDS> {
+    #[inline(always)]
+    fn alloc(&self, size: usize) -> usize {
+        self.0.alloc(size)
+    }
+
+    #[inline(always)]
+    unsafe fn free(&self, address: usize) {
+        let ptr = UsmPtr::from_address(address);
+        // SAFETY: the caller's promise.
+        let block = unsafe { UsmBlock::from_ptr(&self.0.pool, Memory::device(0), ptr, 1) };
+        if LENDS {
+            block.ptr();
+        }
     }
 
     fn driver_calls(&self) -> u64 {

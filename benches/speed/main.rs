@@ -18,7 +18,7 @@ use criterion::{Criterion, SamplingMode, Throughput};
 use usmpool::Defaults;
 use usmpool_benches::{bundled_traces, trace_name};
 
-use allocators::{Allocator, Mimalloc, OnStream, Usmpool};
+use allocators::{Allocator, Mimalloc, OnStream, Owned, Usmpool};
 use summary::{Sample, Summary};
 use umf::Umf;
 use workloads::{Action, Churn, Crowded, Handoff, Sizes, Trace, Workload};
@@ -150,6 +150,12 @@ fn main() -> anyhow::Result<()> {
     suite.scale("stream_pair_512", on_stream, small, Action::Pair(512));
     suite.scale("stream_churn_4k", on_stream, small, Action::Churn);
     suite.scale("stream_pair_4m", on_stream, large, Action::Pair(4 << 20));
+
+    for (label, resident, size) in [("512", small, 512), ("1m", large, 1 << 20)] {
+        let (sim, pair) = (|| Usmpool::on_sim(""), Action::Pair(size));
+        suite.scale(&format!("owner_pair_{label}"), || Owned::<false>(sim()), resident, pair);
+        suite.scale(&format!("owner_lent_{label}"), || Owned::<true>(sim()), resident, pair);
+    }
 
     for (name, churn) in [small_on_one_thread[0], ("mixed_4k", mixed), ("mixed_1m", large_churn)] {
         let name = format!("sharing_{name}");

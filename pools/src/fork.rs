@@ -15,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use crate::PoolGroup;
 use crate::cache::thread_index;
+use crate::nesting::Nesting;
 use crate::os::{barrier, process};
 use crate::pool::Core;
 
@@ -80,7 +81,7 @@ impl ForkDelay {
     }
 
     /// Runs `wait` with this thread's delays suspended. The thread holds no lock.
-    pub(crate) fn suspended<T>(wait: impl FnOnce() -> T) -> T {
+    fn suspended<T>(wait: impl FnOnce() -> T) -> T {
         struct Resume(u32);
         impl Drop for Resume {
             fn drop(&mut self) {
@@ -91,6 +92,12 @@ impl ForkDelay {
         set_depth(0);
         wait()
     }
+}
+
+/// Waits for something that may itself be waiting for a fork. A pool on top of this one may hold
+/// its lock, and the fork then has to wait.
+pub(crate) fn while_blocked<T>(wait: impl FnOnce() -> T) -> T {
+    if Nesting::depth() > 1 || depth() == 0 { wait() } else { ForkDelay::suspended(wait) }
 }
 
 impl Drop for ForkDelay {

@@ -31,6 +31,10 @@ impl PoolGroup {
         self.0.lock().remove(&Arc::as_ptr(pool).addr());
     }
 
+    pub(crate) fn member(&self, address: usize) -> Option<Arc<Core>> {
+        self.0.lock().get(&address)?.upgrade()
+    }
+
     pub(crate) fn members(&self) -> Vec<Arc<Core>> {
         self.0.lock().values().filter_map(Weak::upgrade).collect()
     }

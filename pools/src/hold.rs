@@ -1,35 +1,88 @@
 //! Keeping a block's memory as it is, whether or not the block is freed.
 
-use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::{Arc, OnceLock};
+
+use crate::StreamGroup;
 
 /// While this lives, the memory of the blocks that it [holds](crate::Pool::hold) is not reused,
 /// moved or given back. They can still be freed, and are then pending. It keeps no pool alive.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Hold(pub(crate) Arc<HoldState>);
 
 impl Hold {
     /// A hold on no block yet.
     pub fn new() -> Self {
-        Self::default()
+        Self(HoldState::new(Holder::User))
+    }
+}
+
+impl Default for Hold {
+    fn default() -> Self {
+        Self::new()
     }
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
-        self.0.is_released.store(true, Release);
+        self.0.release();
     }
 }
 
-/// What pools see of a [`Hold`]. They notice its end when they next collect pending blocks.
-#[derive(Debug, Default)]
+/// What keeps held blocks out of reuse.
+#[derive(Debug)]
+pub(crate) enum Holder {
+    /// A [`Hold`].
+    User,
+    /// A graph that may be launched again.
+    Graph,
+    /// Work on any stream, until the group's devices are next synchronised.
+    Devices(StreamGroup),
+}
+
+/// A hold as pools see it. They notice its end when they next collect pending blocks.
+#[derive(Debug)]
 pub(crate) struct HoldState {
+    pub(crate) holder: Holder,
     is_released: AtomicBool,
+    /// The hold that its blocks pass to when it is released.
+    successor: OnceLock<Arc<HoldState>>,
 }
 
 impl HoldState {
+    pub(crate) fn new(holder: Holder) -> Arc<Self> {
+        Arc::new(Self { holder, is_released: AtomicBool::new(false), successor: OnceLock::new() })
+    }
+
     pub(crate) fn is_released(&self) -> bool {
         self.is_released.load(Acquire)
     }
+
+    pub(crate) fn release(&self) {
+        self.is_released.store(true, Release);
+    }
+
+    pub(crate) fn pass_to(&self, successor: Arc<Self>) {
+        self.successor.get_or_init(|| successor);
+        self.release();
+    }
+
+    /// What holds its blocks now: itself, its successor or nothing.
+    pub(crate) fn in_force(self: &Arc<Self>) -> Option<&Arc<Self>> {
+        if self.is_released() { self.successor.get()?.in_force() } else { Some(self) }
+    }
+
+    /// The group whose synchronisation releases it.
+    pub(crate) fn devices(&self) -> Option<&StreamGroup> {
+        if let Holder::Devices(group) = &self.holder { Some(group) } else { None }
+    }
+}
+
+/// Replaces a list of holds by those that are in force for it, each once.
+pub(crate) fn keep_in_force(holds: &mut Vec<Arc<HoldState>>) {
+    holds.retain_mut(|hold| hold.in_force().cloned().map(|now| *hold = now).is_some());
+    // Those that a synchronisation releases come first.
+    holds.sort_unstable_by_key(|hold| (hold.devices().is_none(), Arc::as_ptr(hold)));
+    holds.dedup_by_key(|hold| Arc::as_ptr(hold));
 }

@@ -44,4 +44,4 @@ pub use map::pointer_map_bytes;
 pub use params::PoolParams;
 pub use pool::{Block, OutOfMemoryHandler, Pool, PoolId, PoolOptions, Scope, UseExtent};
 pub use stats::{ClassStats, PoolStats, ProviderCalls};
-pub use stream::{Captures, Event, GraphScope, Stream};
+pub use stream::{Event, GraphScope, Stream, StreamGroup};

@@ -8,6 +8,8 @@ use std::time::Duration;
 pub struct PoolParams {
     /// Larger requests go straight to the provider. 0 turns pooling off.
     pub max_poolable_size: usize,
+    /// Whether a stream may take such a block again while the work before its free is unfinished.
+    pub reuses_direct_blocks: bool,
     /// Empty slabs kept per class above half `slab_min_size`. Smaller classes keep one.
     pub capacity: usize,
     /// A slab is the larger of this and its class size.
@@ -26,6 +28,8 @@ pub struct PoolParams {
     /// How long memory has to go unneeded before it is given back. Setting it turns decay on, with
     /// a threshold of 0.
     pub decay: Option<Duration>,
+    /// Whether pageable memory goes back within 10 s when neither of the last two is set.
+    pub decays_pageable: bool,
     /// Debug mode: the bytes on each side of a block that its free checks.
     pub guard: usize,
     /// Debug mode: fills new blocks with `0xcd` and freed ones with `0xdd`, and checks the latter
@@ -44,7 +48,8 @@ impl PoolParams {
     };
 
     /// Sends every request to the provider.
-    pub const PASS_THROUGH: Self = Self::size_classes(0, 0, 64 << 10);
+    pub const PASS_THROUGH: Self =
+        Self { reuses_direct_blocks: false, ..Self::size_classes(0, 0, 64 << 10) };
 
     /// A disjoint pool as UMF has it, with a smallest class of 512 bytes.
     pub const fn size_classes(
@@ -54,6 +59,7 @@ impl PoolParams {
     ) -> Self {
         Self {
             max_poolable_size,
+            reuses_direct_blocks: true,
             capacity,
             slab_min_size,
             min_bucket_size: 512,
@@ -62,6 +68,7 @@ impl PoolParams {
             initial: 0,
             release_threshold: None,
             decay: None,
+            decays_pageable: true,
             guard: 0,
             fill: false,
             quarantine: 0,

@@ -11,9 +11,10 @@ use usmpool_providers::{
 };
 
 use crate::error::Refusal;
+use crate::hold::{HoldState, Holder};
 use crate::stream::Gate;
 use crate::util::{Headroom, SpinLock, align_up};
-use crate::{Captures, Limit, ProviderCalls};
+use crate::{Limit, ProviderCalls, StreamGroup};
 
 /// A provider's allocation, and the aligned part of it that is used.
 #[derive(Debug)]
@@ -50,6 +51,18 @@ pub(crate) enum Holding {
     Leftover(Leftover, usize),
 }
 
+impl Holding {
+    /// The bytes that are charged for it.
+    fn bytes(&self) -> usize {
+        match self {
+            Self::Extent(extent) => extent.reserved(),
+            Self::Granule(granule) | Self::MappedGranule(granule, _) => granule.len,
+            Self::Range(..) => 0,
+            Self::Leftover(_, bytes) => *bytes,
+        }
+    }
+}
+
 pub(crate) struct Source {
     pub(crate) provider: Arc<dyn MemoryProvider>,
     pub(crate) info: ProviderInfo,
@@ -59,14 +72,14 @@ pub(crate) struct Source {
     calls: SpinLock<ProviderCalls>,
     /// What the provider refused to take, or could not be given at the time. Oldest first.
     owed: SpinLock<Vec<Holding>>,
-    captures: Captures,
+    pub(crate) streams: StreamGroup,
 }
 
 impl Source {
     pub(crate) fn new(
         provider: Arc<dyn MemoryProvider>,
         limits: Vec<Limit>,
-        captures: Captures,
+        streams: StreamGroup,
     ) -> Self {
         Self {
             info: provider.info().clone(),
@@ -76,7 +89,7 @@ impl Source {
             peak_reserved: AtomicUsize::new(0),
             calls: SpinLock::default(),
             owed: SpinLock::default(),
-            captures,
+            streams,
         }
     }
 
@@ -86,6 +99,18 @@ impl Source {
 
     pub(crate) fn peak_reserved(&self) -> usize {
         self.peak_reserved.load(Relaxed)
+    }
+
+    /// The reserved bytes that are on their way back to the provider.
+    pub(crate) fn owed(&self) -> usize {
+        self.owed.lock().iter().map(Holding::bytes).sum()
+    }
+
+    /// The addresses of the allocations among them.
+    pub(crate) fn owed_allocations(&self) -> Vec<Allocation> {
+        let allocation =
+            |it: &Holding| if let Holding::Extent(it) = it { Some(it.allocation) } else { None };
+        self.owed.lock().iter().filter_map(allocation).collect()
     }
 
     pub(crate) fn calls(&self) -> ProviderCalls {
@@ -100,7 +125,7 @@ impl Source {
 
     /// Whether memory may be unmapped or given back on this thread, now.
     pub(crate) fn may_give_back(&self) -> bool {
-        self.captures.allow_driver_calls()
+        self.streams.allows_driver_calls()
     }
 
     /// Allocates `size` bytes at any power-of-two alignment. Their sum does not overflow.
@@ -131,6 +156,11 @@ impl Source {
 
     fn alloc_exact(&self, size: usize, align: usize) -> Result<Extent, Refusal> {
         let size = align_up(size, self.info.min_page_size);
+        if self.streams.captures().are_under_way()
+            && let Some(allocation) = self.take_owed(size, align.max(1))
+        {
+            return Ok(Extent { allocation, address: allocation.address });
+        }
         let alloc =
             || self.call("alloc", size, |it| &mut it.alloc, || self.provider.alloc(size, align));
         // A failure that leaves its memory behind keeps its charge.
@@ -161,6 +191,22 @@ impl Source {
         let leftover = Leftover::new(move || unsafe { provider.free(allocation) });
         self.give_back(Holding::Leftover(leftover, size));
         Err(refusal)
+    }
+
+    /// Takes back one of the newest debts. A capture cannot pay them, and the next may follow at once.
+    fn take_owed(&self, size: usize, align: usize) -> Option<Allocation> {
+        const SCAN: usize = 64;
+        let mut owed = self.owed.lock();
+        let suits = |(at, holding): (usize, &Holding)| match holding {
+            Holding::Extent(Extent { allocation: it, .. }) => ((size..=size * 2).contains(&it.len)
+                && it.address.is_multiple_of(align))
+            .then_some((at, *it)),
+            _ => None,
+        };
+        let (at, allocation) =
+            owed.iter().enumerate().rev().take(SCAN).filter_map(suits).min_by_key(|it| it.1.len)?;
+        owed.remove(at);
+        Some(allocation)
     }
 
     /// Frees now, and reports the provider's error. After one, the extent is still held.
@@ -233,19 +279,39 @@ impl Source {
         outcome
     }
 
-    /// Waits for `gates` and gives back what is owed, for a pool that is being dropped.
-    pub(crate) fn close(self: &Arc<Self>, gates: Vec<Gate>) {
-        let source = self.clone();
+    /// The groups on whose devices work under these holds may be queued, each once.
+    pub(crate) fn groups_to_wait_for(&self, holds: &[Arc<HoldState>]) -> Vec<StreamGroup> {
+        let mut groups = Vec::<StreamGroup>::new();
+        for hold in holds.iter().filter_map(HoldState::in_force) {
+            let group = match &hold.holder {
+                Holder::User => continue,
+                Holder::Graph => &self.streams,
+                Holder::Devices(group) => group,
+            };
+            groups.extend((!groups.iter().any(|it| it.is(group))).then(|| group.clone()));
+        }
+        groups
+    }
+
+    /// Waits for the work behind `gates` and `holds`, and gives back what is owed, for a pool that is
+    /// being dropped.
+    pub(crate) fn close(self: &Arc<Self>, gates: Vec<Gate>, holds: &[Arc<HoldState>]) {
+        let (source, mut groups) = (self.clone(), self.groups_to_wait_for(holds));
+        let last = groups.pop();
         // There is nobody left to tell of an error, and a passing failure gets a second try.
-        let settle = move || {
-            if gates.iter().all(|gate| gate.wait() || gate.wait()) {
+        let settle = move |is_idle: bool| {
+            let is_idle = is_idle && groups.iter().all(|group| group.wait() || group.wait());
+            if is_idle && gates.iter().all(|gate| gate.wait() || gate.wait()) {
                 drop(source.settle_now().or_else(|_| source.settle_now()));
             } else {
                 // Work may still use the memory, so it and its driver's context are leaked.
                 std::mem::forget(source.provider.clone());
             }
         };
-        self.captures.run_when_allowed(Box::new(settle));
+        match last {
+            Some(group) => group.after_all_work(settle),
+            None => self.streams.when_driver_calls_allowed(move || settle(true)),
+        }
     }
 
     fn try_give_back(&self, mut holding: Holding) -> Result<(), (Holding, ProviderError)> {

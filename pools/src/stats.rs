@@ -20,7 +20,8 @@ pub struct PoolStats {
     pub idle: usize,
     /// Free blocks in thread caches.
     pub cached: usize,
-    /// Freed blocks that wait for queued work, or are under a [`Hold`](crate::Hold) or in quarantine.
+    /// Freed blocks that wait for queued work, or are under a [`Hold`](crate::Hold) or in quarantine,
+    /// and memory that could not yet be given back to the provider.
     pub pending: usize,
     /// The number of live blocks.
     pub live_blocks: usize,

@@ -70,6 +70,18 @@ impl Cuda {
         unsafe { Gpu::adopt(driver::load()?, adopted) }.map(Self)
     }
 
+    /// Makes shared memory managed memory on a device without concurrent managed access too.
+    ///
+    /// # Safety
+    ///
+    /// On such a device, the CPU touches no shared memory while any kernel runs.
+    #[doc(hidden)] // For the UMF drop-in, whose callers ask the driver what a pointer is.
+    #[must_use]
+    pub unsafe fn always_managed(mut self) -> Self {
+        self.0.is_always_managed = true;
+        self
+    }
+
     /// The `CUcontext` of a device. It is valid while the back end lives.
     pub fn native_context(&self, device: usize) -> Result<usize> {
         self.0.context(device)

@@ -8,7 +8,9 @@
 
 pub(crate) mod api;
 mod backend;
+mod capture;
 mod device;
+mod device_wait;
 mod event;
 mod export;
 mod memory;

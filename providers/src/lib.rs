@@ -56,6 +56,9 @@ pub use export::{DmaBuf, DmaBufs, Ipc, Piece, Ticket};
 // For usmpool's other crates, and no part of the released API.
 #[doc(hidden)]
 pub use leftover::Leftover;
-pub use provider::{AddressSpace, Allocation, MemoryKind, MemoryProvider, ProviderInfo};
+pub use provider::{AddressSpace, Allocation, Location, MemoryKind, MemoryProvider, ProviderInfo};
 pub use registry::{BACKEND_NAMES, open_backend};
-pub use stream::{Callback, DriverEvent, DriverStream, StreamOrder, Streams};
+pub use stream::{
+    Callback, DeviceWait, DriverEvent, DriverStream, GraphCapture, StreamOrder, Streams,
+    wait_for_all,
+};

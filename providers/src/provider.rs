@@ -43,6 +43,27 @@ pub enum AddressSpace {
     Device,
 }
 
+/// The physical memory that providers compete for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Location {
+    /// The machine's own memory.
+    Host,
+    /// A device's memory.
+    Device {
+        /// The name of its back end.
+        backend: &'static str,
+        /// A number that no other device of that name has in this process.
+        id: usize,
+    },
+}
+
+impl Location {
+    /// Where memory of `kind` lies, if it is allocated for that device.
+    pub fn of(kind: MemoryKind, backend: &'static str, id: usize) -> Self {
+        if kind == MemoryKind::Host { Self::Host } else { Self::Device { backend, id } }
+    }
+}
+
 /// The fixed properties of a provider. Alignments and page sizes are powers of two.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -72,6 +93,10 @@ pub struct ProviderInfo {
     pub total_memory: Option<usize>,
     /// Whether a forked child gets a copy of the memory. If not, pools refuse all calls there.
     pub survives_fork: bool,
+    /// Where the memory lies. A pool that finds it exhausted makes all pools there give back theirs.
+    pub location: Option<Location>,
+    /// Whether it is ordinary memory of the operating system, which is cheap to ask for again.
+    pub is_pageable: bool,
 }
 
 impl ProviderInfo {
@@ -94,6 +119,8 @@ impl ProviderInfo {
             max_block: usize::MAX,
             total_memory: None,
             survives_fork: true,
+            location: None,
+            is_pageable: false,
         }
     }
 }

@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use crate::Result;
+use crate::{ErrorKind, ProviderError, Result};
 
 /// Whether a stream runs its work in the order given.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +68,22 @@ pub unsafe trait DriverStream: Any + Send + Sync {
     fn is_capturing(&self) -> Result<bool> {
         Ok(false)
     }
+
+    /// Telling graph captures apart, for a stream that can be captured.
+    fn graph_capture(&self) -> Option<&dyn GraphCapture> {
+        None
+    }
+}
+
+/// What a stream knows of the graph that its work is being captured into.
+pub trait GraphCapture {
+    /// A number for the capture under way, which the stream's next capture does not have.
+    fn current(&self) -> Result<Option<u64>>;
+
+    /// Runs `callback` on some thread, in a [`NoDriverCalls`](crate::NoDriverCalls) section, once
+    /// the graph of that capture can no longer be launched and its launches have finished. After an
+    /// error it never runs.
+    fn on_graph_end(&self, capture: u64, callback: Callback) -> Result<()>;
 }
 
 /// A point in a stream. It outlives the stream, and is never recorded a second time.
@@ -114,4 +130,30 @@ pub trait Streams {
     /// `handle` is an event of that device, in the back end's context. While the wrapper lives, it
     /// is not destroyed, reset or recorded again.
     unsafe fn adopt_event(&self, device: usize, handle: usize) -> Result<Arc<dyn DriverEvent>>;
+
+    /// Waiting for whole devices. Without it, work can be waited for only stream by stream.
+    fn device_wait(&self) -> Option<&dyn DeviceWait> {
+        None
+    }
+}
+
+/// Waiting for work whose stream is not known.
+pub trait DeviceWait {
+    /// Back ends with the same number share their devices.
+    fn driver_id(&self) -> usize;
+
+    /// Blocks until all work queued so far has finished, on every device that can reach the back
+    /// end's memory and that the process has a context on. That invalidates a graph capture there.
+    ///
+    /// # Errors
+    ///
+    /// [`DeviceLost`](ErrorKind::DeviceLost) only if the other devices have been waited for.
+    fn synchronize_devices(&self) -> Result<()>;
+}
+
+/// Goes through all of the waits. A lost device's error is returned only if there is no other.
+#[doc(hidden)]
+pub fn wait_for_all(waits: impl Iterator<Item = Result<()>>) -> Result<()> {
+    let is_lost = |error: &ProviderError| error.kind() == ErrorKind::DeviceLost;
+    waits.filter_map(Result::err).min_by_key(is_lost).map_or(Ok(()), Err)
 }

@@ -91,9 +91,18 @@ impl Native {
         // SAFETY: these are the functions' arguments.
         unsafe {
             (self.status("cuStreamEndCapture/hipStreamEndCapture", &arguments) == 0).then(|| {
-                self.get("cuGraphInstantiateWithFlags/hipGraphInstantiateWithFlags", &[graph, 0])
+                let names = "cuGraphInstantiateWithFlags/hipGraphInstantiateWithFlags";
+                let executable = self.get(names, &[graph, 0]);
+                self.call("cuGraphDestroy/hipGraphDestroy", &[graph]);
+                executable
             })
         }
+    }
+
+    /// Destroys an executable graph. Its queued launches go on.
+    pub fn destroy_graph(&self, graph: usize) {
+        // SAFETY: this is the function's argument.
+        unsafe { self.call("cuGraphExecDestroy/hipGraphExecDestroy", &[graph]) };
     }
 
     /// Queues a graph's work.

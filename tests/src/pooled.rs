@@ -77,7 +77,7 @@ impl Tracked {
     }
 
     fn at(&self, offset: usize) -> UsmPtr {
-        self.block.ptr().offset(offset)
+        self.block.untracked_ptr().offset(offset)
     }
 
     fn write(&mut self, offset: usize, bytes: &[u8]) {
@@ -119,9 +119,9 @@ fn blocks_are_of_their_kind(pool: &UsmPool, memory: Memory, inspect: impl Fn(&Us
     for memory in [memory, memory.with_flags(flags)] {
         for size in [1, 20 * KIB, 4 * MIB + 1] {
             let block = UsmBlock::new(pool, memory, size, 0).unwrap();
-            let last = block.ptr().offset(size - 1);
+            let last = block.untracked_ptr().offset(size - 1);
             let info = pool.context().pointer_info(last).unwrap();
-            assert_eq!((info.memory, info.base), (memory, block.ptr()));
+            assert_eq!((info.memory, info.base), (memory, block.untracked_ptr()));
             inspect(&block);
             if memory.kind() != MemoryKind::Device {
                 // SAFETY: the byte is the block's, and the CPU can reach this kind.

@@ -80,7 +80,7 @@ fn spellings_that_mean_the_same() {
         ("1;48M;vmm=off", "1;vmm=false;48M"),
         (
             "1",
-            "limit=2G;decay=1s;release_threshold=0;limit=unlimited;decay=off;release_threshold=off",
+            "limit=2G;decay=1s;release_threshold=0;limit=unlimited;decay=auto;release_threshold=off",
         ),
     ] {
         assert_eq!(ur(plain), ur(other), "{other:?}");

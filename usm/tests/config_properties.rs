@@ -39,6 +39,7 @@ prop_compose! {
         (pool.guard, pool.fill, pool.quarantine) = debug;
         pool.release_threshold = release_threshold;
         pool.decay = decay.map(|(count, unit)| Duration::from_millis(count * unit));
+        pool.decays_pageable = decay.is_some();
         pool
     }
 }

@@ -174,7 +174,8 @@ typedef struct usmpool_pool_desc {
     const char *config;
     // What `config` is applied on top of.
     usmpool_defaults defaults;
-    // Nonzero fills every block with zeros, as USMPOOL_FLAG_ZERO does.
+    // Nonzero fills every block with zeros, as USMPOOL_FLAG_ZERO does. An exportable pool does that
+    // anyway, unless `keep_contents` is set.
     uint32_t zero_blocks;
     // A limit shared with other pools. The limits in the config hold too.
     struct usmpool_limit *limit;
@@ -190,6 +191,8 @@ typedef struct usmpool_pool_desc {
     uint64_t exportable;
     // Is told of all the memory behind the pool's blocks.
     struct usmpool_subscription *subscription;
+    // Nonzero lets an exportable pool hand out blocks with their earlier contents.
+    uint64_t keep_contents;
 } usmpool_pool_desc;
 
 // Sums over the selected kinds and devices. Each of those, and each set of flags, has peaks of
@@ -510,6 +513,8 @@ usmpool_result usmpool_pool_get_context(struct usmpool_pool *pool, struct usmpoo
 usmpool_result usmpool_pool_get_config(struct usmpool_pool *pool, const char **out);
 
 // Empties every thread's cache, and gives idle memory back until at most `keep_bytes` are left.
+// If a released graph scope has left blocks pending, it first waits for the devices, unless one
+// of the context's streams is still busy.
 usmpool_result usmpool_pool_trim(struct usmpool_pool *pool, size_t keep_bytes);
 
 // Gives back the memory whose `decay` is due. Only a program that goes quiet needs to call this.
@@ -610,6 +615,11 @@ usmpool_result usmpool_stream_release(struct usmpool_stream *stream);
 // Gives the driver's handle, or NULL on a back end with no streams.
 usmpool_result usmpool_stream_get_native(struct usmpool_stream *stream, void **out);
 
+// Promises that every graph capture of the stream has a usmpool_graph_scope. Without that, each
+// allocation on a CUDA or HIP stream asks the driver about captures, once the stream has been
+// adopted or its handle has been given out.
+usmpool_result usmpool_stream_promise_graph_scopes(struct usmpool_stream *stream);
+
 // Waits until all work queued so far has finished.
 usmpool_result usmpool_stream_synchronize(struct usmpool_stream *stream);
 
@@ -647,13 +657,13 @@ usmpool_result usmpool_stream_copy(struct usmpool_stream *stream,
                                    const void *src,
                                    size_t size);
 
-// Queues a usmpool_write. `src` must stay valid until it has finished.
+// Queues a usmpool_write. `src` must stay valid until it has finished, unless it is a pool's block.
 usmpool_result usmpool_stream_write(struct usmpool_stream *stream,
                                     void *dst,
                                     const void *src,
                                     size_t size);
 
-// Queues a usmpool_read. `dst` must stay valid until it has finished.
+// Queues a usmpool_read. `dst` must stay valid until it has finished, unless it is a pool's block.
 usmpool_result usmpool_stream_read(struct usmpool_stream *stream,
                                    void *dst,
                                    const void *src,
@@ -712,7 +722,8 @@ usmpool_result usmpool_graph_scope_end_capture(struct usmpool_graph_scope *scope
 // Adds a reference.
 usmpool_result usmpool_graph_scope_retain(struct usmpool_graph_scope *scope);
 
-// Drops a reference. Drop the last when the graph's last launch has finished.
+// Drops a reference. Drop the last after the graph's last launch has been queued: its blocks then
+// wait for the devices.
 usmpool_result usmpool_graph_scope_release(struct usmpool_graph_scope *scope);
 
 // Exports a live block of an `exportable` pool, from `ptr` to its end. While the export lives, the

@@ -52,7 +52,8 @@ pub unsafe extern "C" fn usmpool_graph_scope_retain(
     handle::retain(scope)
 }
 
-/// Drops a reference. Drop the last when the graph's last launch has finished.
+/// Drops a reference. Drop the last after the graph's last launch has been queued: its blocks then
+/// wait for the devices.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn usmpool_graph_scope_release(
     scope: *mut usmpool_graph_scope,

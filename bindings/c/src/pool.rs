@@ -40,7 +40,8 @@ pub struct usmpool_pool_desc {
     pub config: *const c_char,
     /// What `config` is applied on top of.
     pub defaults: usmpool_defaults,
-    /// Nonzero fills every block with zeros, as USMPOOL_FLAG_ZERO does.
+    /// Nonzero fills every block with zeros, as USMPOOL_FLAG_ZERO does. An exportable pool does that
+    /// anyway, unless `keep_contents` is set.
     pub zero_blocks: u32,
     /// A limit shared with other pools. The limits in the config hold too.
     pub limit: *mut usmpool_limit,
@@ -57,6 +58,8 @@ pub struct usmpool_pool_desc {
     pub exportable: u64,
     /// Is told of all the memory behind the pool's blocks.
     pub subscription: *mut usmpool_subscription,
+    /// Nonzero lets an exportable pool hand out blocks with their earlier contents.
+    pub keep_contents: u64,
 }
 
 // SAFETY: it starts with its size, its two 32-bit fields are neighbours, and zero is valid in all.
@@ -78,9 +81,10 @@ fn parse(config: &str, defaults: Defaults) -> Result<Config> {
 ///
 /// The fields keep the crate's contract, and the callbacks work while the pool lives.
 unsafe fn descriptor_from_c(desc: &usmpool_pool_desc) -> Result<PoolDescriptor> {
-    let mut descriptor = PoolDescriptor::new()
-        .zero_initialise(desc.zero_blocks != 0)
-        .exportable(desc.exportable != 0);
+    let mut descriptor = PoolDescriptor::new().exportable(desc.exportable != 0);
+    if desc.zero_blocks != 0 || desc.keep_contents != 0 {
+        descriptor = descriptor.zero_initialise(desc.zero_blocks != 0);
+    }
     let (defaults, user_data) = (defaults_from_c(desc.defaults)?, UserData::new(desc.user_data));
     // SAFETY: the caller's promise is the same.
     unsafe {
@@ -203,6 +207,8 @@ pub unsafe extern "C" fn usmpool_pool_get_config(
 }
 
 /// Empties every thread's cache, and gives idle memory back until at most `keep_bytes` are left.
+/// If a released graph scope has left blocks pending, it first waits for the devices, unless one
+/// of the context's streams is still busy.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn usmpool_pool_trim(
     pool: *mut usmpool_pool,

@@ -3,20 +3,18 @@
 //! Python code can race on the bytes, as it can with any buffer. They are only ever copied.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::Relaxed;
 
-use usmpool::{Error, Memory, Result, Stream, UsmAllocator, UsmBlock, UsmPtr};
+use usmpool::providers::ErrorKind;
+use usmpool::{Error, Memory, Result, UsmAllocator, UsmBlock, UsmPtr};
 
+use crate::gil::{Owned, note_allocation, on_any_thread};
 use crate::source::SharedSource;
 
 pub(crate) struct Block {
-    block: UsmBlock,
+    block: Owned<UsmBlock>,
     pub(crate) source: SharedSource,
     pub(crate) is_on_host: bool,
     len: usize,
-    /// Whether a CUDA or HIP consumer has had its address.
-    is_lent: AtomicBool,
 }
 
 impl Block {
@@ -26,39 +24,40 @@ impl Block {
         len: usize,
         align: usize,
     ) -> Result<Arc<Self>> {
+        note_allocation();
         let block = UsmBlock::new(source.pool(), memory, len.max(1), align)?;
         let is_on_host = UsmAllocator::new(source.pool(), memory).is_ok();
-        Ok(Arc::new(Self { block, source: source.clone(), is_on_host, len, is_lent: false.into() }))
+        let block = Owned::new(block, &source.context);
+        Ok(Arc::new(Self { block, source: source.clone(), is_on_host, len }))
     }
 
-    pub(crate) fn ptr(&self) -> UsmPtr {
-        self.block.ptr()
+    /// The address, for a caller that gives it to nobody.
+    pub(crate) fn untracked_ptr(&self) -> UsmPtr {
+        self.block.untracked_ptr()
+    }
+
+    /// The address, for anyone: they may queue work on it, on any stream.
+    pub(crate) fn lend(&self) -> UsmPtr {
+        if self.block.may_wait() { on_any_thread(|| self.block.ptr()) } else { self.block.ptr() }
+    }
+
+    /// Waits for the work of earlier borrowers, before the CPU gets a view.
+    pub(crate) fn wait_for_view(&self) -> Result<()> {
+        match self.block.synchronize() {
+            // In a graph capture nothing can be waited for, and the view is for a captured copy.
+            Err(Error::Provider(error)) if error.kind() == ErrorKind::Unsupported => Ok(()),
+            outcome => outcome,
+        }
     }
 
     pub(crate) fn memory(&self) -> Memory {
         self.block.memory()
     }
 
-    /// Makes its reuse wait for the default stream, and for `stream` if that is known to last.
-    pub(crate) fn lend_to_gpu(&self, stream: Option<usize>) -> Result<()> {
-        self.default_stream()?.record_use(self.ptr())?;
-        self.is_lent.store(true, Relaxed);
-        let known = stream.map(|handle| self.source.known_streams(handle)).unwrap_or_default();
-        known.iter().try_for_each(|stream| stream.record_use(self.ptr()))
-    }
-
-    fn default_stream(&self) -> Result<Stream> {
-        self.source.default_stream(self.memory().device_number().unwrap_or(0))
-    }
-
-    /// The start of a range, once the kernels that the default stream covers are done with it.
-    fn settled(&self, offset: usize, len: usize) -> Result<UsmPtr> {
+    fn start_of(&self, offset: usize, len: usize) -> Result<UsmPtr> {
         self.check_range(offset, len)?;
-        if self.is_lent.load(Relaxed) {
-            self.default_stream()?.synchronize()?;
-        }
         // An empty range may start at the end, which is in no block.
-        Ok(if len == 0 { self.ptr() } else { self.ptr().offset(offset) })
+        Ok(self.untracked_ptr().offset(if len == 0 { 0 } else { offset }))
     }
 
     pub(crate) fn check_range(&self, offset: usize, len: usize) -> Result<()> {
@@ -70,26 +69,29 @@ impl Block {
 
     pub(crate) fn zero(&self) -> Result<()> {
         // SAFETY: the range is this block's.
-        unsafe { self.source.context.fill(self.settled(0, self.len)?, self.len, &[0]) }
+        unsafe { self.source.context.fill(self.start_of(0, self.len)?, self.len, &[0]) }
     }
 
     pub(crate) fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
-        let (start, from) = (self.settled(offset, data.len())?, data.as_ptr().addr());
+        let (start, from) = (self.start_of(offset, data.len())?, data.as_ptr().addr());
         let overlaps = start.address().abs_diff(from) < data.len();
-        let detached = overlaps.then(|| data.to_vec());
+        let detached =
+            overlaps.then(|| self.block.synchronize().map(|()| data.to_vec())).transpose()?;
         // SAFETY: the range is this block's, and apart from the source.
         unsafe { self.source.context.write(start, detached.as_deref().unwrap_or(data)) }
     }
 
     pub(crate) fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
         // SAFETY: the range is this block's.
-        unsafe { self.source.context.read(into, self.settled(offset, into.len())?) }
+        unsafe { self.source.context.read(into, self.start_of(offset, into.len())?) }
     }
 
     pub(crate) fn copy_to(&self, memory: Memory) -> Result<Arc<Self>> {
         let copy = Self::new(&self.source, memory, self.len, 0)?;
         // SAFETY: the ranges are the two blocks'.
-        unsafe { self.source.context.copy(copy.ptr(), self.settled(0, self.len)?, self.len) }?;
+        unsafe {
+            self.source.context.copy(copy.untracked_ptr(), self.start_of(0, self.len)?, self.len)
+        }?;
         Ok(copy)
     }
 }

@@ -28,10 +28,11 @@ pub(crate) struct Buffer {
 
 #[pymethods]
 impl Buffer {
-    /// The address of its first byte.
+    /// The address of its first byte. Once it has been taken, the buffer's copies and the reuse of
+    /// its memory wait for the devices.
     #[getter]
     fn ptr(&self) -> usize {
-        self.block.ptr().address()
+        self.block.lend().address()
     }
 
     /// Its size in bytes.
@@ -104,7 +105,9 @@ impl Buffer {
         dl_device: Option<Device>,
         copy: Option<bool>,
     ) -> PyResult<Bound<'py, PyCapsule>> {
-        dlpack::export(py, self, Request { stream, max_version, device: dl_device, copy })
+        // That stream may be gone by the time of the free, so the block waits for all of them.
+        let has_stream = stream.is_some();
+        dlpack::export(py, self, Request { has_stream, max_version, device: dl_device, copy })
     }
 
     /// Its DLPack device type and number.
@@ -119,7 +122,6 @@ impl Buffer {
             let message = "only cuda and hip buffers have `__cuda_array_interface__`";
             return Err(PyAttributeError::new_err(message));
         }
-        from_python(py, || self.block.lend_to_gpu(None))?;
         let interface = PyDict::new(py);
         interface.set_item("version", 3)?;
         interface.set_item("shape", self.shape(py)?)?;
@@ -157,7 +159,10 @@ impl Buffer {
             [_, ..] if wants(flag) => items.as_ptr().cast_mut(),
             _ => ptr::null_mut(),
         };
-        view.buf = block.ptr().as_ptr();
+        if block.source.may_wait() {
+            from_python(slf.py(), || block.wait_for_view())?;
+        }
+        view.buf = block.lend().as_ptr();
         view.len = layout.nbytes.cast_signed();
         view.itemsize = layout.dtype.size.into();
         view.readonly = 0;
@@ -173,6 +178,7 @@ impl Buffer {
 
     fn __repr__(&self, py: Python<'_>) -> PyResult<String> {
         let (shape, dtype, kind) = (self.shape(py)?, self.dtype(), self.kind());
-        Ok(format!("<usmpool.Buffer {shape} {dtype} in {kind} memory at {:#x}>", self.ptr()))
+        let address = self.block.untracked_ptr().address();
+        Ok(format!("<usmpool.Buffer {shape} {dtype} in {kind} memory at {address:#x}>"))
     }
 }

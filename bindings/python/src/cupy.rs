@@ -1,27 +1,38 @@
-//! The C entry points of CuPy's `CFunctionAllocator`. They need no GIL.
+//! The C entry points of CuPy's `CFunctionAllocator`. CuPy calls them with the GIL.
 //!
 //! CuPy passes no stream, but hands the same `param` to both. So each stream has a `param` of its
-//! own, and a block is freed on the stream that it was allocated for, as in CuPy's own pool.
+//! own, and a block is freed on the stream that it was allocated for, as in CuPy's own pool. It
+//! also waits for the stream that is current then, which is the one that a graph capture would be on.
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use usmpool::{Error, Memory, Stream, StreamOrder};
 
-use crate::error::{exception, from_c, from_python};
+use crate::error::{alloc_from_c, exception, from_c, from_python};
+use crate::gil::{Owned, if_held, may_call_driver, on_any_thread};
 use crate::pool::Pool;
 use crate::source::{DEFAULT_STREAM, GPU_ALIGNMENT, LEGACY_STREAM, PER_THREAD_STREAM};
 
 /// Each live block holds a reference, because CuPy's memory does not hold its allocator.
 struct Param {
-    stream: Stream,
+    stream: Owned<Stream>,
     /// Keeps the driver's stream until the pool has recorded its last event, so it is dropped second.
     _owner: Py<PyAny>,
+    /// Gives the calling thread's current [`CupyStream`], or `None`.
+    find_current: Py<PyAny>,
     /// CuPy does not check for null, so the package does, and asks why.
     last_error: Mutex<Option<Error>>,
+}
+
+/// References that were given up where a stream's last event could not have been recorded.
+static LEFT_BEHIND: Mutex<Vec<Arc<Param>>> = Mutex::new(Vec::new());
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// A pool's view of one of CuPy's streams, for one thread.
@@ -32,7 +43,13 @@ pub(crate) struct CupyStream(Arc<Param>);
 impl CupyStream {
     /// `owner` is a CuPy stream of `device`.
     #[new]
-    fn new(py: Python<'_>, pool: &Pool, device: usize, owner: Bound<'_, PyAny>) -> PyResult<Self> {
+    fn new(
+        py: Python<'_>,
+        pool: &Pool,
+        device: usize,
+        owner: Bound<'_, PyAny>,
+        find_current: Py<PyAny>,
+    ) -> PyResult<Self> {
         let (source, handle) = (&pool.0, owner.getattr("ptr")?.extract()?);
         if !source.is_cuda_or_hip() {
             return Err(PyValueError::new_err("CuPy needs a cuda or hip pool"));
@@ -46,8 +63,8 @@ impl CupyStream {
             PER_THREAD_STREAM => adopt(DEFAULT_STREAM),
             _ => adopt(handle),
         })?;
-        let (stream, last_error) = (stream, Mutex::default());
-        Ok(Self(Arc::new(Param { stream, _owner: owner.unbind(), last_error })))
+        let (stream, last_error) = (Owned::new(stream, &source.context), Mutex::default());
+        Ok(Self(Arc::new(Param { stream, _owner: owner.unbind(), find_current, last_error })))
     }
 
     /// The first argument of the entry points.
@@ -58,7 +75,7 @@ impl CupyStream {
 
     /// Raises the reason why the last allocation gave null.
     fn check(&self, py: Python<'_>) -> PyResult<()> {
-        let error = self.0.last_error.lock().unwrap_or_else(PoisonError::into_inner).take();
+        let error = lock(&self.0.last_error).take();
         error.map_or(Ok(()), |error| Err(exception(py, &error)))
     }
 }
@@ -76,7 +93,9 @@ unsafe extern "C" fn usmpool_cupy_alloc(
 ) -> *mut c_void {
     // SAFETY: the caller's promise is the same.
     let Param { stream, last_error, .. } = unsafe { &*param };
-    let outcome = from_c(|| {
+    let outcome = alloc_from_c(|| {
+        let left_behind = std::mem::take(&mut *lock(&LEFT_BEHIND));
+        drop(left_behind);
         if usize::try_from(device) != Ok(stream.device()) {
             return Err(Error::InvalidArgument("the stream is another device's"));
         }
@@ -90,23 +109,36 @@ unsafe extern "C" fn usmpool_cupy_alloc(
             ptr.as_ptr()
         }
         Err(error) => {
-            *last_error.lock().unwrap_or_else(PoisonError::into_inner) = Some(error);
+            *lock(last_error) = Some(error);
             ptr::null_mut()
         }
     }
 }
 
-/// Frees after the work queued on the stream so far.
+/// Frees after the work queued so far on the stream, and on the current one.
 ///
 /// # Safety
 ///
 /// `ptr` was allocated with `param`, and only that work still uses it.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn usmpool_cupy_free(param: *const Param, ptr: *mut c_void, _device: c_int) {
-    // SAFETY: the block holds a reference to `param`, which ends with it.
-    unsafe {
-        if from_c(|| (*param).stream.free(ptr.into())).is_ok() {
-            Arc::decrement_strong_count(param);
+    // SAFETY: the block holds a reference to `param`.
+    let Param { stream, find_current, .. } = unsafe { &*param };
+    let find =
+        |py: Python<'_>| Ok(find_current.bind(py).call0()?.cast::<CupyStream>()?.get().0.clone());
+    let current = may_call_driver().then(|| if_held(find)).flatten();
+    let free = || {
+        // A stream that cannot answer runs no work, and no graph.
+        let other = current.as_ref().filter(|it| *it.stream != **stream);
+        let _ = (other.map(|it| it.stream.record_use(ptr.into())), stream.notice_capture());
+        // SAFETY: the caller's promise is the same.
+        unsafe { stream.free(ptr.into()) }
+    };
+    if on_any_thread(|| from_c(free)).is_ok() {
+        // SAFETY: the block's reference ends with it.
+        let param = unsafe { Arc::from_raw(param) };
+        if !may_call_driver() {
+            lock(&LEFT_BEHIND).push(param);
         }
     }
 }

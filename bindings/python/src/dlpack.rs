@@ -8,6 +8,7 @@ use pyo3::exceptions::PyBufferError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
+use usmpool::providers::Location;
 use usmpool::{Memory, MemoryKind};
 
 use crate::block::Block;
@@ -30,7 +31,7 @@ const IS_COPIED: u64 = 1 << 1;
 
 /// The arguments of `__dlpack__`.
 pub(crate) struct Request {
-    pub(crate) stream: Option<isize>,
+    pub(crate) has_stream: bool,
     pub(crate) max_version: Option<(u32, u32)>,
     pub(crate) device: Option<Device>,
     pub(crate) copy: Option<bool>,
@@ -125,12 +126,20 @@ unsafe extern "C" fn delete_unless_taken<H: Header>(capsule: *mut ffi::PyObject)
     }
 }
 
+/// Shared memory is pinned host memory on a device that has no concurrent managed access.
+fn is_pinned(block: &Block) -> bool {
+    let (memory, backend) = (block.memory(), block.source.context.backend());
+    let provider =
+        backend.provider(memory.kind(), memory.device_number().unwrap_or(0), memory.flags());
+    provider.is_ok_and(|it| it.info().location == Some(Location::Host))
+}
+
 pub(crate) fn device_of(block: &Block) -> Device {
     let memory = block.memory();
     let device_type = match (block.source.backend(), memory.kind()) {
         ("cuda", MemoryKind::Device) => CUDA,
-        ("cuda", MemoryKind::Shared) => CUDA_MANAGED,
-        ("cuda", MemoryKind::Host) => CUDA_HOST,
+        ("cuda", MemoryKind::Shared) if !is_pinned(block) => CUDA_MANAGED,
+        ("cuda", _) => CUDA_HOST,
         ("hip", MemoryKind::Device | MemoryKind::Shared) => ROCM,
         ("hip", MemoryKind::Host) => ROCM_HOST,
         ("system", _) => return CPU,
@@ -160,8 +169,9 @@ pub(crate) fn export<'py>(
     let block = from_python(py, || {
         let memory = if must_move { Memory::host() } else { block.memory() };
         let block = if copies { block.copy_to(memory)? } else { block.clone() };
-        if device != CPU && block.source.is_cuda_or_hip() {
-            block.lend_to_gpu(request.stream.and_then(|handle| handle.try_into().ok()))?;
+        // NumPy also takes pinned and managed memory under their own device types.
+        if device == CPU || (block.is_on_host && !request.has_stream) {
+            block.wait_for_view()?;
         }
         Ok(block)
     })?;
@@ -183,7 +193,7 @@ fn capsule<'py, H: Header>(
     let shape: Vec<_> = layout.shape.iter().map(|&length| length as i64).collect();
     let strides: Vec<_> = layout.strides.iter().map(|&it| it as i64 / i64::from(size)).collect();
     let tensor = Tensor {
-        data: block.ptr().as_ptr(),
+        data: block.lend().as_ptr(),
         device: device.into(),
         ndim: shape.len() as i32,
         code: layout.dtype.family as u8,

@@ -7,6 +7,8 @@ use pyo3::prelude::*;
 use usmpool::providers::ErrorKind;
 use usmpool::{Error, PoolError, ProviderError};
 
+use crate::gil::{note_allocation, without_gil};
+
 pyo3::create_exception!(
     usmpool,
     DriverError,
@@ -41,4 +43,10 @@ pub(crate) fn from_python<T: Send>(
 pub(crate) fn from_c<T>(body: impl FnOnce() -> usmpool::Result<T>) -> usmpool::Result<T> {
     catch_unwind(AssertUnwindSafe(body))
         .unwrap_or_else(|_| Err(ProviderError::new(ErrorKind::Driver, "internal error").into()))
+}
+
+/// As [`from_c`], for an allocation. That may wait for a device, so it lets go of the GIL.
+pub(crate) fn alloc_from_c<T>(body: impl FnOnce() -> usmpool::Result<T>) -> usmpool::Result<T> {
+    note_allocation();
+    without_gil(|| from_c(body))
 }

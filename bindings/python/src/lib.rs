@@ -9,6 +9,7 @@ mod buffer;
 mod cupy;
 mod dlpack;
 mod error;
+mod gil;
 mod layout;
 mod numpy;
 mod pool;

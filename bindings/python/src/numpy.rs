@@ -1,6 +1,7 @@
 //! A NumPy memory handler. Its functions need no GIL.
 //!
-//! Every array holds its handler's capsule, and the capsule holds the pool.
+//! Every array holds its handler's capsule, and the capsule holds the pool. Anything may queue a copy
+//! of an array, so where there are streams, each block counts as lent from the start.
 
 use std::ffi::{c_uint, c_void};
 use std::{mem, ptr};
@@ -9,9 +10,10 @@ use pyo3::exceptions::PyImportError;
 use pyo3::ffi;
 use pyo3::prelude::*;
 use pyo3::types::PyCapsule;
-use usmpool::{Memory, PoolError, UsmAllocator, UsmPtr};
+use usmpool::{Memory, PoolError, UsmAllocator, UsmBlock, UsmPool, UsmPtr};
 
-use crate::error::{from_c, from_python};
+use crate::error::{alloc_from_c, from_c, from_python};
+use crate::gil::on_any_thread;
 use crate::pool::{Pool, parse_kind};
 use crate::source::SharedSource;
 
@@ -45,18 +47,39 @@ struct Origin {
     memory: Memory,
 }
 
-fn or_null(body: impl FnOnce() -> usmpool::Result<UsmPtr>) -> *mut c_void {
-    from_c(body).map_or(ptr::null_mut(), UsmPtr::as_ptr)
+impl Origin {
+    /// # Safety
+    ///
+    /// `ptr` starts a live block from here, which is the caller's.
+    unsafe fn own(&self, ptr: UsmPtr) -> UsmBlock {
+        // SAFETY: the caller's promise, and any work on the block has its address on loan.
+        unsafe { UsmBlock::from_ptr(self.source.pool(), self.memory, ptr, 1) }
+    }
+
+    /// Gives NumPy the block that `alloc` gives, or null.
+    fn hand_out(&self, alloc: impl FnOnce(&UsmPool) -> usmpool::Result<UsmPtr>) -> *mut c_void {
+        let lend = |ptr| {
+            // SAFETY: the block is new.
+            let block = unsafe { self.own(ptr) };
+            block.ptr();
+            block.into_ptr()
+        };
+        let outcome = match self.source.may_wait() {
+            true => alloc_from_c(|| alloc(self.source.pool()).map(lend)),
+            false => from_c(|| alloc(self.source.pool())),
+        };
+        outcome.map_or(ptr::null_mut(), UsmPtr::as_ptr)
+    }
 }
 
 extern "C" fn malloc(origin: &Origin, size: usize) -> *mut c_void {
-    or_null(|| origin.source.pool().alloc(origin.memory, size.max(1), 0))
+    origin.hand_out(|pool| pool.alloc(origin.memory, size.max(1), 0))
 }
 
 extern "C" fn calloc(origin: &Origin, count: usize, item_size: usize) -> *mut c_void {
-    or_null(|| {
+    origin.hand_out(|pool| {
         let size = count.checked_mul(item_size).ok_or(PoolError::SizeOverflow)?;
-        let ptr = origin.source.pool().alloc(origin.memory, size.max(1), 0)?;
+        let ptr = pool.alloc(origin.memory, size.max(1), 0)?;
         // SAFETY: the block is new, that long, and where the CPU can reach it.
         unsafe { ptr.as_ptr::<u8>().write_bytes(0, size) };
         Ok(ptr)
@@ -71,15 +94,21 @@ unsafe extern "C" fn realloc(origin: &Origin, old: *mut c_void, size: usize) -> 
         return malloc(origin, size);
     }
     // SAFETY: the caller's promise is the same.
-    or_null(|| unsafe { origin.source.pool().realloc(old.into(), size.max(1), 0) })
+    origin.hand_out(|pool| unsafe { pool.realloc(old.into(), size.max(1), 0) })
 }
 
 /// # Safety
 ///
-/// `old` is null, or the caller's and no longer used.
+/// `old` is null, or the caller's and no longer used by the CPU.
 unsafe extern "C" fn free(origin: &Origin, old: *mut c_void, _size: usize) {
     // SAFETY: the caller's promise is the same. A failed free changes nothing, and has no one to tell.
-    let _ = from_c(|| unsafe { origin.source.pool().free(old.into()) });
+    let _ = from_c(|| unsafe {
+        if old.is_null() || !origin.source.may_wait() {
+            return origin.source.pool().free(old.into());
+        }
+        on_any_thread(|| drop(origin.own(old.into())));
+        Ok(())
+    });
 }
 
 /// Makes a handler that serves arrays from `pool`.

@@ -120,7 +120,8 @@ impl Pool {
     }
 
     /// Gives idle memory back to the driver until at most `keep_bytes` are left. On CUDA and
-    /// HIP, it first waits for the default streams and PyTorch's, if the pool has met them.
+    /// HIP, it first waits for the default streams and PyTorch's, if the pool has met them, and for
+    /// the devices if buffers that were passed on have been freed.
     #[pyo3(signature = (keep_bytes = 0))]
     fn trim(&self, py: Python<'_>, keep_bytes: usize) -> PyResult<()> {
         from_python(py, || self.0.trim(keep_bytes))

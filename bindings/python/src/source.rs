@@ -6,6 +6,8 @@ use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use usmpool::providers::open_backend;
 use usmpool::{Context, PoolDescriptor, Result, Stream, StreamOrder, UsmPool};
 
+use crate::gil::Owned;
+
 /// The null stream. It waits for the device's blocking streams, and they wait for it.
 pub(crate) const DEFAULT_STREAM: usize = 0;
 /// Its other handle.
@@ -19,7 +21,7 @@ pub(crate) const GPU_ALIGNMENT: usize = 256;
 /// By handle, then device.
 type Streams = BTreeMap<(usize, usize), Stream>;
 
-pub(crate) type SharedSource = Arc<Source>;
+pub(crate) type SharedSource = Arc<Owned<Source>>;
 
 pub(crate) struct Source {
     /// Only streams that are never destroyed: the default ones, and PyTorch's.
@@ -33,7 +35,10 @@ impl Source {
         // With all of them, a device's number is its CUDA or HIP ordinal.
         let devices: Vec<_> = (0..backend.devices().len()).collect();
         let context = Context::with_devices(backend, &devices, descriptor)?;
-        Ok(Arc::new(Self { streams: RwLock::default(), context }))
+        Ok(Arc::new(Owned::new(
+            Self { streams: RwLock::default(), context: context.clone() },
+            &context,
+        )))
     }
 
     pub(crate) fn pool(&self) -> &UsmPool {
@@ -65,6 +70,10 @@ impl Source {
         }
         // SAFETY: the caller's promise is the same.
         let stream = unsafe { self.context.adopt_stream(device, key.0, StreamOrder::InOrder) }?;
+        if key.0 == DEFAULT_STREAM {
+            // SAFETY: it cannot be captured at all.
+            unsafe { stream.promise_graph_scopes() };
+        }
         let mut streams = self.streams.write().unwrap_or_else(PoisonError::into_inner);
         Ok(streams.entry(key).or_insert(stream).clone())
     }

@@ -1,4 +1,4 @@
-//! The C entry points of PyTorch's pluggable allocator. They need no GIL.
+//! The C entry points of PyTorch's pluggable allocator. They need no GIL, and let go of it.
 //!
 //! PyTorch does not check an allocation for null, and would launch kernels on it. So a failure is
 //! thrown as a C++ exception, by a function of PyTorch's own C++ runtime.
@@ -13,32 +13,35 @@ use pyo3::prelude::*;
 use usmpool::{Error, Memory, Result, Stream, StreamOrder, UsmPtr};
 
 use crate::error::{from_c, is_exhaustion};
+use crate::gil::{note_allocation, on_any_thread, without_gil};
 use crate::pool::Pool;
 use crate::source::{DEFAULT_STREAM, GPU_ALIGNMENT, LEGACY_STREAM, SharedSource, Source};
 
 type Throw = unsafe extern "C-unwind" fn(message: *const c_char);
 
 /// It is never dropped, since tensors are freed until the process ends.
-static BINDING: OnceLock<(SharedSource, Option<Throw>)> = OnceLock::new();
+static BINDING: OnceLock<(SharedSource, Throw)> = OnceLock::new();
 
 /// Makes the entry points serve `pool`, for the life of the process. `throw` is the address of a
-/// function that throws its C string as a C++ exception, or 0.
+/// function that throws its C string as a C++ exception.
 #[pyfunction]
 pub(crate) fn bind_torch(pool: &Pool, throw: usize) -> PyResult<()> {
     // SAFETY: the package's own caller passes such an address.
     let throw = unsafe { mem::transmute::<usize, Option<Throw>>(throw) };
+    let throw = throw.ok_or_else(|| PyRuntimeError::new_err("the function that throws is null"))?;
     let bound = BINDING.set((pool.0.clone(), throw));
     bound.map_err(|_| PyRuntimeError::new_err("PyTorch already allocates from a pool"))
 }
 
 fn with_source<T>(body: impl FnOnce(&Source) -> Result<T>) -> Result<T> {
-    from_c(|| body(&BINDING.get().ok_or(Error::InvalidArgument("no pool is installed"))?.0))
+    let (source, _) = BINDING.get().ok_or(Error::InvalidArgument("no pool is installed"))?;
+    without_gil(|| from_c(|| body(source)))
 }
 
-/// Returns only if there is nothing to throw with.
+/// Returns only if no pool is installed.
 #[cold]
 fn throw(message: impl Display) {
-    if let Some((_, Some(throw))) = BINDING.get() {
+    if let Some((_, throw)) = BINDING.get() {
         let message = CString::new(message.to_string()).unwrap_or_default();
         // SAFETY: it copies the string, and the frames up to PyTorch's let it unwind.
         unsafe { throw(message.as_ptr()) };
@@ -63,6 +66,7 @@ unsafe extern "C-unwind" fn usmpool_torch_alloc(
     if size == 0 {
         return ptr::null_mut();
     }
+    note_allocation();
     let outcome = with_source(|source| {
         let device = ordinal(device)?;
         // SAFETY: the caller's promise is the same.
@@ -94,9 +98,13 @@ unsafe extern "C" fn usmpool_torch_free(
     stream: *mut c_void,
 ) {
     // SAFETY: the caller's promise is the same.
-    let _ = with_source(|source| unsafe {
-        source.pool().free_on(&source.lasting_stream(ordinal(device)?, stream.addr())?, ptr.into())
-    });
+    let free = |source: &Source| unsafe {
+        let stream = source.lasting_stream(ordinal(device)?, stream.addr())?;
+        // A stream that cannot answer runs no graph.
+        let _ = stream.notice_capture();
+        source.pool().free_on(&stream, ptr.into())
+    };
+    let _ = on_any_thread(|| with_source(free));
 }
 
 /// Notes that `stream` uses the block that `ptr` points into. Another allocator's is ignored.

@@ -4,6 +4,8 @@ import ctypes
 import subprocess
 import sys
 import textwrap
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from ctypes import CFUNCTYPE, byref, c_char_p, c_size_t, c_uint, c_void_p
 from typing import Any
 
@@ -29,6 +31,7 @@ class Cuda:
 
     def __init__(self) -> None:
         self._library = ctypes.CDLL(SONAMES["cuda"])
+        self._host_functions: list[object] = []
         self.call("cuInit", 0)
         self.use_device(0)
 
@@ -68,3 +71,18 @@ class Cuda:
         self.call("cuMemcpyDtoHAsync_v2", byref(word), ptr, 4, stream)
         self.call("cuStreamSynchronize", stream)
         return word.value
+
+    def host_function(self, stream: int, function: Callable[[], None]) -> None:
+        """Queue a function that needs the GIL. The driver's thread runs it."""
+        self._host_functions.append(CFUNCTYPE(None, c_void_p)(lambda _: function()))
+        self.call("cuLaunchHostFunc", stream, self._host_functions[-1], 0)
+
+    @contextmanager
+    def capture(self, stream: int) -> Iterator[c_size_t]:
+        """Capture the stream's work, and give a handle that then names the executable graph."""
+        graph, executable = c_size_t(), c_size_t()
+        self.call("cuStreamBeginCapture_v2", stream, 0)
+        yield executable
+        self.call("cuStreamEndCapture", stream, byref(graph))
+        self.call("cuGraphInstantiateWithFlags", byref(executable), graph, 0)
+        self.call("cuGraphDestroy", graph)

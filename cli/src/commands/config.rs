@@ -63,7 +63,11 @@ fn by_kind(config: &Config) -> Table {
     row("vmm", |pool| switch(pool.vmm));
     row("initial", |pool| size(pool.initial));
     row("release_threshold", |pool| pool.release_threshold.map_or("-".into(), size));
-    row("decay", |pool| pool.decay.map_or("-".into(), |period| format!("{period:?}")));
+    row("decay", |pool| match pool.decay {
+        Some(period) => format!("{period:?}"),
+        None if pool.decays_pageable => "auto".into(),
+        None => "-".into(),
+    });
     row("guard", |pool| size(pool.guard));
     row("fill", |pool| switch(pool.fill));
     row("quarantine", |pool| size(pool.quarantine));
@@ -103,6 +107,7 @@ struct PoolJson {
     initial: usize,
     release_threshold: Option<usize>,
     decay_ms: Option<u128>,
+    decays_pageable: bool,
     guard: usize,
     fill: bool,
     quarantine: usize,
@@ -145,6 +150,7 @@ impl From<PoolParams> for PoolJson {
             initial: pool.initial,
             release_threshold: pool.release_threshold,
             decay_ms: pool.decay.map(|period| period.as_millis()),
+            decays_pageable: pool.decays_pageable,
             guard: pool.guard,
             fill: pool.fill,
             quarantine: pool.quarantine,

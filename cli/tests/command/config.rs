@@ -18,7 +18,8 @@ fn json_has_every_setting() {
         json!({
             "max_poolable_size": 8192, "capacity": 2, "slab_min_size": 1 << 20,
             "min_bucket_size": 512, "large_blocks": false, "vmm": true, "initial": 0,
-            "release_threshold": null, "decay_ms": 2000, "guard": 0, "fill": false, "quarantine": 0,
+            "release_threshold": null, "decay_ms": 2000, "decays_pageable": true,
+            "guard": 0, "fill": false, "quarantine": 0,
         })
     );
     assert_eq!(config["host_limit"], json!({ "bytes": 1024 }));

@@ -7,13 +7,15 @@ pub(crate) use per_thread::PerThread;
 pub(crate) use thread_index::current as current_thread;
 
 use crate::map::{Candidate, Chunk, Fate, Keeper};
-use crate::os::barrier;
+use crate::os::{barrier, clock};
 
 /// The classes that can have magazines. Having those inside the cache saves the fast path a load.
 pub(crate) const CACHED_CLASSES: usize = 64;
 
-/// One allocation in this many takes the slow path, where time is checked for decay.
-const ALLOCATIONS_PER_TICK: u64 = 1024;
+/// At least one allocation in this many takes the slow path, where time is checked for decay.
+const MOST_PER_TICK: u16 = 1024;
+/// A magazine that goes from one such tick to the next within this time doubles their distance.
+const BRISK_TICK_MILLIS: u32 = 100;
 
 /// A stack of one class's free chunks.
 #[derive(Default)]
@@ -24,6 +26,10 @@ pub(crate) struct Magazine {
     len: usize,
     chunk_size: usize,
     pub(crate) allocations: u64,
+    /// The count of allocations at which the next one takes the slow path.
+    next_tick: u64,
+    last_tick_millis: u32,
+    per_tick: u16,
     /// Another thread has freed a chunk that this one kept, so it keeps no more slabs.
     pub(crate) is_shared: bool,
 }
@@ -36,6 +42,22 @@ impl Magazine {
         } else {
             Keeper::thread(thread)
         }
+    }
+
+    /// Counts an allocation of the slow path. In a pool that decays, a thread that allocates seldom
+    /// has to come here each time, or it would hardly ever look at the clock.
+    pub(crate) fn count_slow_allocation(&mut self, decays: bool) {
+        self.allocations += 1;
+        if self.allocations < self.next_tick {
+            return;
+        }
+        if decays {
+            let now = (clock::coarse_nanos() / 1_000_000) as u32;
+            let since = now.wrapping_sub(std::mem::replace(&mut self.last_tick_millis, now));
+            self.per_tick = if since < BRISK_TICK_MILLIS { self.per_tick * 2 } else { 1 };
+        }
+        self.per_tick = self.per_tick.clamp(if decays { 1 } else { MOST_PER_TICK }, MOST_PER_TICK);
+        self.next_tick = self.allocations + u64::from(self.per_tick);
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -129,7 +151,7 @@ impl ThreadCache {
     fn alloc(&mut self, class: usize) -> Option<usize> {
         let magazine = self.magazines.get_mut(class)?;
         let allocations = magazine.allocations.wrapping_add(1);
-        if allocations.is_multiple_of(ALLOCATIONS_PER_TICK) {
+        if allocations >= magazine.next_tick {
             std::hint::cold_path();
             return None;
         }

@@ -9,6 +9,7 @@ macro_rules! versioned {
 
 #[cfg(not(loom))]
 pub(crate) mod barrier;
+pub(crate) mod clock;
 pub(crate) mod pages;
 pub(crate) mod process;
 pub(crate) mod sanitizer;

@@ -10,7 +10,13 @@ use super::Core;
 use super::pending::{POLL_BUDGET, Retired};
 use crate::Stream;
 use crate::class::Class;
+use crate::map::Role;
 use crate::stream::{Gate, Timeline};
+
+/// Whether a block can serve a request as it is, with at most half of it unused.
+fn fits_whole(block: Retired, size: usize, align: usize) -> bool {
+    (size..=size * 2).contains(&block.size()) && block.address().is_multiple_of(align)
+}
 
 impl Core {
     /// Takes a block that is pending elsewhere, and makes `stream` wait for its work.
@@ -25,6 +31,9 @@ impl Core {
             return Ok(None);
         }
         let class = self.classes.for_request(size, align);
+        if class.is_none() && self.large_for(size).is_none() {
+            return self.borrow_direct(stream, size, align);
+        }
         for timeline in self.pending.streams() {
             let address = match class {
                 Some(class) => self.borrow_chunks(stream, &timeline, class)?,
@@ -34,7 +43,12 @@ impl Core {
                 return Ok(address);
             }
         }
-        match self.borrow_gated(stream, class, size, align)? {
+        let suits = |block: &Retired| match (block, class) {
+            (Retired::Chunk(chunk), Some(class)) => chunk.span.class() == class.number as usize,
+            (Retired::Large(_), None) => fits_whole(*block, size, align),
+            _ => false,
+        };
+        match self.borrow_gated(stream, suits)? {
             None if class.is_none() => self.borrow_from_several(stream, size, align),
             address => Ok(address),
         }
@@ -115,22 +129,43 @@ impl Core {
         self.borrow_large(stream, own, size, align)
     }
 
-    /// Takes one of the first gated blocks whole, if it has the request's class or at most twice
-    /// its size.
-    fn borrow_gated(
+    /// Takes a block that would go back to the driver, if its work is the stream's own or has only
+    /// events to wait for. Otherwise a stream that lags would keep one for each request.
+    fn borrow_direct(
         &self,
         stream: &Stream,
-        class: Option<&Class>,
         size: usize,
         align: usize,
     ) -> Result<Option<usize>, ProviderError> {
-        let suits = |block: &Retired| match (block, class) {
-            (Retired::Chunk(chunk), Some(class)) => chunk.span.class() == class.number as usize,
-            (Retired::Large(block), None) => {
-                (size..=size * 2).contains(&block.len) && block.address.is_multiple_of(align)
-            }
-            _ => false,
+        if !self.params.reuses_direct_blocks {
+            return Ok(None);
+        }
+        let suits = |block: &Retired| {
+            matches!(block, Retired::Chunk(chunk) if chunk.span.role() == Role::Direct)
+                && fits_whole(*block, size, align)
         };
+        let own = stream.timeline();
+        let mut lanes = own.lanes.lock();
+        let taken = lanes
+            .of(self.owner.pool)
+            .and_then(|lane| lane.take_direct(|it| suits(&Retired::Chunk(it))));
+        drop(lanes);
+        let Some((chunk, batch)) = taken else { return self.borrow_gated(stream, suits) };
+        match Gate::Batch(own.clone(), batch).hold_back(stream) {
+            Ok(true) => Ok(Some(self.revive_chunk(chunk))),
+            outcome => {
+                self.park_on(own, Retired::Chunk(chunk));
+                outcome.map(|_| None)
+            }
+        }
+    }
+
+    /// Takes the first gated block that `suits`, among the first few.
+    fn borrow_gated(
+        &self,
+        stream: &Stream,
+        suits: impl Fn(&Retired) -> bool,
+    ) -> Result<Option<usize>, ProviderError> {
         let mut gated = self.pending.gated.lock();
         let found = gated
             .iter()

@@ -74,15 +74,16 @@ impl Core {
                 magazine.push(chunk);
             }
         });
-        magazine.allocations += 1;
+        magazine.count_slow_allocation(self.decay.is_some());
         first
     }
 
     /// Allocates from the thread's magazine, for a request that the fast path passed over.
     #[inline]
     pub(super) fn take_cached_chunk(&self, class: &Class) -> Option<usize> {
-        let pop =
-            |magazine: &mut Magazine, _| magazine.pop().inspect(|_| magazine.allocations += 1);
+        let pop = |magazine: &mut Magazine, _| {
+            magazine.pop().inspect(|_| magazine.count_slow_allocation(self.decay.is_some()))
+        };
         let chunk = self.with_magazine(class, pop)??;
         self.note_allocated(class.size);
         Some(chunk.activate())

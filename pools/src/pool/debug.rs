@@ -126,7 +126,7 @@ impl Core {
     ) -> Result<(), PoolError> {
         self.tick();
         let (block, uses) = self.retire(span, base)?;
-        let mut waits = after.joined_with(uses);
+        let mut waits = self.waits_of(after, uses);
         if waits.is_over() && self.can_examine() {
             return self.examine(block);
         }

@@ -7,54 +7,68 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::{Duration, Instant};
+use std::time::Duration;
+
+use usmpool_providers::ProviderInfo;
 
 use super::Core;
-use crate::PoolParams;
+use crate::os::clock;
+use crate::{PoolParams, StreamGroup};
 
-const DEFAULT_PERIOD: Duration = Duration::from_secs(10);
+/// For a pool that has only a threshold.
+const THRESHOLD_PERIOD: Duration = Duration::from_secs(10);
+/// For pageable memory with no setting, which therefore goes back within 10 s.
+const PAGEABLE_PERIOD: Duration = Duration::from_secs(5);
+/// From here on, a clock that is right to some milliseconds will do.
+const COARSE_PERIOD: Duration = Duration::from_secs(1);
 
 pub(super) struct Decay {
     threshold: usize,
     period_nanos: u64,
-    created: Instant,
-    /// When this period began, since `created`.
+    now: fn() -> u64,
     period_start: AtomicU64,
 }
 
 impl Decay {
-    pub(super) fn new(params: &PoolParams) -> Option<Self> {
-        (params.release_threshold.is_some() || params.decay.is_some()).then(|| Self {
+    pub(super) fn new(params: &PoolParams, info: &ProviderInfo) -> Option<Self> {
+        let pools_pageable = info.is_pageable && params.max_poolable_size > 0;
+        let period = (params.decay)
+            .or(params.release_threshold.map(|_| THRESHOLD_PERIOD))
+            .or((pools_pageable && params.decays_pageable).then_some(PAGEABLE_PERIOD))?;
+        let now = if period < COARSE_PERIOD { clock::nanos } else { clock::coarse_nanos };
+        Some(Self {
             threshold: params.release_threshold.unwrap_or(0),
-            period_nanos: nanos(params.decay.unwrap_or(DEFAULT_PERIOD)).max(1),
-            created: Instant::now(),
-            period_start: AtomicU64::new(0),
+            period_nanos: u64::try_from(period.as_nanos()).unwrap_or(u64::MAX).max(1),
+            now,
+            period_start: AtomicU64::new(now()),
         })
+    }
+
+    #[inline]
+    fn is_due(&self) -> bool {
+        (self.now)().saturating_sub(self.period_start.load(Relaxed)) >= self.period_nanos
     }
 
     /// How many periods have passed, for the one caller that gets to start the next.
     fn periods_passed(&self) -> Option<u64> {
-        let (start, now) = (self.period_start.load(Relaxed), nanos(self.created.elapsed()));
+        let (start, now) = (self.period_start.load(Relaxed), (self.now)());
         let elapsed = now.checked_sub(start).filter(|&elapsed| elapsed >= self.period_nanos)?;
         self.period_start.compare_exchange(start, now, Relaxed, Relaxed).ok()?;
         Some(elapsed / self.period_nanos)
     }
 }
 
-fn nanos(duration: Duration) -> u64 {
-    u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX)
-}
-
 impl Core {
     #[inline]
     pub(super) fn tick(&self) {
-        if let Some(decay) = &self.decay {
-            self.decay_if_due(decay);
+        if let Some(decay) = self.decay.as_ref().filter(|it| it.is_due()) {
+            self.end_period(decay);
         }
     }
 
     #[cold]
-    fn decay_if_due(&self, decay: &Decay) {
+    fn end_period(&self, decay: &Decay) {
+        self.source.streams.notice_ended_captures();
         let Some(periods) = self.source.may_give_back().then(|| decay.periods_passed()).flatten()
         else {
             return;
@@ -63,7 +77,7 @@ impl Core {
         // A call in the second period would have ended the first, so nothing happened in it.
         let is_all_stale = periods > 1;
         // A lost device shows at the next allocation that needs it.
-        let _ = self.collect(false);
+        let _ = (self.release_gathered(StreamGroup::is_nearly_idle), self.collect(false));
         self.drain_caches();
         match self.slab_source() {
             Some(_) => self.evict_slabs(|slabs| is_all_stale || !slabs.emptied_recently),

@@ -10,6 +10,7 @@ mod decay;
 mod direct;
 mod fixed;
 mod forked;
+mod lent;
 mod options;
 mod ordered;
 mod pending;
@@ -41,7 +42,7 @@ use crate::nesting::Nesting;
 use crate::source::{Extent, Source};
 use crate::watch::Label;
 use crate::watch::summary::Summary;
-use crate::{ForkDelay, IdleLimit, PoolError, PoolGroup, PoolParams, PoolStats};
+use crate::{ForkDelay, IdleLimit, PoolError, PoolGroup, PoolParams, PoolStats, StreamGroup};
 use decay::Decay;
 use ordered::After;
 use pending::Pending;
@@ -93,7 +94,8 @@ pub(crate) struct Core {
     tag: usize,
     params: PoolParams,
     idle_limit: IdleLimit,
-    groups: Vec<PoolGroup>,
+    /// The others on its device, if the provider does not tell which that is.
+    device_group: Option<PoolGroup>,
     on_out_of_memory: Option<OutOfMemoryHandler>,
     decay: Option<Decay>,
     usage: Usage,
@@ -123,14 +125,13 @@ impl Pool {
             scope,
             tag,
             label,
-            captures,
+            streams,
             on_out_of_memory,
         } = options;
         let _delay = ForkDelay::begin();
         // From the first pool on, there is something to print at exit.
         Summary::get();
-        let groups = limits.iter().map(|limit| limit.pools.clone()).chain(group).collect();
-        let source = Arc::new(Source::new(provider, limits, captures));
+        let source = Arc::new(Source::new(provider, limits, streams));
         let core = Arc::new_cyclic(|core: &Weak<Core>| {
             let owner = Owner { pool: core.as_ptr().expose_provenance(), scope: scope.path };
             let watch = Watch::new(&params, &source.info);
@@ -145,14 +146,14 @@ impl Pool {
                 classes,
                 direct: Mutex::default(),
                 pending: Pending::default(),
+                decay: Decay::new(&params, &source.info),
                 source,
                 owner,
                 tag,
                 params,
                 idle_limit,
-                groups,
+                device_group: group,
                 on_out_of_memory,
-                decay: Decay::new(&params),
                 usage: Usage::default(),
                 label: label.unwrap_or(unnamed),
                 is_detoured: AtomicBool::new(watch.is_some()),
@@ -163,7 +164,7 @@ impl Pool {
         if let Some(large) = core.large.as_ref().filter(|_| params.initial > 0) {
             core.recover(params.initial, |_| large.prefill(params.initial))?;
         }
-        core.groups.iter().chain([PoolGroup::everyone()]).for_each(|group| group.join(&core));
+        core.groups().for_each(|group| group.join(&core));
         Ok(Self(core))
     }
 
@@ -258,7 +259,8 @@ impl Pool {
     }
 
     /// Empties every thread's cache, those of idle and exited threads too, and gives idle memory
-    /// back to the provider until at most `keep_bytes` are left.
+    /// back to the provider until at most `keep_bytes` are left. If [lent](Self::lend) blocks have
+    /// been freed, it first waits for the devices, unless a stream that it knows is still busy.
     ///
     /// # Errors
     ///
@@ -266,7 +268,8 @@ impl Pool {
     pub fn trim(&self, keep_bytes: usize) -> Result<(), ProviderError> {
         let _delay = ForkDelay::begin();
         self.0.check_not_forked()?;
-        self.0.trim(keep_bytes)
+        let waited = self.0.release_gathered(StreamGroup::is_nearly_idle);
+        self.0.trim(keep_bytes).and(waited.map(drop))
     }
 
     /// Gives back the memory whose decay is due. Allocations and frees do this now and then, so
@@ -301,12 +304,19 @@ impl Pool {
     }
 }
 
+impl Core {
+    /// Every group that the pool is in.
+    fn groups(&self) -> impl Iterator<Item = &PoolGroup> {
+        let limits = self.source.limits.iter().map(|limit| &limit.pools);
+        limits.chain(&self.device_group).chain([self.source.streams.pools(), PoolGroup::everyone()])
+    }
+}
+
 impl Drop for Pool {
     /// Lets a sibling finish trimming this pool, so that its memory is gone when this returns.
     fn drop(&mut self) {
         let delay = ForkDelay::begin();
-        let groups = self.0.groups.iter().chain([PoolGroup::everyone()]);
-        groups.for_each(|group| group.leave(&self.0));
+        self.0.groups().for_each(|group| group.leave(&self.0));
         drop(delay);
         while Arc::strong_count(&self.0) > 1 && Nesting::depth() == 0 && !NoDriverCalls::is_active()
         {
@@ -334,12 +344,12 @@ impl Drop for Core {
         self.check_whole_quarantine();
         Summary::get().inspect(|summary| summary.add(self));
         self.abandon_watched();
-        let gates = self.abandon_pending();
+        let waits = self.abandon_pending();
         self.abandon_slabs();
         self.abandon_direct();
         if let Some(large) = &mut self.large {
             large.abandon();
         }
-        self.source.close(gates);
+        self.source.close(waits.gates, &waits.holds);
     }
 }

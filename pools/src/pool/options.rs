@@ -8,7 +8,7 @@ use usmpool_providers::{AllocFlags, MemoryKind, ProviderInfo};
 use super::Scope;
 use crate::class::MAX_SIZE;
 use crate::watch::Label;
-use crate::{Captures, IdleLimit, Limit, OutOfMemory, PoolError, PoolGroup, PoolParams};
+use crate::{IdleLimit, Limit, OutOfMemory, PoolError, PoolGroup, PoolParams, StreamGroup};
 
 /// The last step before an allocation fails. It runs on the allocating thread with no lock held,
 /// may free memory, and returns whether the pool should try again.
@@ -24,7 +24,7 @@ pub struct PoolOptions {
     pub(super) scope: Scope,
     pub(super) tag: usize,
     pub(super) label: Option<Label>,
-    pub(super) captures: Captures,
+    pub(super) streams: StreamGroup,
     pub(super) on_out_of_memory: Option<OutOfMemoryHandler>,
 }
 
@@ -39,7 +39,7 @@ impl PoolOptions {
             scope: Scope::default(),
             tag: 0,
             label: None,
-            captures: Captures::default(),
+            streams: StreamGroup::default(),
             on_out_of_memory: None,
         }
     }
@@ -59,7 +59,8 @@ impl PoolOptions {
         self
     }
 
-    /// Puts the pool in a group with the others on its device.
+    /// Puts the pool in a group with the others on its device, for a provider that does not tell its
+    /// [location](ProviderInfo::location).
     #[must_use]
     pub fn group(self, group: PoolGroup) -> Self {
         Self { group: Some(group), ..self }
@@ -84,10 +85,10 @@ impl PoolOptions {
         Self { label: Some(Label { kind, device, is_read_only: flags.read_only }), ..self }
     }
 
-    /// Tells the pool of the graph captures on the streams that share `captures`.
+    /// Tells the pool of the streams that use its memory.
     #[must_use]
-    pub fn captures(self, captures: Captures) -> Self {
-        Self { captures, ..self }
+    pub fn streams(self, streams: StreamGroup) -> Self {
+        Self { streams, ..self }
     }
 
     /// Sets the last step before an allocation fails.

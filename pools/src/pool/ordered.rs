@@ -27,6 +27,8 @@ pub enum UseExtent {
 #[derive(Clone, Copy)]
 pub(super) enum After<'a> {
     Nothing,
+    /// Nothing either, for a safe owner's drop. It may ask the driver about graph captures.
+    Owner,
     Stream(&'a Stream),
     Event(&'a Event),
 }
@@ -35,7 +37,7 @@ impl Pool {
     /// Allocates a block for the work queued on `stream` from now on. Anything else, the host and a
     /// plain free included, may touch it only once the stream has reached this point.
     ///
-    /// An in-order stream reuses what was freed on it at once, with no driver call. It gets another
+    /// An in-order stream reuses what was freed on it at once. It gets another
     /// stream's blocks when their work has finished, or behind a wait if the pool would have to grow.
     #[inline(always)]
     pub fn alloc_on(&self, stream: &Stream, size: usize, align: usize) -> Result<usize, PoolError> {
@@ -43,7 +45,8 @@ impl Pool {
         if align <= core.classes.alignment
             && align & align.wrapping_sub(1) == 0
             && let Some(class) = core.classes.quick_number(size).filter(|&it| it < CACHED_CLASSES)
-            && let Some(address) = core.reuse_own_chunk(stream.timeline(), class as u32)
+            && let Some(address) =
+                core.reuse_own_chunk(stream.timeline(), class as u32, Timeline::reuses_unasked)
         {
             return Ok(address);
         }
@@ -66,7 +69,7 @@ impl Core {
     /// Serves a valid request from what was freed on the same stream.
     fn reuse_own(&self, timeline: &Timeline, size: usize, align: usize) -> Option<usize> {
         if let Some(class) = self.classes.for_request(size, align) {
-            return self.reuse_own_chunk(timeline, class.number);
+            return self.reuse_own_chunk(timeline, class.number, |it| it.is_in_order);
         }
         let large = self.large_for(size)?;
         let mut lanes = timeline.lanes.lock();
@@ -77,9 +80,14 @@ impl Core {
     }
 
     #[inline(always)]
-    fn reuse_own_chunk(&self, timeline: &Timeline, class: u32) -> Option<usize> {
+    fn reuse_own_chunk(
+        &self,
+        timeline: &Timeline,
+        class: u32,
+        may_reuse: impl Fn(&Timeline) -> bool,
+    ) -> Option<usize> {
         let mut lanes = timeline.lanes.lock();
-        let lane = lanes.reusable(self.owner.pool).filter(|_| timeline.is_in_order)?;
+        let lane = lanes.reusable(self.owner.pool).filter(|_| may_reuse(timeline))?;
         let (chunk, _) = lane.queue(class)?.pop_back()?;
         drop(lanes);
         Some(self.revive_chunk(chunk))
@@ -97,8 +105,8 @@ impl Core {
     fn count_uncached(&self, chunk: Chunk) {
         if let Some(class) = self.classes.by_number(chunk.span.class()) {
             class.slabs.lock().allocations += 1;
-            self.note_allocated(class.size);
         }
+        self.note_allocated(chunk.size());
     }
 
     #[inline(never)]
@@ -123,19 +131,18 @@ impl Core {
         align: usize,
     ) -> Result<usize, PoolError> {
         let align = check_request(size, align)?;
+        stream.notice_capture()?;
         if let Some(address) = self.reuse_own(stream.timeline(), size, align) {
             return Ok(address);
         }
         self.tick();
         let address = match self.alloc_held(size, align) {
             Some(address) => address,
-            None => {
-                stream.check_capture()?;
-                self.alloc_missed(size, align, Some(stream))?
-            }
+            None => self.alloc_missed(size, align, Some(stream))?,
         };
-        if stream.timeline().lanes.lock().graph.is_some() {
-            self.record_use(address, stream.timeline(), UseExtent::Queued);
+        let graph = stream.timeline().lanes.lock().graph.clone();
+        if let Some(graph) = graph {
+            self.mark(address, |uses| uses.allocated_for(graph));
         }
         Ok(address)
     }
@@ -161,20 +168,32 @@ impl Core {
         self.alloc_held(size, align)
             .or_else(own)
             .or_else(|| collected.ok().and_then(|_| borrowed()))
+            .or_else(|| {
+                self.release_gathered_if_many()
+                    .then(|| self.alloc_held(size, align).or_else(own))?
+            })
     }
 
-    fn record_use(&self, address: usize, timeline: &Arc<Timeline>, extent: UseExtent) -> bool {
+    pub(super) fn record_use(
+        &self,
+        address: usize,
+        timeline: &Arc<Timeline>,
+        extent: UseExtent,
+    ) -> bool {
         let lanes = timeline.lanes.lock();
         let (batch, graph) = (lanes.batch, lanes.graph.clone());
         drop(lanes);
         self.mark(address, |uses| {
-            uses.add_stream(timeline, batch, extent);
+            // What is queued in a capture runs only at the graph's launches.
+            if graph.is_none() || extent == UseExtent::UntilFreed {
+                uses.add_stream(timeline, batch, extent);
+            }
             uses.add_hold(graph);
         })
     }
 
     /// Lets `note` add to the uses of the live block that holds `address`, if there is one.
-    fn mark(&self, address: usize, note: impl FnOnce(&mut Uses)) -> bool {
+    pub(super) fn mark(&self, address: usize, note: impl FnOnce(&mut Uses)) -> bool {
         let _delay = ForkDelay::begin();
         let Ok(span) = self.span_at(address) else { return false };
         // Held while marking, so that a free that sees the mark also finds the entry.
@@ -186,6 +205,13 @@ impl Core {
                 .and_then(|(base, _)| self.candidate(span, base)?.mark()),
         };
         base.map(|base| note(uses.entry(base).or_default())).is_some()
+    }
+
+    /// Reads the uses of the live block that holds `address`, if it has any.
+    pub(super) fn with_uses<T>(&self, address: usize, read: impl FnOnce(&Uses) -> T) -> Option<T> {
+        let uses = self.pending.uses.lock();
+        let block = (!uses.is_empty()).then(|| self.whole_block_at(address))??;
+        uses.get(&block.base).map(read)
     }
 
     /// Finishes a stream's free of an unmarked chunk that it has claimed.
@@ -204,7 +230,7 @@ impl Core {
 
     #[cold]
     fn park_captured(&self, chunk: Chunk, stream: &Stream) {
-        self.park(Retired::Chunk(chunk), After::Stream(stream).joined_with(Uses::default()));
+        self.park(Retired::Chunk(chunk), self.waits_of(After::Stream(stream), Uses::default()));
     }
 
     /// Frees on a stream what the probe missed: a large block, a marked one, or nothing.
@@ -244,7 +270,7 @@ impl Core {
         after: After<'_>,
     ) -> Result<(), PoolError> {
         let (block, uses) = self.retire(span, address)?;
-        self.park(block, after.joined_with(uses));
+        self.park(block, self.waits_of(after, uses));
         Ok(())
     }
 
@@ -271,17 +297,19 @@ impl Core {
         let uses = is_marked.then(|| self.pending.uses.lock().remove(&address)).flatten();
         Ok((block, uses.unwrap_or_default()))
     }
-}
 
-impl After<'_> {
     /// All that a free of a block with these uses has to wait for.
-    pub(super) fn joined_with(self, mut uses: Uses) -> Waits {
-        if let After::Stream(stream) = self {
-            let timeline = stream.timeline();
-            uses.add_stream(timeline, timeline.batch(), UseExtent::UntilFreed);
+    pub(super) fn waits_of(&self, after: After<'_>, mut uses: Uses) -> Waits {
+        match after {
+            After::Owner => uses.notice_captures(&self.source.streams),
+            After::Stream(stream) => {
+                let timeline = stream.timeline();
+                uses.add_stream(timeline, timeline.batch(), UseExtent::UntilFreed);
+            }
+            After::Nothing | After::Event(_) => {}
         }
-        let mut waits = uses.into_waits();
-        if let After::Event(event) = self {
+        let mut waits = uses.into_waits(&self.source.streams);
+        if let After::Event(event) = after {
             let (gate, graph) = event.gate();
             waits.gates.push(gate);
             waits.holds.extend(graph);

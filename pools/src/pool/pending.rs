@@ -13,7 +13,8 @@ use usmpool_providers::ProviderError;
 
 use super::Core;
 use super::uses::Uses;
-use crate::hold::HoldState;
+use crate::StreamGroup;
+use crate::hold::{HoldState, keep_in_force};
 use crate::large::Placed;
 use crate::map::Chunk;
 use crate::stream::{Gate, Timeline};
@@ -55,12 +56,17 @@ impl Waits {
     /// Forgets what is known to have ended, and returns whether that is everything.
     pub(super) fn is_over(&mut self) -> bool {
         self.gates.retain(|gate| !gate.is_known_open());
-        self.holds.retain(|hold| !hold.is_released());
+        keep_in_force(&mut self.holds);
         self.gates.is_empty() && self.holds.is_empty()
     }
 }
 
-type HeldBlocks = (Arc<HoldState>, Vec<(Retired, Waits)>);
+/// The blocks under one hold, each with what else it waits for.
+struct HeldBlocks {
+    hold: Arc<HoldState>,
+    blocks: Vec<(Retired, Waits)>,
+    bytes: usize,
+}
 
 /// Its locks come before the large-block pool's books. `uses` comes before a stream's lanes, and the
 /// others after.
@@ -72,7 +78,7 @@ pub(super) struct Pending {
     streams: Mutex<Slab<Arc<Timeline>>>,
     /// Blocks that wait for an event, or for several streams.
     pub(super) gated: Mutex<VecDeque<(Retired, Vec<Gate>)>>,
-    /// Blocks under a graph's hold or another, by the first of their holds.
+    /// Blocks under holds. Each is under a device fence only when it has no other left.
     held: Mutex<Vec<HeldBlocks>>,
     /// By the block's address. A block is marked exactly while it is in here.
     pub(super) uses: Mutex<HashMap<usize, Uses>>,
@@ -87,6 +93,17 @@ impl Pending {
         self.streams.lock().iter().map(|(_, timeline)| timeline.clone()).collect()
     }
 
+    /// The bytes under device fences, and the groups of those fences.
+    pub(super) fn gathered(&self) -> (usize, Vec<StreamGroup>) {
+        let (mut bytes, mut groups) = (0, Vec::<StreamGroup>::new());
+        for held in self.held.lock().iter() {
+            let Some(group) = held.hold.devices() else { continue };
+            bytes += held.bytes;
+            groups.extend((!groups.iter().any(|it| it.is(group))).then(|| group.clone()));
+        }
+        (bytes, groups)
+    }
+
     pub(super) fn register(&self, timeline: &Arc<Timeline>) -> usize {
         self.is_used.store(true, Relaxed);
         self.streams.lock().insert(timeline.clone())
@@ -99,10 +116,17 @@ impl Core {
         waits.is_over();
         self.pending.is_used.store(true, Relaxed);
         if let Some(hold) = waits.holds.pop() {
-            let mut holds = self.pending.held.lock();
-            match holds.iter_mut().find(|(known, _)| Arc::ptr_eq(known, &hold)) {
-                Some((_, blocks)) => blocks.push((block, waits)),
-                None => holds.push((hold, vec![(block, waits)])),
+            let mut held = self.pending.held.lock();
+            match held.iter_mut().rfind(|known| Arc::ptr_eq(&known.hold, &hold)) {
+                Some(known) => {
+                    known.blocks.push((block, waits));
+                    known.bytes += block.size();
+                }
+                None => held.push(HeldBlocks {
+                    hold,
+                    blocks: vec![(block, waits)],
+                    bytes: block.size(),
+                }),
             }
             return;
         }
@@ -158,16 +182,24 @@ impl Core {
         if !self.pending.is_used() {
             return Ok(false);
         }
-        let released: Vec<_> =
-            self.pending.held.lock().extract_if(.., |(hold, _)| hold.is_released()).collect();
-        for (block, waits) in released.into_iter().flat_map(|(_, blocks)| blocks) {
-            self.park(block, waits);
-        }
+        self.collect_held();
         let mut outcome = self.collect_gated(if is_thorough { usize::MAX } else { POLL_BUDGET });
         for timeline in self.pending.streams() {
             outcome = outcome.and(self.collect_lane(&timeline));
         }
         outcome.map(|()| true)
+    }
+
+    /// Moves on the blocks whose holds have been released.
+    pub(super) fn collect_held(&self) {
+        let released: Vec<_> =
+            self.pending.held.lock().extract_if(.., |it| it.hold.is_released()).collect();
+        for HeldBlocks { hold, blocks, .. } in released {
+            for (block, mut waits) in blocks {
+                waits.holds.extend(hold.in_force().cloned());
+                self.park(block, waits);
+            }
+        }
     }
 
     fn collect_lane(&self, timeline: &Arc<Timeline>) -> Result<(), ProviderError> {
@@ -247,18 +279,23 @@ impl Core {
         self.pending.gated.lock().iter().for_each(|(block, _)| visit(*block));
         self.debugger().inspect(|debugger| debugger.for_each_quarantined(&mut visit));
         let holds = self.pending.held.lock();
-        holds.iter().flat_map(|(_, blocks)| blocks).for_each(|(block, _)| visit(*block));
+        holds.iter().flat_map(|held| &held.blocks).for_each(|(block, _)| visit(*block));
     }
 
     /// Forgets every pending block, for a pool that is being dropped. Returns what has to end before
     /// its memory goes, the recorded uses of live blocks included.
-    pub(super) fn abandon_pending(&mut self) -> Vec<Gate> {
-        let mut gates = self.closed_gates();
+    pub(super) fn abandon_pending(&mut self) -> Waits {
+        let mut all = Waits { gates: self.closed_gates(), holds: Vec::new() };
         let pending = std::mem::take(&mut self.pending);
         pending.streams().iter().for_each(|it| it.lanes.lock().close(self.owner.pool));
-        let held = pending.held.into_inner().into_iter().flat_map(|(_, blocks)| blocks);
-        let in_use = pending.uses.into_inner().into_values().map(Uses::into_waits);
-        gates.extend(held.map(|(_, waits)| waits).chain(in_use).flat_map(|waits| waits.gates));
-        gates
+        let held = pending.held.into_inner();
+        all.holds.extend(held.iter().map(|it| it.hold.clone()));
+        let freed = held.into_iter().flat_map(|it| it.blocks).map(|(_, waits)| waits);
+        let live = pending.uses.into_inner().into_values();
+        for waits in freed.chain(live.map(|uses| uses.into_waits(&self.source.streams))) {
+            all.gates.extend(waits.gates);
+            all.holds.extend(waits.holds);
+        }
+        all
     }
 }

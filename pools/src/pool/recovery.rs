@@ -9,13 +9,12 @@ use usmpool_providers::{ErrorKind, ProviderError};
 
 use super::Core;
 use crate::error::Refusal;
+use crate::fork::while_blocked;
 use crate::nesting::Nesting;
-use crate::{ForkDelay, Limit, OutOfMemory, PoolError, PoolGroup};
+use crate::{Limit, OutOfMemory, PoolError, PoolGroup};
 
-/// Waits for something that may itself be waiting for a fork. A pool on top of this one may hold
-/// its lock, and the fork then has to wait.
-fn outside<T>(wait: impl FnOnce() -> T) -> T {
-    if Nesting::depth() > 1 { wait() } else { ForkDelay::suspended(wait) }
+fn is_exhausted<T>(outcome: &Result<T, Refusal>) -> bool {
+    outcome.as_ref().is_err_and(Refusal::is_exhaustion)
 }
 
 impl Core {
@@ -28,21 +27,11 @@ impl Core {
         attempt: impl Fn(bool) -> Result<T, Refusal>,
     ) -> Result<T, PoolError> {
         let _nesting = Nesting::enter();
-        let steps: [fn(&Self); 3] =
-            [Self::release_unused_slabs, Self::trim_self, Self::trim_siblings];
         let (mut outcome, mut retries) = (attempt(false), 0);
         loop {
-            if outcome.as_ref().is_err_and(Refusal::is_exhaustion) {
+            if is_exhausted(&outcome) {
                 tracing::info!(pool = %self, requested, "exhausted, giving back idle memory");
-            }
-            for step in steps {
-                if outcome.as_ref().is_err_and(Refusal::is_exhaustion) {
-                    step(self);
-                    outcome = attempt(true);
-                }
-            }
-            if outcome.as_ref().is_err_and(Refusal::is_exhaustion) {
-                outcome = self.wait_for_pending(outcome, || attempt(true));
+                outcome = self.make_room(outcome, || attempt(true));
             }
             let failure = match outcome {
                 Ok(value) => return Ok(value),
@@ -54,7 +43,10 @@ impl Core {
                     self.out_of_memory(requested, Some(cause), retries)
                 }
             };
-            if !self.on_out_of_memory.as_ref().is_some_and(|handler| outside(|| handler(&failure)))
+            if !self
+                .on_out_of_memory
+                .as_ref()
+                .is_some_and(|handler| while_blocked(|| handler(&failure)))
             {
                 tracing::warn!(pool = %self, "{failure}");
                 return Err(PoolError::OutOfMemory(Box::new(failure)));
@@ -64,44 +56,77 @@ impl Core {
         }
     }
 
-    /// Tries again each time that some pending work ends, here or in a sibling. Polling keeps one
-    /// stalled stream from holding up what the others free.
-    fn wait_for_pending<T>(
+    /// Tries again after each step, from the cheapest to the dearest, for as long as that fails.
+    fn make_room<T>(
         &self,
         mut outcome: Result<T, Refusal>,
         attempt: impl Fn() -> Result<T, Refusal>,
     ) -> Result<T, Refusal> {
-        const PAUSE: Duration = Duration::from_micros(50);
-        let is_used =
-            self.pending.is_used() || self.siblings().iter().any(|it| it.pending.is_used());
-        if !is_used || !self.source.may_give_back() {
+        for step in [Self::release_unused_slabs, Self::trim_all] {
+            if is_exhausted(&outcome) {
+                step(self);
+                outcome = attempt();
+            }
+        }
+        // The device may refuse what the limit then allows, and other pools matter to it.
+        let mut siblings = Vec::new();
+        for is_for_device in [false, true] {
+            if is_exhausted(&outcome) && (!is_for_device || !matches!(outcome, Err(Refusal::Limit)))
+            {
+                siblings = self.siblings(is_for_device);
+                siblings.iter().for_each(|pool| pool.trim_all());
+                outcome = attempt();
+            }
+        }
+        let pools: Vec<_> = siblings.iter().map(|it| &**it).chain([self]).collect();
+        if !is_exhausted(&outcome)
+            || !self.source.may_give_back()
+            || !pools.iter().any(|it| it.pending.is_used())
+        {
             return outcome;
         }
         let retry = || {
-            self.trim_self();
-            self.trim_siblings();
+            pools.iter().for_each(|pool| pool.trim_all());
             attempt()
         };
-        let mut gates = self.closed_gates();
-        gates.extend(self.siblings().iter().flat_map(|pool| pool.closed_gates()));
+        outcome = Self::wait_for_pending(&pools, retry);
+        // This waits for every stream at once, so it comes last.
+        for pool in &pools {
+            if is_exhausted(&outcome) && pool.release_gathered(|_| true)? {
+                outcome = retry();
+            }
+        }
+        // What another thread has released meanwhile was not there to wait for.
+        if is_exhausted(&outcome) { retry() } else { outcome }
+    }
+
+    /// Tries again each time that some pending work of `pools` ends. Polling keeps one stalled stream
+    /// from holding up what the others free.
+    fn wait_for_pending<T>(
+        pools: &[&Self],
+        retry: impl Fn() -> Result<T, Refusal>,
+    ) -> Result<T, Refusal> {
+        const PAUSE: Duration = Duration::from_micros(50);
+        let pollable = pools.iter().filter(|pool| pool.source.may_give_back());
+        let gates: Vec<_> = pollable.flat_map(|pool| pool.closed_gates()).collect();
         // What another thread has collected since the last attempt has no gate.
-        outcome = retry();
-        if !outcome.as_ref().is_err_and(Refusal::is_exhaustion) {
+        let mut outcome = retry();
+        if !is_exhausted(&outcome) {
             return outcome;
         }
         // A stream that is being captured gives no event, and would never be seen to finish.
         let mut events: Vec<_> =
             gates.iter().filter_map(|it| it.event().transpose()).collect::<Result<_, _>>()?;
-        while !events.is_empty() && outcome.as_ref().is_err_and(Refusal::is_exhaustion) {
+        while !events.is_empty() && is_exhausted(&outcome) {
             if let [only] = &events[..] {
-                outside(|| only.synchronize())?;
+                while_blocked(|| only.synchronize())?;
             }
             let mut unfinished = Vec::new();
             for event in &events {
                 unfinished.extend((!event.is_complete()?).then(|| event.clone()));
             }
             if unfinished.len() == events.len() {
-                outside(|| std::thread::sleep(PAUSE));
+                while_blocked(|| std::thread::sleep(PAUSE));
             } else {
                 outcome = retry();
             }
@@ -110,18 +135,31 @@ impl Core {
         outcome
     }
 
-    fn trim_self(&self) {
+    fn trim_all(&self) {
         // If the provider takes nothing back, the next attempt says what that leaves.
         let _ = self.trim(0);
     }
 
-    fn trim_siblings(&self) {
-        self.siblings().iter().for_each(|pool| pool.trim_self());
+    /// Gives back what the pool owes its provider, if it may.
+    pub(crate) fn settle_debts(&self) {
+        if self.check_not_forked().is_ok() {
+            // Its errors belong to earlier calls, and a trim reports them.
+            let _ = self.source.settle();
+        }
     }
 
-    fn siblings(&self) -> Vec<Arc<Self>> {
-        let mut pools: Vec<_> = self.groups.iter().flat_map(PoolGroup::members).collect();
-        pools.retain(|pool| !std::ptr::eq(&**pool, self));
+    /// The other pools under its limits and, with `is_for_device`, all on its device in the process.
+    fn siblings(&self, is_for_device: bool) -> Vec<Arc<Self>> {
+        let mut pools: Vec<_> =
+            self.source.limits.iter().flat_map(|it| it.pools.members()).collect();
+        if is_for_device {
+            pools.extend(self.device_group.iter().flat_map(PoolGroup::members));
+            if let location @ Some(_) = self.source.info.location {
+                let all = PoolGroup::everyone().members().into_iter();
+                pools.extend(all.filter(|pool| pool.source.info.location == location));
+            }
+        }
+        pools.retain(|pool| !std::ptr::eq(&**pool, self) && pool.check_not_forked().is_ok());
         pools.sort_unstable_by_key(Arc::as_ptr);
         pools.dedup_by_key(|pool| Arc::as_ptr(pool));
         pools
@@ -129,6 +167,7 @@ impl Core {
 
     pub(super) fn trim(&self, keep: usize) -> Result<(), ProviderError> {
         tracing::debug!(pool = %self, keep, "trim");
+        self.source.streams.notice_ended_captures();
         let mut outcome = self.collect(true).map(drop);
         self.shrink_quarantine(0);
         self.drain_caches();

@@ -111,7 +111,7 @@ impl Core {
         let direct = self.direct.lock();
         stats.live_blocks +=
             large.live_blocks + direct.len().saturating_sub(pending.values().sum());
-        stats.pending += large.pending;
+        stats.pending += large.pending + self.source.owed();
         stats.idle += large.idle;
         stats.metadata += large.heap_bytes
             + direct.capacity() * size_of::<(&Span, Extent)>()

@@ -55,6 +55,7 @@ impl Core {
         align: usize,
         stream: Option<&Stream>,
     ) -> Result<usize, PoolError> {
+        self.source.streams.notice_ended_captures();
         self.recover(size, |is_pressed| {
             match self.alloc_from_pending(size, align, stream, is_pressed) {
                 Some(address) => Ok(address),
@@ -84,8 +85,7 @@ impl Core {
         align: usize,
         is_pressed: bool,
     ) -> Result<usize, Refusal> {
-        // Its errors belong to earlier calls, and a trim reports them.
-        let _ = self.source.settle();
+        self.settle_debts();
         match (self.classes.for_request(size, align), self.large_for(size)) {
             (Some(class), _) => self.grow_class(class, is_pressed),
             (None, Some(large)) => {
@@ -138,14 +138,19 @@ impl Core {
         after: After<'_>,
     ) -> Result<(), PoolError> {
         match after {
-            After::Nothing => self.free_in(span, address),
+            After::Nothing | After::Owner => self.free_in(span, address, after),
             After::Stream(stream) => self.free_on_slow(span, address, stream),
             After::Event(_) => self.free_after(span, address, after),
         }
     }
 
     #[inline]
-    pub(super) fn free_in(&self, span: &'static Span, address: usize) -> Result<(), PoolError> {
+    pub(super) fn free_in(
+        &self,
+        span: &'static Span,
+        address: usize,
+        after: After<'_>,
+    ) -> Result<(), PoolError> {
         if let (Role::Region, Some(large)) = (span.role(), &self.large) {
             self.tick();
             if let Some(len) = large.free(span, address)? {
@@ -155,7 +160,7 @@ impl Core {
         } else if let Some(chunk) = self.candidate(span, address).and_then(Candidate::claim) {
             return self.free_claimed(chunk);
         }
-        self.free_after(span, address, After::Nothing)
+        self.free_after(span, address, after)
     }
 
     #[inline(never)]
@@ -164,6 +169,12 @@ impl Core {
         if self.debugger().is_some() {
             return self.debugged_block_at(address);
         }
+        self.whole_block_at(address)
+    }
+
+    /// The live block that holds `address`, with its guard zones.
+    #[inline]
+    pub(super) fn whole_block_at(&self, address: usize) -> Option<Block> {
         let span = self.span_at(address).ok()?;
         match span.role() {
             Role::Region => self.large.as_ref()?.block_at(span, address),

@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::{After, Core, not_ours};
 use crate::map::{self, Candidate, Owner, Span};
-use crate::{Event, ForkDelay, PoolError, Stream};
+use crate::{Event, ForkDelay, PoolError, PoolGroup, Stream, UseExtent};
 
 /// Tells a live pool from the other live pools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -138,6 +138,28 @@ impl Scope {
         // SAFETY: the caller's promise is the same.
         let (core, span) = unsafe { self.find(address) }?;
         core.free_found(span, address, After::Nothing)
+    }
+
+    /// As [`free_uncached`](Self::free_uncached), for a safe owner that is being dropped. If kernels
+    /// may use the block, it asks the driver whether their streams are being captured.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free).
+    #[doc(hidden)]
+    #[inline(never)]
+    pub unsafe fn free_owned(self, address: usize) -> Result<(), PoolError> {
+        let _delay = ForkDelay::begin();
+        // SAFETY: the caller's promise is the same.
+        let (core, span) = unsafe { self.find(address) }?;
+        core.free_found(span, address, After::Owner)
+    }
+
+    /// As [`Pool::record_use`](crate::Pool::record_use), for any pool in the scope.
+    pub fn record_use(self, address: usize, stream: &Stream, extent: UseExtent) -> bool {
+        let _delay = ForkDelay::begin();
+        let pool = self.owner_at(address).and_then(|it| PoolGroup::everyone().member(it.pool));
+        pool.is_some_and(|pool| pool.record_use(address, stream.timeline(), extent))
     }
 
     /// # Safety

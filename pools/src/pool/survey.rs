@@ -20,7 +20,7 @@ impl Pool {
     /// The memory held from the provider and what is in it, in address order.
     ///
     /// It is exact for a pool at rest. Otherwise each size class and the large-block pool are seen
-    /// at moments of their own. Memory on its way back to the provider is in no range.
+    /// at moments of their own. A granule on its way back to the provider is in no range.
     pub fn held_ranges(&self) -> Vec<HeldRange> {
         let (core, _delay) = (&*self.0, ForkDelay::begin());
         let (mut ranges, mut carved) = (Vec::new(), BTreeMap::new());
@@ -47,6 +47,11 @@ impl Pool {
             let is_pending = pending.contains(&extent.address);
             block.push(if is_pending { RunState::Pending } else { RunState::Live }, span.len());
             ranges.push(padded(&block, extent));
+        }
+        for allocation in core.source.owed_allocations() {
+            let mut owed = HeldRange::new(allocation.address, Origin::Direct);
+            owed.push(RunState::Pending, allocation.len);
+            ranges.push(owed);
         }
         ranges.sort_unstable_by_key(|range| range.address);
         ranges

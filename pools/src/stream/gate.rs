@@ -7,6 +7,18 @@ use std::sync::Arc;
 use usmpool_providers::{ErrorKind, ProviderError};
 
 use super::{Event, Stream, Timeline};
+use crate::fork::while_blocked;
+
+/// Whether a wait that failed so leaves nothing running. A lost device's work has ended, and a
+/// forked child has none.
+pub(super) fn leaves_no_work(error: &ProviderError) -> bool {
+    matches!(error.kind(), ErrorKind::DeviceLost | ErrorKind::Forked)
+}
+
+pub(super) fn cannot_wait() -> ProviderError {
+    let why = "queued work cannot be waited for during a graph capture or in a stream callback";
+    ProviderError::new(ErrorKind::Unsupported, why)
+}
 
 #[derive(Clone)]
 pub(crate) enum Gate {
@@ -29,14 +41,18 @@ impl Gate {
         }
     }
 
-    /// Blocks until it is open, and returns whether its work is known to have ended. That of a lost
-    /// device has, and a forked child has none.
+    /// Blocks until it is open.
+    pub(crate) fn synchronize(&self) -> Result<(), ProviderError> {
+        if self.is_known_open() {
+            return Ok(());
+        }
+        let event = self.event()?.ok_or_else(cannot_wait)?;
+        while_blocked(|| event.synchronize())
+    }
+
+    /// As [`synchronize`](Self::synchronize), and returns whether its work is known to have ended.
     pub(crate) fn wait(&self) -> bool {
-        let wait = || self.event()?.map_or(Ok(false), |event| event.synchronize().map(|()| true));
-        let has_no_work = |error: ProviderError| {
-            matches!(error.kind(), ErrorKind::DeviceLost | ErrorKind::Forked)
-        };
-        self.is_known_open() || wait().unwrap_or_else(has_no_work)
+        self.synchronize().map_or_else(|error| leaves_no_work(&error), |()| true)
     }
 
     /// An event that opens it, or `None` while its stream is being captured.

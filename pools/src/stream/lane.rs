@@ -53,6 +53,15 @@ impl Lane {
         self.queues.get_mut(*self.indices.get(place(class))? as usize)
     }
 
+    /// Takes out the shortest of the newest direct blocks that `suits`, with its batch.
+    pub(crate) fn take_direct(&mut self, suits: impl Fn(Chunk) -> bool) -> Option<(Chunk, u64)> {
+        const SCAN: usize = 64;
+        let queue = self.queue(u32::MAX)?;
+        let newest = queue.iter().enumerate().rev().take(SCAN);
+        let (at, _) = newest.filter(|(_, it)| suits(it.0)).min_by_key(|(_, it)| it.0.size())?;
+        queue.remove(at)
+    }
+
     pub(crate) fn chunks(&self) -> impl Iterator<Item = Chunk> {
         self.queues.iter().flatten().map(|(chunk, _)| *chunk)
     }
@@ -74,6 +83,8 @@ pub(crate) struct Lanes {
     pub(crate) batch: u64,
     /// The hold of the graph that the stream's work is being captured into.
     pub(crate) graph: Option<Arc<HoldState>>,
+    /// The driver's number for that capture, if it has no scope.
+    pub(super) unscoped: Option<u64>,
     /// The holds of earlier captures, each with the batch that it ended in.
     past_graphs: Vec<(Arc<HoldState>, u64)>,
     lanes: Vec<Lane>,
@@ -81,7 +92,7 @@ pub(crate) struct Lanes {
 
 impl Lanes {
     pub(super) fn new() -> Self {
-        Self { batch: 1, graph: None, past_graphs: Vec::new(), lanes: Vec::new() }
+        Self { batch: 1, graph: None, unscoped: None, past_graphs: Vec::new(), lanes: Vec::new() }
     }
 
     /// Opens a new batch, and returns the one that it closes.
@@ -90,16 +101,28 @@ impl Lanes {
         self.batch - 1
     }
 
-    pub(super) fn end_capture(&mut self) {
-        let batch = self.next_batch();
-        self.past_graphs.retain(|(hold, _)| !hold.is_released());
-        self.past_graphs.extend(self.graph.take().map(|hold| (hold, batch)));
+    pub(super) fn is_in_scope(&self) -> bool {
+        self.graph.is_some() && self.unscoped.is_none()
     }
 
-    /// The holds of the live graphs that were captured in `batch` or later, or are being captured.
+    /// Ends the capture, if there is one, and returns its graph's hold.
+    pub(super) fn end_capture(&mut self) -> Option<Arc<HoldState>> {
+        let (graph, batch) = (self.graph.take()?, self.next_batch());
+        self.unscoped = None;
+        let past = &mut self.past_graphs;
+        past.retain_mut(|(hold, _)| hold.in_force().cloned().map(|now| *hold = now).is_some());
+        // Graphs that have passed to the same fence need one entry, with the last batch.
+        past.dedup_by(|later, kept| {
+            Arc::ptr_eq(&later.0, &kept.0).then(|| kept.1 = later.1).is_some()
+        });
+        past.push((graph.clone(), batch));
+        Some(graph)
+    }
+
+    /// The holds for the graphs that were captured in `batch` or later, or are being captured.
     pub(crate) fn graphs_since(&self, batch: u64) -> impl Iterator<Item = &Arc<HoldState>> {
         let past = self.past_graphs.iter().filter(move |(_, ended_in)| *ended_in >= batch);
-        past.map(|(hold, _)| hold).filter(|hold| !hold.is_released()).chain(&self.graph)
+        past.filter_map(|(hold, _)| hold.in_force()).chain(&self.graph)
     }
 
     /// The pool's lane, except in a capture: a graph runs in no order with the work before it.

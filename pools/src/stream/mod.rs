@@ -4,8 +4,11 @@
 //! event is recorded only when the memory is wanted elsewhere, and then closes the batch for every
 //! block in it.
 
+mod captures;
+mod exposed;
 mod gate;
 mod graph;
+mod group;
 mod lane;
 mod outcome;
 mod timeline;
@@ -15,10 +18,12 @@ use std::sync::Arc;
 
 use usmpool_providers::{Callback, DriverEvent, DriverStream, ProviderError};
 
+use crate::ForkDelay;
 use crate::hold::HoldState;
 
 pub(crate) use gate::Gate;
-pub use graph::{Captures, GraphScope};
+pub use graph::GraphScope;
+pub use group::StreamGroup;
 pub(crate) use timeline::Timeline;
 
 /// A driver's stream, with what pools need to order reuse by it. Clones are the same stream.
@@ -36,54 +41,79 @@ struct Handle {
 
 impl Drop for Handle {
     fn drop(&mut self) {
-        if Arc::strong_count(&self.timeline) > 1 {
-            self.timeline.end();
-        }
+        self.timeline.end(&self.driver);
     }
 }
 
 impl Stream {
-    /// Wraps a driver's stream. `captures` is the one that its pools were created with.
-    pub fn new(driver: Arc<dyn DriverStream>, captures: &Captures) -> Self {
-        let timeline = Arc::new(Timeline::new(driver.clone(), captures.clone()));
+    /// Wraps a driver's stream. `group` is the one that its pools were created with.
+    pub fn new(driver: Arc<dyn DriverStream>, group: &StreamGroup) -> Self {
+        let timeline = Arc::new(Timeline::new(driver.clone(), group.clone()));
         Self(Arc::new(Handle { driver, timeline }))
     }
 
-    /// The driver's stream, for queueing work.
+    /// The driver's stream, for queueing work whose uses are [recorded](crate::Pool::record_use).
     pub fn driver(&self) -> &dyn DriverStream {
         &*self.0.driver
+    }
+
+    /// The driver's stream, for others. They may queue work on lent blocks, and begin a capture.
+    pub fn expose(&self) -> &dyn DriverStream {
+        self.timeline().expose();
+        self.driver()
+    }
+
+    /// Promises that each capture of the stream has a [`GraphScope`], so that nothing has to ask.
+    pub fn promise_graph_scopes(&self) {
+        self.timeline().rule_out_unscoped_captures();
+    }
+
+    /// If others can capture the stream, asks the driver whether they do. A capture that has no
+    /// [`GraphScope`] is then treated as if it had one, for as long as its graph lives.
+    pub fn notice_capture(&self) -> Result<(), ProviderError> {
+        self.timeline().notice_capture()
     }
 
     /// Returns an event that completes when all work queued so far has.
     pub fn record(&self) -> Result<Event, ProviderError> {
         let timeline = self.timeline();
+        timeline.notice_capture()?;
         let captured = timeline.lanes.lock().graph.clone().map(|graph| (timeline.clone(), graph));
         let ends = timeline.close_batch();
-        Ok(Event { driver: self.driver().record()?, ends, captured })
+        Ok(Event { ends, captured, ..Event::new(self.driver().record()?) })
     }
 
     /// Makes all work queued from now on wait for `event`.
     pub fn wait(&self, event: &Event) -> Result<(), ProviderError> {
+        // An event of a capture draws the stream into it.
+        if event.captured.is_some() || event.is_adopted {
+            self.timeline().expose();
+        }
         self.driver().wait(&event.driver)
+    }
+
+    /// Makes all work queued from now on wait for what is queued on the group's exposed streams. A
+    /// graph cannot wait for work outside it, so during a capture this does nothing.
+    pub fn wait_for_exposed_streams(&self) -> Result<(), ProviderError> {
+        let (group, _delay) = (&self.timeline().group, ForkDelay::begin());
+        group.notice_captures();
+        if group.allows_driver_calls() { group.exposed().hold_back(self) } else { Ok(()) }
     }
 
     /// Blocks until all work queued so far has finished.
     pub fn synchronize(&self) -> Result<(), ProviderError> {
+        self.timeline().notice_end_of_capture();
         let batch = self.timeline().close_batch();
         self.driver().synchronize().map(|()| batch.complete())
     }
 
     /// Runs `callback` after all work queued so far. Frees inside it make no driver call.
     pub fn on_completion(&self, callback: Callback) -> Result<(), ProviderError> {
+        self.timeline().notice_end_of_capture();
         let batch = self.timeline().close_batch();
         self.driver().on_completion(Box::new(move |outcome| {
             callback(outcome.map(|()| batch.complete()));
         }))
-    }
-
-    /// Fails if the stream's work is being captured with no [`GraphScope`] to keep its blocks.
-    pub fn check_capture(&self) -> Result<(), ProviderError> {
-        self.timeline().check_capture(self.driver())
     }
 
     #[inline]
@@ -113,12 +143,17 @@ pub struct Event {
     ends: timeline::ClosedBatch,
     /// The stream and the graph, if it was recorded in a capture. It can then not be polled.
     captured: Option<(Arc<Timeline>, Arc<HoldState>)>,
+    is_adopted: bool,
 }
 
 impl Event {
-    /// Wraps a driver's event.
-    pub fn new(driver: Arc<dyn DriverEvent>) -> Self {
-        Self { driver, ends: timeline::ClosedBatch::default(), captured: None }
+    /// Wraps an event that someone else has recorded.
+    pub fn adopt(driver: Arc<dyn DriverEvent>) -> Self {
+        Self { is_adopted: true, ..Self::new(driver) }
+    }
+
+    fn new(driver: Arc<dyn DriverEvent>) -> Self {
+        Self { driver, ends: timeline::ClosedBatch::default(), captured: None, is_adopted: false }
     }
 
     /// What a block that is freed after it has to wait for.

@@ -3,16 +3,21 @@
 #![forbid(unsafe_code)]
 
 use std::collections::VecDeque;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{AcqRel, Acquire};
+use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use usmpool_providers::{DriverStream, ErrorKind, NoDriverCalls, ProviderError, StreamOrder};
+use usmpool_providers::{
+    DriverEvent, DriverStream, ErrorKind, NoDriverCalls, ProviderError, StreamOrder,
+};
 
+use super::exposed::DroppedStream;
 use super::lane::Lanes;
 use super::outcome::Outcome;
-use super::{Captures, Event};
+use super::{Event, StreamGroup};
+use crate::ForkDelay;
+use crate::hold::{HoldState, Holder};
 use crate::util::SpinLock;
 
 /// The batch that a dropped stream's last event ends.
@@ -26,7 +31,13 @@ pub(crate) struct Timeline {
     /// The work of every batch up to this one has finished.
     completed: AtomicU64,
     fences: Mutex<Fences>,
-    pub(super) captures: Captures,
+    /// Whether others can queue work on it, and begin a capture.
+    is_exposed: AtomicBool,
+    /// Whether it can be captured with no scope, once it is exposed.
+    allows_unscoped: AtomicBool,
+    /// Whether it runs in order, and an allocation need not ask about a capture.
+    reuses_unasked: AtomicBool,
+    pub(crate) group: StreamGroup,
 }
 
 struct Fences {
@@ -49,14 +60,39 @@ impl ClosedBatch {
 }
 
 impl Timeline {
-    pub(super) fn new(driver: Arc<dyn DriverStream>, captures: Captures) -> Self {
+    pub(super) fn new(driver: Arc<dyn DriverStream>, group: StreamGroup) -> Self {
+        let is_in_order = driver.order() == StreamOrder::InOrder;
         Self {
-            is_in_order: driver.order() == StreamOrder::InOrder,
+            is_in_order,
             lanes: SpinLock::new(Lanes::new()),
             completed: AtomicU64::new(0),
+            is_exposed: AtomicBool::new(false),
+            allows_unscoped: AtomicBool::new(driver.graph_capture().is_some()),
+            reuses_unasked: AtomicBool::new(is_in_order),
             fences: Mutex::new(Fences { driver: Some(driver), events: VecDeque::new() }),
-            captures,
+            group,
         }
+    }
+
+    #[inline(always)]
+    pub(crate) fn reuses_unasked(&self) -> bool {
+        self.reuses_unasked.load(Relaxed)
+    }
+
+    #[inline]
+    pub(super) fn expose(self: &Arc<Self>) {
+        if !self.is_exposed.load(Acquire) {
+            let (_delay, _lanes) = (ForkDelay::begin(), self.lanes.lock());
+            self.group.exposed().add(self);
+            self.reuses_unasked.fetch_and(!self.allows_unscoped.load(Relaxed), Relaxed);
+            self.is_exposed.store(true, Release);
+        }
+    }
+
+    pub(super) fn rule_out_unscoped_captures(&self) {
+        let (_delay, _lanes) = (ForkDelay::begin(), self.lanes.lock());
+        self.allows_unscoped.store(false, Relaxed);
+        self.reuses_unasked.store(self.is_in_order, Relaxed);
     }
 
     /// The batch that covers all work queued so far.
@@ -123,14 +159,36 @@ impl Timeline {
         fences.events.drain(..count);
     }
 
-    /// Records the last event and lets go of the driver's stream, if that is possible now.
-    pub(super) fn end(self: &Arc<Self>) {
-        if !self.captures.allow_driver_calls() {
+    /// For a stream that is being dropped: lets go of the driver's, if that is possible now.
+    pub(super) fn end(self: &Arc<Self>, driver: &Arc<dyn DriverStream>) {
+        let (exposed, _delay) = (self.group.exposed(), ForkDelay::begin());
+        self.notice_end_of_capture();
+        if self.lanes.lock().graph.is_some() {
             return;
         }
-        let Some(driver) = self.fences.lock().driver.clone() else { return };
-        if driver.is_capturing() == Ok(true) {
-            return;
+        let is_kept = self.is_exposed.load(Acquire) && exposed.keeps_dropped_streams();
+        if is_kept {
+            let last = self.record_last_event(&**driver);
+            exposed.add_dropped(
+                last.map_or(DroppedStream::Whole(driver.clone()), DroppedStream::LastEvent),
+            );
+        }
+        // After this, nobody who has no reference to it gets one.
+        exposed.remove(self);
+        if !is_kept && Arc::strong_count(self) > 1 {
+            self.record_last_event(&**driver);
+        }
+    }
+
+    fn record_last_event(
+        self: &Arc<Self>,
+        driver: &dyn DriverStream,
+    ) -> Option<Arc<dyn DriverEvent>> {
+        if NoDriverCalls::is_active()
+            || self.group.captures().has_scoped()
+            || driver.is_capturing() == Ok(true)
+        {
+            return None;
         }
         // An adopted stream may be gone after this, and a failure then keeps its blocks for good.
         let waited = || driver.synchronize().map(|()| Arc::new(Outcome(Ok(()))) as _);
@@ -140,17 +198,87 @@ impl Timeline {
         let mut fences = self.fences.lock();
         fences.events.push_back(Event {
             ends: ClosedBatch(Arc::downgrade(self), LAST_BATCH),
-            ..Event::new(last)
+            ..Event::new(last.clone())
         });
         fences.driver = None;
+        Some(last)
     }
 
-    pub(super) fn check_capture(&self, driver: &dyn DriverStream) -> Result<(), ProviderError> {
-        let is_scoped = self.lanes.lock().graph.is_some();
-        if is_scoped || NoDriverCalls::is_active() || !driver.is_capturing()? {
+    /// Returns whether the stream was in no other scope. It takes over from a capture that has none.
+    pub(super) fn begin_scope(&self, graph: Arc<HoldState>) -> bool {
+        let mut lanes = self.lanes.lock();
+        if lanes.is_in_scope() {
+            return false;
+        }
+        let ended = lanes.end_capture();
+        lanes.graph = Some(graph.clone());
+        self.group.captures().begin(graph, true);
+        drop(lanes);
+        ended.inspect(|graph| self.group.end_capture(graph, false));
+        true
+    }
+
+    pub(super) fn end_scope(&self) {
+        let ended = self.lanes.lock().end_capture();
+        ended.inspect(|graph| self.group.end_capture(graph, true));
+    }
+
+    /// If others can capture the stream, asks the driver whether they do. Such a capture gets a hold
+    /// of its own, which ends with its graph.
+    #[inline]
+    pub(crate) fn notice_capture(self: &Arc<Self>) -> Result<(), ProviderError> {
+        let can_be_captured = self.is_exposed.load(Relaxed) && self.allows_unscoped.load(Relaxed);
+        if can_be_captured { self.ask_about_capture() } else { Ok(()) }
+    }
+
+    pub(super) fn notice_end_of_capture(self: &Arc<Self>) {
+        if self.lanes.lock().unscoped.is_some() {
+            // After an error, the capture counts as under way.
+            let _ = self.ask_about_capture();
+        }
+    }
+
+    #[inline(never)]
+    fn ask_about_capture(&self) -> Result<(), ProviderError> {
+        let _delay = ForkDelay::begin();
+        if NoDriverCalls::is_active() || self.lanes.lock().is_in_scope() {
             return Ok(());
         }
-        let why = "the stream is being captured: begin a graph scope before the capture";
-        Err(ProviderError::new(ErrorKind::InvalidArgument, why))
+        // It orders the answers, and keeps an adopted handle from being given up meanwhile.
+        let fences = self.fences.lock();
+        let Some(driver) = fences.driver.as_ref().and_then(|it| it.graph_capture()) else {
+            return Ok(());
+        };
+        let current = match driver.current() {
+            Err(error) if error.kind() == ErrorKind::DeviceLost => None,
+            answer => answer?,
+        };
+        let mut lanes = self.lanes.lock();
+        if lanes.is_in_scope() || lanes.unscoped == current {
+            return Ok(());
+        }
+        let ended = lanes.end_capture();
+        let begun = current.map(|_| HoldState::new(Holder::Graph));
+        (lanes.graph, lanes.unscoped) = (begun.clone(), current);
+        begun.iter().for_each(|graph| self.group.captures().begin(graph.clone(), false));
+        drop(lanes);
+        if let Some((capture, graph)) = current.zip(begun) {
+            // Where the driver cannot tell, the hold lasts as long as the pools.
+            let _ = driver.on_graph_end(capture, Box::new(move |_| graph.release()));
+        }
+        drop(fences);
+        ended.inspect(|graph| self.group.end_capture(graph, false));
+        Ok(())
+    }
+}
+
+impl Drop for Timeline {
+    /// Only a stream that was dropped in a capture with no scope has anything left to do.
+    fn drop(&mut self) {
+        if *self.is_exposed.get_mut() {
+            let _delay = ForkDelay::begin();
+            self.group.exposed().remove(self);
+            self.lanes.get_mut().end_capture().inspect(|it| self.group.end_capture(it, false));
+        }
     }
 }

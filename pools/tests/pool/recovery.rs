@@ -3,7 +3,7 @@
 use std::sync::{Arc, Mutex, OnceLock, Weak, mpsc};
 use std::thread;
 
-use usmpool_pools::{Limit, OutOfMemory, Pool, PoolGroup, PoolOptions, PoolParams};
+use usmpool_pools::{Limit, OutOfMemory, Pool, PoolOptions, PoolParams};
 use usmpool_providers::ErrorKind;
 use usmpool_providers::sim::Sim;
 
@@ -76,17 +76,18 @@ fn the_initial_reservation_makes_room_for_the_whole_limit() {
 }
 
 #[test]
-fn siblings_give_back_idle_memory_and_strangers_do_not() {
+fn every_pool_of_the_device_gives_back_idle_memory_and_no_other_does() {
     for params in POOLING {
-        let (sim, group) = (Sim::with_options(sim().capacity(32 * MIB)).unwrap(), PoolGroup::new());
-        let sibling = || Pool::new(device(&sim), PoolOptions::new(params).group(group.clone()));
-        let (first, second) = (sibling().unwrap(), sibling().unwrap());
-        drop(sibling());
-        burst(&first, 1, 24 * MIB);
-        exhaustion(Pool::new(device(&sim), params).unwrap().alloc(24 * MIB, 0));
-        assert_eq!(first.stats().reserved, 24 * MIB);
+        let [sim, elsewhere] = [0; 2].map(|_| Sim::with_options(sim().capacity(32 * MIB)).unwrap());
+        let [first, second, stranger] =
+            [&sim, &sim, &elsewhere].map(|it| Pool::new(device(it), params).unwrap());
+        drop(Pool::new(device(&sim), params));
+        [&first, &stranger].into_iter().for_each(|pool| burst(pool, 1, 24 * MIB));
+        let limited = PoolOptions::new(params).limit(Limit::new(MIB));
+        exhaustion(Pool::new(device(&sim), limited).unwrap().alloc(24 * MIB, 0));
+        assert_eq!(first.stats().reserved, 24 * MIB, "that would not have helped");
         second.alloc(24 * MIB, 0).unwrap();
-        assert_eq!(first.stats().reserved, 0);
+        assert_eq!((first.stats().reserved, stranger.stats().reserved), (0, 24 * MIB));
     }
 }
 

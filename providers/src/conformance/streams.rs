@@ -48,7 +48,13 @@ pub(super) fn check<'a>(
     let staging = ManuallyDrop::new(vec![0; span.len]);
     let mut bench = Bench { subject, streams, device, order, first, second, span, model, staging };
 
-    let steps = [Bench::upload_fill_download, Bench::call_back, Bench::adopt, Bench::outlive];
+    let steps = [
+        Bench::upload_fill_download,
+        Bench::call_back,
+        Bench::adopt,
+        Bench::outlive,
+        Bench::wait_for_devices,
+    ];
     let result = steps.iter().try_for_each(|step| step(&mut bench));
     let drained = bench.first.synchronize().and_then(|()| bench.second.synchronize());
     match drained {
@@ -143,6 +149,13 @@ impl Bench<'_> {
         }
         ensure!(event.is_complete()?, "an event is pending after it was waited for");
         self.subject.expect(self.span, &self.model, "after work on an adopted stream")
+    }
+
+    fn wait_for_devices(&mut self) -> Step {
+        let Some(devices) = self.streams.device_wait() else { return Ok(()) };
+        self.fill_all(&*Arc::clone(&self.second), 4)?;
+        devices.synchronize_devices()?;
+        self.subject.expect(self.span, &self.model, "after waiting for the devices")
     }
 
     fn outlive(&mut self) -> Step {

@@ -144,7 +144,9 @@ impl Vendor for Functions {
             }
             Feature::ManagedMemory => Attribute::CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY,
             Feature::Hints if !has_hints => return None,
-            Feature::Hints => Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS,
+            Feature::Hints | Feature::ConcurrentManagedAccess => {
+                Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS
+            }
             Feature::VirtualMemory => {
                 Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED
             }

@@ -59,6 +59,9 @@ shared_constants! {
     PER_THREAD_STREAM: usize = 2 => CU_STREAM_PER_THREAD | hipStreamPerThread;
     DISABLE_TIMING: u32 = 2 => CU_EVENT_DISABLE_TIMING | hipEventDisableTiming;
     RELAXED: i32 = 2 => CU_STREAM_CAPTURE_MODE_RELAXED | hipStreamCaptureModeRelaxed;
+    NO_DESTRUCTOR_SYNC: u32 = 1 => CU_USER_OBJECT_NO_DESTRUCTOR_SYNC | hipUserObjectNoDestructorSync;
+    MOVE_TO_GRAPH: u32 = 1 => CU_GRAPH_USER_OBJECT_MOVE | hipGraphUserObjectMove;
+    CAPTURING: i32 = 1 => CU_STREAM_CAPTURE_STATUS_ACTIVE | hipStreamCaptureStatusActive;
     NOT_CAPTURING: i32 = 0 => CU_STREAM_CAPTURE_STATUS_NONE | hipStreamCaptureStatusNone;
 
     CPU_DEVICE: i32 = -1 => CU_DEVICE_CPU | hipCpuDeviceId;
@@ -161,6 +164,9 @@ shared_functions! {
     optional fn total_memory(bytes: *mut usize, device: i32)
         => cuDeviceTotalMem_v2 | hipDeviceTotalMem;
     optional fn memory_info(free: *mut usize, total: *mut usize) => cuMemGetInfo_v2 | hipMemGetInfo;
+    optional fn primary_context_state(device: i32, flags: *mut u32, is_active: *mut i32)
+        => cuDevicePrimaryCtxGetState | hipDevicePrimaryCtxGetState;
+    optional fn synchronize_context() => cuCtxSynchronize | hipDeviceSynchronize;
 
     optional fn alloc_managed(address: *mut Address, len: usize, flags: u32)
         => cuMemAllocManaged | hipMallocManaged;
@@ -192,6 +198,15 @@ shared_functions! {
         => cuStreamIsCapturing | hipStreamIsCapturing;
     optional fn exchange_capture_mode(mode: *mut i32)
         => cuThreadExchangeStreamCaptureMode | hipThreadExchangeStreamCaptureMode;
+    optional fn capture_info(
+        stream: Handle, status: *mut i32, id: *mut u64, graph: *mut Handle, nodes: *mut Handle,
+        count: *mut usize
+    ) => cuStreamGetCaptureInfo_v2 | hipStreamGetCaptureInfo_v2;
+    optional fn create_user_object(
+        object: *mut Handle, data: *mut c_void, destroy: HostFunction, count: u32, flags: u32
+    ) => cuUserObjectCreate | hipUserObjectCreate;
+    optional fn retain_user_object(graph: Handle, object: Handle, count: u32, flags: u32)
+        => cuGraphRetainUserObject | hipGraphRetainUserObject;
 
     optional fn create_event(event: *mut Handle, flags: u32)
         => cuEventCreate | hipEventCreateWithFlags;

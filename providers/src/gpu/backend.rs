@@ -12,23 +12,25 @@ use super::{Adopted, Driver};
 use crate::backend::device_at;
 use crate::driver::Handle;
 use crate::{
-    AllocFlags, DeviceInfo, DriverEvent, DriverStream, ErrorKind, MemoryKind, MemoryProvider,
-    MemoryUsage, ProviderError, Result, StreamOrder, Streams,
+    AllocFlags, DeviceInfo, DeviceWait, DriverEvent, DriverStream, ErrorKind, MemoryKind,
+    MemoryProvider, MemoryUsage, ProviderError, Result, StreamOrder, Streams,
 };
 
 /// The inside of `Cuda` and `Hip`.
 pub(crate) struct Gpu {
-    driver: &'static Driver,
+    pub(super) driver: &'static Driver,
     /// A device that is listed twice is one `Device`.
-    devices: Vec<Arc<Device>>,
+    pub(super) devices: Vec<Arc<Device>>,
     pub(crate) infos: Vec<DeviceInfo>,
+    /// Whether shared memory is managed memory even where the CPU cannot always touch it.
+    pub(crate) is_always_managed: bool,
 }
 
 fn invalid(message: impl Into<Box<str>>) -> ProviderError {
     ProviderError::new(ErrorKind::InvalidArgument, message)
 }
 
-fn device_count(driver: &Driver) -> Result<i32> {
+pub(super) fn device_count(driver: &Driver) -> Result<i32> {
     let none = format!("found no usable {} device", driver.dialect.name());
     // SAFETY: it only writes the count.
     match output(|count| unsafe { driver.device_count(count) }) {
@@ -99,7 +101,7 @@ impl Gpu {
             return Err(invalid("the list of devices is empty"));
         }
         let infos = devices.iter().map(|device| device.info()).collect::<Result<_>>()?;
-        Ok(Self { driver, devices, infos })
+        Ok(Self { driver, devices, infos, is_always_managed: false })
     }
 
     fn device(&self, index: usize) -> Result<Arc<Device>> {
@@ -125,7 +127,7 @@ impl Gpu {
         device: usize,
         flags: AllocFlags,
     ) -> Result<Arc<dyn MemoryProvider>> {
-        Ok(Arc::new(Memory::new(self.device(device)?, kind, flags)?))
+        Ok(Arc::new(Memory::new(self.device(device)?, kind, flags, self.is_always_managed)?))
     }
 
     pub(crate) fn streams(&self) -> Option<&dyn Streams> {
@@ -153,6 +155,10 @@ impl Streams for Gpu {
 
     unsafe fn adopt_event(&self, device: usize, handle: usize) -> Result<Arc<dyn DriverEvent>> {
         Ok(Arc::new(Event::adopt(self.device(device)?, Handle(handle))?))
+    }
+
+    fn device_wait(&self) -> Option<&dyn DeviceWait> {
+        has!(self.driver, synchronize_context).then_some(self)
     }
 }
 

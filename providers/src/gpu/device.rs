@@ -108,6 +108,11 @@ impl Device {
         Ok(context)
     }
 
+    /// The context, if it is adopted or has been needed.
+    pub(crate) fn context_in_use(&self) -> Option<Handle> {
+        self.context.get().copied()
+    }
+
     /// Makes driver calls in the device's context.
     pub(crate) fn run<T>(&self, calls: impl FnOnce(&Driver) -> Result<T>) -> Result<T> {
         // SAFETY: the device keeps its context alive.

@@ -8,8 +8,9 @@ use super::device::Device;
 use super::virtual_memory::Mapper;
 use crate::driver::{Handle, alloc_aligned};
 use crate::{
-    Advice, AllocFlags, Allocation, DmaBufs, ErrorKind, Hints, Ipc, MemoryKind, MemoryProvider,
-    NoDriverCalls, Placement, ProviderError, ProviderInfo, Result, Transfer, VirtualMemory, os,
+    Advice, AllocFlags, Allocation, DmaBufs, ErrorKind, Hints, Ipc, Location, MemoryKind,
+    MemoryProvider, NoDriverCalls, Placement, ProviderError, ProviderInfo, Result, Transfer,
+    VirtualMemory, os,
 };
 
 /// What both drivers promise for every kind of memory.
@@ -21,6 +22,8 @@ pub(crate) const DEVICE_PAGE: usize = 2 << 20;
 pub(crate) struct Memory {
     pub(crate) device: Arc<Device>,
     info: ProviderInfo,
+    /// The kind that the driver is asked for.
+    backing: MemoryKind,
     flags: AllocFlags,
     can_transfer: bool,
     has_hints: bool,
@@ -29,10 +32,21 @@ pub(crate) struct Memory {
 }
 
 impl Memory {
-    pub(crate) fn new(device: Arc<Device>, kind: MemoryKind, flags: AllocFlags) -> Result<Self> {
+    pub(crate) fn new(
+        device: Arc<Device>,
+        kind: MemoryKind,
+        flags: AllocFlags,
+        is_always_managed: bool,
+    ) -> Result<Self> {
         let driver = device.driver;
         let backend = driver.dialect.name();
-        let exists = match kind {
+        // Without concurrent access, the CPU faults on any managed byte while any kernel runs.
+        let is_pinned_instead = kind == MemoryKind::Shared
+            && !is_always_managed
+            && device.supports(Feature::ManagedMemory)? == Some(true)
+            && device.supports(Feature::ConcurrentManagedAccess)? == Some(false);
+        let backing = if is_pinned_instead { MemoryKind::Host } else { kind };
+        let exists = match backing {
             MemoryKind::Device => true,
             MemoryKind::Host => has!(driver, alloc_host, free_host),
             MemoryKind::Shared => {
@@ -55,17 +69,19 @@ impl Memory {
         let alignment = if has_dma_bufs { os::page_size() } else { ALIGNMENT };
         let mut info = ProviderInfo::new(format!("{backend}-{kind}"), kind, alignment);
         info.survives_fork = false;
+        info.location = Some(Location::of(backing, backend, device.ordinal as usize));
         info.cache_line = CACHE_LINE;
         info.recommended_page_size = DEVICE_PAGE;
         if kind != MemoryKind::Device {
             info.min_page_size = os::page_size();
         }
-        info.total_memory = match kind {
+        info.total_memory = match backing {
             MemoryKind::Host => Some(os::total_memory()),
             MemoryKind::Device | MemoryKind::Shared => device.total_memory()?,
         };
         Ok(Self {
             info,
+            backing,
             flags,
             can_transfer: has!(driver, create_stream, synchronize_stream)
                 && driver.vendor.can_copy(),
@@ -81,12 +97,12 @@ impl Memory {
 
     fn alloc_unaligned(&self, len: usize) -> Result<usize> {
         let mut host_flags = api::HOST_PORTABLE | api::HOST_MAPPED;
-        if self.flags.write_combined {
+        if self.flags.write_combined && self.info.kind == MemoryKind::Host {
             host_flags |= api::HOST_WRITE_COMBINED;
         }
         // SAFETY: each call only writes the address.
         self.device.take(|driver| unsafe {
-            Ok(match self.info.kind {
+            Ok(match self.backing {
                 MemoryKind::Device => output(|out| driver.alloc_device(out, len))?.0,
                 MemoryKind::Host => output(|out| driver.alloc_host(out, len, host_flags))?.0,
                 MemoryKind::Shared => {
@@ -138,7 +154,7 @@ unsafe impl MemoryProvider for Memory {
     }
 
     fn alloc(&self, size: usize, align: usize) -> Result<Allocation> {
-        let (device, kind) = (Arc::clone(&self.device), self.info.kind);
+        let (device, kind) = (Arc::clone(&self.device), self.backing);
         // SAFETY: it is only passed an allocation that nobody has seen.
         let free = move |base| unsafe { free(&device, kind, base) };
         let allocation =
@@ -150,7 +166,7 @@ unsafe impl MemoryProvider for Memory {
     }
 
     unsafe fn free(&self, allocation: Allocation) -> Result<()> {
-        let (device, kind) = (Arc::clone(&self.device), self.info.kind);
+        let (device, kind) = (Arc::clone(&self.device), self.backing);
         // SAFETY: the handle is the driver's pointer, and the caller promises the rest.
         let free = move || unsafe { free(&device, kind, allocation.handle) };
         if !NoDriverCalls::is_active() {

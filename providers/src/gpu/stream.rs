@@ -5,22 +5,22 @@ use std::ffi::c_void;
 use std::sync::Arc;
 
 use super::api::{self, Address, Status, has, output};
-use super::device::{Device, create_stream, if_present};
+use super::capture::is_capturing;
+use super::device::{Device, create_stream};
 use super::event::{Event, Origin};
 use super::transfer::enqueue_fill;
-use super::vendor::is_status;
 use super::{Dialect, Driver, Feature};
 use crate::callback::run_callback;
 use crate::capability::check_pattern;
 use crate::driver::Handle;
 use crate::{
-    Callback, DriverEvent, DriverStream, ErrorKind, NoDriverCalls, ProviderError, Result,
-    StreamOrder,
+    Callback, DriverEvent, DriverStream, ErrorKind, GraphCapture, NoDriverCalls, ProviderError,
+    Result, StreamOrder,
 };
 
 pub(crate) struct Stream {
-    device: Arc<Device>,
-    handle: Handle,
+    pub(super) device: Arc<Device>,
+    pub(super) handle: Handle,
     order: StreamOrder,
     owned: bool,
 }
@@ -40,12 +40,8 @@ impl Stream {
     }
 
     fn in_capture(&self, driver: &Driver) -> Result<bool> {
-        // SAFETY: the stream is live, and it only writes the status.
-        match if_present(output(|status| unsafe { driver.capture_status(self.handle, status) })) {
-            // This is the default stream, and one that synchronises with it is being captured.
-            Err(error) if is_status(&error, api::CAPTURE_IMPLICIT) => Ok(true),
-            other => Ok(other?.is_some_and(|status| status != api::NOT_CAPTURING)),
-        }
+        // SAFETY: the stream is live.
+        unsafe { is_capturing(driver, self.handle) }
     }
 
     /// Makes a call that the driver would answer by ruining a capture of this stream.
@@ -137,6 +133,10 @@ unsafe impl DriverStream for Stream {
 
     fn is_capturing(&self) -> Result<bool> {
         self.device.run(|driver| self.in_capture(driver))
+    }
+
+    fn graph_capture(&self) -> Option<&dyn GraphCapture> {
+        has!(self.device.driver, capture_status).then_some(self)
     }
 }
 

@@ -33,6 +33,8 @@ impl Dialect {
 #[derive(Clone, Copy)]
 pub(crate) enum Feature {
     ManagedMemory,
+    /// The CPU may touch managed memory while a kernel runs.
+    ConcurrentManagedAccess,
     Hints,
     VirtualMemory,
     AsyncAllocation,
@@ -63,6 +65,16 @@ pub(crate) trait Vendor: Send + Sync {
 
     /// Takes a reference to the context that the vendor's runtime uses for a device.
     fn retain_context(&self, device: i32) -> Result<Handle>;
+
+    /// Whether the driver can tell that the process has no context on a device.
+    fn reports_unused_devices(&self) -> bool {
+        true
+    }
+
+    /// Whether a graph's user objects outlast its executable graphs and their launches.
+    fn keeps_user_objects(&self) -> bool {
+        true
+    }
 
     /// Undoes [`retain_context`](Self::retain_context).
     fn release_context(&self, _device: i32) {}

@@ -15,6 +15,7 @@ const SONAMES: [&CStr; 3] = [c"libamdhip64.so.7", c"libamdhip64.so.6", c"libamdh
 const BARE_NAME: &CStr = c"libamdhip64.so";
 /// As `hipRuntimeGetVersion` counts.
 const ROCM_6: i32 = 60_000_000;
+const ROCM_6_3: i32 = 60_300_000;
 const ROCM_7_1: i32 = 70_100_000;
 
 c_constants! {
@@ -124,16 +125,29 @@ impl Vendor for Runtime {
             Feature::VirtualMemory if self.version() < ROCM_6 => None,
             Feature::VirtualMemory => Some(hipDeviceAttributeVirtualMemoryManagementSupported),
             Feature::AsyncAllocation => Some(hipDeviceAttributeMemoryPoolsSupported),
-            Feature::GranuleDescriptors | Feature::DeviceDmaBuf | Feature::HostDmaBuf => None,
+            Feature::ConcurrentManagedAccess
+            | Feature::GranuleDescriptors
+            | Feature::DeviceDmaBuf
+            | Feature::HostDmaBuf => None,
         }
     }
 
     fn takes_for_granted(&self, feature: Feature) -> bool {
         match feature {
-            Feature::GranuleDescriptors => true,
+            // Where pages cannot migrate, the runtime's managed memory is pinned host memory.
+            Feature::ConcurrentManagedAccess | Feature::GranuleDescriptors => true,
             Feature::DeviceDmaBuf => self.hsa.has_dma_bufs(),
             _ => false,
         }
+    }
+
+    fn reports_unused_devices(&self) -> bool {
+        self.version() >= ROCM_6
+    }
+
+    /// The runtime's own tests ask for that from this version on.
+    fn keeps_user_objects(&self) -> bool {
+        self.version() >= ROCM_6_3
     }
 
     /// It is 0 in the headers of ROCm 5.4, and 1 in those of 6.2.

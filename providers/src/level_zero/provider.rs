@@ -95,6 +95,7 @@ impl Provider {
         let relaxed_limits_type =
             target.context.native.driver.relaxed_limits_type().filter(|_| is_relaxed);
         let mut info = ProviderInfo::new(format!("level-zero-{kind}"), kind, CACHE_LINE);
+        info.location = Some(crate::Location::of(kind, "level-zero", device.info.native_id));
         info.survives_fork = false;
         info.max_alignment = MAX_ALIGNMENT;
         info.recommended_page_size = 64 << 10;

@@ -30,6 +30,7 @@ impl DeviceProvider {
         // The runtime promises no alignment, so each address is checked.
         let mut info = ProviderInfo::new("neuron-device", MemoryKind::Device, PAGE_SIZE);
         info.survives_fork = false;
+        info.location = Some(crate::Location::Device { backend: "neuron", id: core });
         info.total_memory = runtime.memory_usage(core)?.total;
         info.max_allocation = info.total_memory.unwrap_or(usize::MAX);
         Ok(Self { runtime, core, owner: NEXT_OWNER.fetch_add(1, Ordering::Relaxed), info })

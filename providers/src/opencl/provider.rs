@@ -32,6 +32,7 @@ impl Provider {
     ) -> Result<Self> {
         // Drivers accept larger alignments, but PoCL ignores them.
         let mut info = ProviderInfo::new(format!("opencl-{kind}"), kind, device.largest_type);
+        info.location = Some(crate::Location::of(kind, "opencl", device.info.native_id));
         info.survives_fork = false;
         let devices = context.platform.devices.iter();
         info.cache_line = devices.map(|device| device.cache_line).fold(0, usize::max);

@@ -58,12 +58,20 @@ calls! {
     IsCapturing "is_capturing" "DriverStream::is_capturing",
     Poll "poll" "DriverEvent::is_complete",
     SynchronizeEvent "synchronize_event" "DriverEvent::synchronize",
+    SynchronizeDevice "synchronize_device" "DeviceWait::synchronize_devices",
+    OnGraphEnd "on_graph_end" "GraphCapture::on_graph_end",
     Launch "launch" "sim::Sim::launch",
 }
 
 /// How many calls of each type were made. Index it by [`Call`].
-#[derive(Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct CallCounts([u64; Call::ALL.len()]);
+
+impl Default for CallCounts {
+    fn default() -> Self {
+        Self([0; _])
+    }
+}
 
 impl CallCounts {
     /// The calls of all types.

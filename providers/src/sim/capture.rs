@@ -1,15 +1,42 @@
 //! Capturing a stream's work into a graph.
 
 use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
 
-use super::queue::{StreamId, Work};
+use parking_lot::Mutex;
+
+use super::queue::{Operation, StreamId, Work};
 use super::refusal::{Checked, Refusal};
 use super::{Call, Sim, State};
-use crate::{Result, StreamOrder};
+use crate::callback::run_callback;
+use crate::{Callback, Result, StreamOrder};
 
-/// The copies and fills of a finished capture, with the addresses that they had then.
-#[derive(Clone, Debug)]
-pub struct Graph(Vec<Work>);
+/// The copies and fills of a finished capture, with the addresses that they had then. It ends when
+/// its last clone has gone and its launches have finished.
+#[derive(Clone, Debug, Default)]
+pub struct Graph {
+    work: Vec<Work>,
+    /// Its own, and those of the graphs that were launched into it.
+    user_objects: Vec<Arc<UserObject>>,
+}
+
+/// Runs a callback when it is dropped.
+struct UserObject(Mutex<Option<Callback>>);
+
+impl Drop for UserObject {
+    fn drop(&mut self) {
+        if let Some(callback) = self.0.get_mut().take() {
+            run_callback(callback, Ok(()));
+        }
+    }
+}
+
+impl fmt::Debug for UserObject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("UserObject")
+    }
+}
 
 /// The captures under way, by the stream that began each.
 #[derive(Default)]
@@ -25,7 +52,14 @@ impl Captures {
     }
 
     pub(super) fn add(&mut self, origin: StreamId, work: Work) {
-        self.active.entry(origin).and_modify(|(_, graph)| graph.0.push(work));
+        self.active.entry(origin).and_modify(|(_, graph)| graph.work.push(work));
+    }
+
+    /// Gives `callback` to the graph of a capture, if that is still under way.
+    pub(super) fn add_user_object(&mut self, number: usize, callback: &mut Option<Callback>) {
+        if let Some((_, graph)) = self.active.values_mut().find(|(it, _)| *it == number) {
+            graph.user_objects.push(Arc::new(UserObject(callback.take().into())));
+        }
     }
 
     pub(super) fn check_none(&self) -> Checked<()> {
@@ -59,7 +93,7 @@ impl Sim {
             queue.capture = Some(id);
             let captures = &mut state.captures;
             captures.begun += 1;
-            captures.active.insert(id, (captures.begun, Graph(Vec::new())));
+            captures.active.insert(id, (captures.begun, Graph::default()));
             Ok(())
         })
     }
@@ -86,10 +120,17 @@ impl Sim {
             if state.queues.live(id)?.order != StreamOrder::InOrder {
                 return Err(Refusal::misuse("a graph needs an in-order stream"));
             }
-            for (place, len) in graph.0.iter().flat_map(Work::ranges) {
+            for (place, len) in graph.work.iter().flat_map(Work::ranges) {
                 state.memory.check_again(place, len)?;
             }
-            graph.0.iter().try_for_each(|work| state.submit(id, work.clone()))
+            graph.work.iter().try_for_each(|work| state.submit(id, work.clone()))?;
+            let kept = graph.user_objects.clone();
+            if let Some(origin) = state.queues.live(id)?.capture {
+                state.captures.active.entry(origin).and_modify(|it| it.1.user_objects.extend(kept));
+            } else if !kept.is_empty() {
+                state.queues.push(id, || Operation::Callback(Box::new(|_| drop(kept))))?;
+            }
+            Ok(())
         })
     }
 }

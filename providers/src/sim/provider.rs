@@ -24,6 +24,10 @@ impl SimProvider {
         let options = sim.0.options;
         let mut info = ProviderInfo::new(format!("sim-{kind}"), kind, options.alignment);
         info.survives_fork = false;
+        // Each simulation has a host of its own, which is numbered after its devices.
+        let number = if kind == MemoryKind::Host { options.devices } else { device };
+        let id = sim.0.devices.as_ptr().addr() + number;
+        info.location = Some(crate::Location::Device { backend: "sim", id });
         info.cache_line = options.cache_line;
         info.max_allocation = options.max_allocation;
         info.total_memory =

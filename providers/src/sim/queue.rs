@@ -176,6 +176,15 @@ impl Queues {
         Ok(Point { stream: id, sequence })
     }
 
+    /// The last operation of each of a device's streams that has any, dropped streams included.
+    pub(super) fn ends_on(&self, device: usize) -> Vec<Point> {
+        let queues = self.by_id.iter().filter(|(_, queue)| queue.device == device);
+        let end = |(&stream, queue): (_, &Queue)| {
+            Some(Point { stream, sequence: queue.operations.back()?.0 })
+        };
+        queues.filter_map(end).collect()
+    }
+
     pub(super) fn is_reached(&self, point: Point) -> Checked<bool> {
         match self.by_id.get(&point.stream) {
             Some(queue) if queue.failed_from.is_some_and(|from| from <= point.sequence) => {

@@ -8,7 +8,10 @@ use super::refusal::{Checked, Refusal};
 use super::transfer::{Place, check_disjoint};
 use super::{Call, Locked, Sim, State};
 use crate::capability::check_pattern;
-use crate::{Callback, DriverEvent, DriverStream, ErrorKind, Result, StreamOrder, Streams};
+use crate::{
+    Callback, DeviceWait, DriverEvent, DriverStream, ErrorKind, GraphCapture, Result, StreamOrder,
+    Streams, wait_for_all,
+};
 
 /// Where an event was recorded.
 #[derive(Clone, Copy)]
@@ -68,6 +71,26 @@ impl Streams for Sim {
     unsafe fn adopt_event(&self, device: usize, handle: usize) -> Result<Arc<dyn DriverEvent>> {
         self.call(Call::AdoptEvent, device, |state| state.mark(handle))?;
         Ok(Arc::new(SimEvent { sim: self.clone(), handle, device, is_owned: false }))
+    }
+
+    fn device_wait(&self) -> Option<&dyn DeviceWait> {
+        Some(self)
+    }
+}
+
+impl DeviceWait for Sim {
+    fn driver_id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    fn synchronize_devices(&self) -> Result<()> {
+        wait_for_all((0..self.0.devices.len()).map(|device| {
+            self.call(Call::SynchronizeDevice, device, |state| {
+                state.captures.check_none()?;
+                let ends = state.queues.ends_on(device);
+                ends.into_iter().try_for_each(|end| self.run_until(state, end))
+            })
+        }))
     }
 }
 
@@ -201,14 +224,39 @@ unsafe impl DriverStream for SimStream {
     fn is_capturing(&self) -> Result<bool> {
         self.call(Call::IsCapturing, |state| Ok(state.queues.live(self.id)?.capture.is_some()))
     }
+
+    fn graph_capture(&self) -> Option<&dyn GraphCapture> {
+        Some(self)
+    }
+}
+
+impl GraphCapture for SimStream {
+    fn current(&self) -> Result<Option<u64>> {
+        self.call(Call::IsCapturing, |state| {
+            let origin = state.queues.live(self.id)?.capture;
+            Ok(origin.and_then(|it| state.captures.number(it)).map(|number| number as u64))
+        })
+    }
+
+    fn on_graph_end(&self, capture: u64, callback: Callback) -> Result<()> {
+        // As in `on_completion`, a refused callback goes after the lock.
+        let mut callback = Some(callback);
+        self.call(Call::OnGraphEnd, |state| {
+            state.captures.add_user_object(capture as usize, &mut callback);
+            let ended = || Refusal::new(ErrorKind::Unsupported, "the capture has ended");
+            callback.is_none().then_some(()).ok_or_else(ended)
+        })
+    }
 }
 
 impl Drop for SimStream {
     fn drop(&mut self) {
         if self.is_owned && !self.sim.is_forked() {
             let mut state = self.sim.state();
-            state.end_capture(self.id);
+            let unfinished = state.end_capture(self.id);
             state.queues.destroy(self.id);
+            // Its callbacks run after the lock.
+            drop((state, unfinished));
         }
     }
 }

@@ -30,6 +30,8 @@ impl SystemProvider {
         };
         let mut info = ProviderInfo::new(format!("system-{kind}"), kind, min_page);
         info.address_space = AddressSpace::Host;
+        info.location = Some(crate::Location::Host);
+        info.is_pageable = !options.locked && options.huge_pages != HugePages::Reserved;
         info.max_alignment = 1 << 30;
         info.recommended_page_size = recommended_page;
         info.total_memory = Some(os::total_memory());

@@ -26,7 +26,7 @@ fn faults_hit_the_nth_call_once_or_until_cleared() {
 
 #[test]
 fn the_conformance_suite_notices_a_fault_in_each_type_of_call() {
-    let unused = [Call::MemoryUsage, Call::Launch];
+    let unused = [Call::MemoryUsage, Call::OnGraphEnd, Call::Launch];
     for &call in Call::ALL.iter().filter(|call| !unused.contains(call)) {
         let sim = Sim::with_options(SimOptions::default().max_allocation(match call {
             Call::Reserve | Call::Unreserve | Call::Create => GRANULE,

@@ -23,6 +23,15 @@ fn for_this_cpu(parent: &str) -> PathBuf {
     folders.find(|path| path.file_name().unwrap().to_str().unwrap().starts_with(cpu)).unwrap()
 }
 
+/// ROCm 5.2 lacks these, and the back end does without them.
+const AFTER_ROCM_5_2: [&str; 5] = [
+    "hipLaunchHostFunc",
+    "hipUserObjectCreate",
+    "hipGraphRetainUserObject",
+    "hipUserObjectNoDestructorSync",
+    "hipGraphUserObjectMove",
+];
+
 fn hip_without(names: &[&str]) -> Declarations {
     let mut all = hip::declarations();
     all.constants.retain(|it| !names.contains(&it.name));
@@ -57,14 +66,13 @@ fn hip_agrees_with_the_header_of_rocm_5_2() {
         // C++ overloads hide its type.
         "hipMallocAsync",
         // These came or changed later, and the back end does without them on this version.
-        "hipLaunchHostFunc",
         "hipDeviceAttributeVirtualMemoryManagementSupported",
         "hipMemAllocationProp",
         // It is 0 there, which the back end tries second.
         "hipIpcMemLazyEnablePeerAccess",
     ];
     Header::new(installed("debian/usr/include"), prelude)
-        .check(&hip_without(&left_to_the_bindings));
+        .check(&hip_without(&[&left_to_the_bindings[..], &AFTER_ROCM_5_2].concat()));
 }
 
 #[test]
@@ -138,7 +146,7 @@ fn with_libraries(folder: &Path, body: impl FnOnce()) {
 fn rocm_5_2_has_its_functions_and_reports_no_device() {
     let folder = for_this_cpu("debian/usr/lib");
     with_libraries(&folder, || {
-        assert_exports(&folder.join("libamdhip64.so.5"), &hip_without(&["hipLaunchHostFunc"]));
+        assert_exports(&folder.join("libamdhip64.so.5"), &hip_without(&AFTER_ROCM_5_2));
         assert_unavailable("hip", 101, "no usable hip device");
     });
 }

@@ -2,7 +2,9 @@
 //!
 //! A schedule is a correct program, so any two unordered uses of a byte are the pool's doing.
 
+mod graphs;
 mod order;
+mod owners;
 mod program;
 mod watched;
 
@@ -33,7 +35,15 @@ pub trait Rig: Send + Sync {
 
     /// Calls off the failures that are still to come.
     fn stop_failing(&self) {}
+
+    /// Captures what `work` queues on a stream of `device`, unless the driver has no graphs.
+    fn capture(&self, _device: usize, _stream: usize, _work: &mut dyn FnMut()) -> Option<Graph> {
+        None
+    }
 }
+
+/// Launches a captured graph on a stream of its device. Dropping it destroys the graph.
+pub type Graph = Box<dyn Fn(usize)>;
 
 /// A way of ignoring fences, for showing that the checker notices. Only `sim` survives these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +56,16 @@ pub enum Flaw {
     SkipsWaits,
     /// The pool takes any event for complete.
     IgnoresPolls,
+    /// An owner that has lent its address is freed as any other.
+    ForgetsLoans,
+    /// Only the first device is waited for.
+    WaitsForOneDevice,
+    /// The host side of a queued copy is no use of its block.
+    ForgetsHostSide,
+    /// A capture with no scope is not noticed.
+    IgnoresCaptures,
+    /// A dropped scope's blocks do not wait for its launches.
+    ForgetsLaunches,
 }
 
 /// One run.
@@ -72,6 +92,10 @@ pub struct Findings {
     pub handovers: usize,
     /// Waits that the pool queued.
     pub inserted_waits: usize,
+    /// Owners that were dropped with a kernel queued on their address.
+    pub loans: usize,
+    /// Launches of graphs.
+    pub launches: usize,
 }
 
 /// Each strategy, with and without a limit that the schedules often reach.
@@ -114,6 +138,7 @@ pub fn assert_no_races(
         let (backend, rig) = set_up(seed);
         let findings = Schedule::numbered(seed, steps).run(backend, rig);
         assert_eq!(findings.races, [""; 0], "schedule {seed}");
+        assert!(findings.loans > 0, "schedule {seed}");
         handovers += findings.handovers;
         inserted_waits += findings.inserted_waits;
     }

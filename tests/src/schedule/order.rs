@@ -31,6 +31,7 @@ struct Use {
 
 struct Timeline {
     order: StreamOrder,
+    device: usize,
     /// What has finished when all that is queued has.
     queued: Clock,
     /// What has finished before the next use starts.
@@ -51,9 +52,10 @@ pub(super) struct Order {
 }
 
 impl Order {
-    pub(super) fn add_stream(&mut self, order: StreamOrder) -> usize {
+    pub(super) fn add_stream(&mut self, order: StreamOrder, device: usize) -> usize {
         self.streams.push(Timeline {
             order,
+            device,
             queued: Clock::default(),
             before_next: Clock::default(),
         });
@@ -62,6 +64,13 @@ impl Order {
 
     pub(super) fn record(&self, stream: usize) -> Clock {
         self.streams[stream].queued.clone()
+    }
+
+    /// What has finished when all streams of the devices that are `chosen` have.
+    pub(super) fn record_devices(&self, chosen: impl Fn(usize) -> bool) -> Clock {
+        let mut all = Clock::default();
+        self.streams.iter().filter(|it| chosen(it.device)).for_each(|it| all.join(&it.queued));
+        all
     }
 
     pub(super) fn wait(&mut self, stream: usize, event: &Clock) {
@@ -125,7 +134,8 @@ mod tests {
     #[test]
     fn one_shared_byte_is_a_race_unless_an_event_orders_it() {
         let mut order = Order::default();
-        let [a, b] = [StreamOrder::InOrder, StreamOrder::OutOfOrder].map(|it| order.add_stream(it));
+        let [a, b] =
+            [StreamOrder::InOrder, StreamOrder::OutOfOrder].map(|it| order.add_stream(it, 0));
         order.use_on(a, 0..100);
         let early = order.record(a);
         order.use_on(a, 40..60);

@@ -6,8 +6,10 @@ use std::sync::{Arc, mpsc};
 
 use fastrand::Rng;
 use usmpool::providers::Backend;
-use usmpool::{Context, Result, Stream, StreamOrder, UsmPool, UsmPtr};
+use usmpool::{Context, Memory, Result, Stream, StreamOrder, UsmPool, UsmPtr};
 
+use super::graphs::Graphs;
+use super::owners::Owners;
 use super::watched::{Watch, Watched};
 use super::{Findings, Flaw, Rig, Schedule};
 
@@ -21,11 +23,13 @@ struct Block {
     stream: Stream,
 }
 
-struct Program<'a> {
-    schedule: &'a Schedule,
-    random: Rng,
-    watch: Arc<Watch>,
-    pool: UsmPool,
+pub(super) struct Program<'a> {
+    pub(super) schedule: &'a Schedule,
+    pub(super) random: Rng,
+    pub(super) watch: Arc<Watch>,
+    pub(super) pool: UsmPool,
+    pub(super) owners: Owners,
+    pub(super) graphs: Graphs,
     streams: Vec<Stream>,
     blocks: Vec<Block>,
     /// Gets the outcome of each free in a callback.
@@ -35,14 +39,19 @@ struct Program<'a> {
 
 pub(super) fn run(schedule: &Schedule, backend: Arc<dyn Backend>, rig: Arc<dyn Rig>) -> Findings {
     let watch = Watch::new(rig, schedule.flaw);
+    // A vendor's virtual memory is out of other devices' reach.
+    let is_common = schedule.memory == Memory::host() || backend.name() == "sim";
+    let devices = Vec::from_iter(0..if is_common { backend.devices().len() } else { 1 });
     let backend = Arc::new(Watched(backend, watch.clone()));
-    let context = Context::with_devices(backend, &[0], schedule.config.clone()).unwrap();
+    let context = Context::with_devices(backend, &devices, schedule.config.clone()).unwrap();
     let (freed, outcomes) = mpsc::channel();
     let mut program = Program {
         schedule,
         random: Rng::with_seed(schedule.seed),
         watch: watch.clone(),
         pool: context.default_pool().clone(),
+        owners: Owners::default(),
+        graphs: Graphs::default(),
         streams: Vec::new(),
         blocks: Vec::new(),
         freed,
@@ -54,12 +63,21 @@ pub(super) fn run(schedule: &Schedule, backend: Arc<dyn Backend>, rig: Arc<dyn R
     }
     watch.rig.stop_failing();
     watch.rig.resume_all();
+    let (loans, launches) = (program.owners.loans, program.graphs.launches);
     if watch.order().races.is_empty() {
         program.finish(&outcomes);
+    } else {
+        drop(program);
     }
     let order = watch.order();
     let inserted_waits = watch.inserted_waits.load(Relaxed);
-    Findings { races: order.races.clone(), handovers: order.handovers, inserted_waits }
+    Findings {
+        races: order.races.clone(),
+        handovers: order.handovers,
+        inserted_waits,
+        loans,
+        launches,
+    }
 }
 
 impl Program<'_> {
@@ -79,6 +97,9 @@ impl Program<'_> {
             17 => self.retry(|| stream.synchronize()),
             18..22 => drop(self.retry(|| stream.record()?.is_complete())),
             22..24 => drop(self.pool.trim(self.random.usize(0..2) << 22)),
+            24..40 => self.step_owners(&stream),
+            40..46 => self.step_graphs(&stream),
+            46..52 => self.copy_with_host(),
             _ if self.random.usize(0..MOST_LIVE) >= self.blocks.len() => self.alloc(stream),
             _ => {
                 let block = self.blocks.swap_remove(self.random.usize(..self.blocks.len()));
@@ -87,30 +108,73 @@ impl Program<'_> {
         }
     }
 
-    fn alloc(&mut self, stream: Stream) {
-        let size = match self.random.u32(0..16) {
+    pub(super) fn any_size(&mut self) -> usize {
+        match self.random.u32(0..16) {
             0..6 => [64, 1000, 5000][self.random.usize(..3)],
             6..8 => self.random.usize(2..100_000),
             8..11 => 1 << 20,
             11..15 => self.random.usize(100_000..3 << 20),
             _ => self.random.usize(4 << 20..9 << 20),
-        };
-        let align = if self.random.u32(0..8) == 0 { 1 << self.random.u32(9..22) } else { 0 };
-        let (memory, is_plain) = (self.schedule.memory, self.random.u32(0..6) == 0);
+        }
+    }
+
+    /// Allocates on `stream`, or for the host too if there is none. `None` if memory is exhausted.
+    pub(super) fn take(
+        &self,
+        stream: Option<&Stream>,
+        memory: Memory,
+        size: usize,
+        align: usize,
+    ) -> Option<UsmPtr> {
         self.watch.is_in_pool.store(true, Relaxed);
         let outcome = self.retry(|| {
-            let outcome = match is_plain {
-                true => self.pool.alloc(memory, size, align),
-                false => self.pool.alloc_on(&stream, memory, size, align),
+            let outcome = match stream {
+                None => self.pool.alloc(memory, size, align),
+                Some(stream) => self.pool.alloc_on(stream, memory, size, align),
             };
             outcome.map(Some).or_else(|it| if it.is_out_of_memory() { Ok(None) } else { Err(it) })
         });
         self.watch.is_in_pool.store(false, Relaxed);
-        let Some(ptr) = outcome else { return };
+        let ptr = outcome?;
         assert!(ptr.address().is_multiple_of(align.max(1)));
-        if is_plain {
-            self.watch.order().use_on_host(ptr.address()..ptr.address() + size);
+        let range = ptr.address()..ptr.address() + size;
+        if self.graphs.use_any_of(&range) {
+            self.watch.order().races.push(format!("a live graph's {range:x?} has a new owner"));
         }
+        if stream.is_none() {
+            self.watch.order().use_on_host(range);
+        }
+        Some(ptr)
+    }
+
+    /// Copies between a block and a host block, which is freed at once.
+    fn copy_with_host(&mut self) {
+        let Some(Block { ptr, size, stream }) = self.blocks.last() else { return };
+        let len = (*size).min(300);
+        let Some(host) = self.take(None, Memory::host(), len, 0) else { return };
+        let (bytes, is_upload) =
+            (std::ptr::slice_from_raw_parts_mut(host.as_ptr(), len), self.random.bool());
+        self.retry(|| stream.barrier());
+        // SAFETY: the copy follows the block's work, and the host block is a recorded use of it. The
+        // flaw is tried only on `sim`, which refuses what would reach the driver.
+        unsafe {
+            if self.schedule.flaw == Some(Flaw::ForgetsHostSide) {
+                let driver = stream.driver().unwrap();
+                self.retry(|| Ok(driver.copy(ptr.address(), host.address(), len)?));
+                return drop(self.pool.free(host));
+            }
+            self.retry(|| {
+                if is_upload { stream.write(*ptr, bytes) } else { stream.read(bytes, *ptr) }
+            });
+            self.retry(|| self.pool.free(host));
+        }
+    }
+
+    fn alloc(&mut self, stream: Stream) {
+        let size = self.any_size();
+        let align = if self.random.u32(0..8) == 0 { 1 << self.random.u32(9..22) } else { 0 };
+        let order = (self.random.u32(0..6) > 0).then_some(&stream);
+        let Some(ptr) = self.take(order, self.schedule.memory, size, align) else { return };
         self.kernel(&stream, ptr, 0..size);
         self.blocks.push(Block { ptr, size, stream });
     }
@@ -177,6 +241,7 @@ impl Program<'_> {
         for block in std::mem::take(&mut self.blocks) {
             self.free_on(&block.stream, block.ptr);
         }
+        (self.owners, self.graphs) = Default::default();
         self.streams.clear();
         let pool = &self.pool;
         let (mut calls, mut left) = (0, pool.stats());
@@ -193,7 +258,8 @@ impl Program<'_> {
     fn new_stream(&mut self) -> Stream {
         let is_in_order = self.random.u32(0..4) > 0;
         let order = if is_in_order { StreamOrder::InOrder } else { StreamOrder::OutOfOrder };
-        self.retry(|| self.pool.context().create_stream(0, order))
+        let device = self.random.usize(..self.pool.context().devices().len());
+        self.retry(|| self.pool.context().create_stream(device, order))
     }
 
     fn any_stream(&mut self) -> Stream {
@@ -216,13 +282,13 @@ impl Program<'_> {
     }
 
     /// Work that the pool does not see.
-    fn kernel(&self, stream: &Stream, ptr: UsmPtr, range: Range<usize>) {
+    pub(super) fn kernel(&self, stream: &Stream, ptr: UsmPtr, range: Range<usize>) {
         let (driver, start) = (stream.driver().unwrap(), ptr.address() + range.start);
         // SAFETY: the range lies in a live block, whose uses the schedule orders.
         self.retry(|| Ok(unsafe { driver.fill(start, range.len(), &[1]) }?));
     }
 
-    fn order_after(&self, later: &Stream, earlier: &Stream) {
+    pub(super) fn order_after(&self, later: &Stream, earlier: &Stream) {
         self.retry(|| later.wait(&earlier.record()?));
     }
 
@@ -232,7 +298,7 @@ impl Program<'_> {
         }
     }
 
-    fn free_on(&self, stream: &Stream, ptr: UsmPtr) {
+    pub(super) fn free_on(&self, stream: &Stream, ptr: UsmPtr) {
         match self.schedule.flaw {
             // SAFETY: this flaw is tried only on `sim`, which refuses what would reach the driver.
             Some(Flaw::FreesAtOnce) => drop(unsafe { self.pool.free(ptr) }),
@@ -243,7 +309,7 @@ impl Program<'_> {
 
     /// A call that meets an injected failure has to work the next time.
     #[track_caller]
-    fn retry<T>(&self, call: impl Fn() -> Result<T>) -> T {
+    pub(super) fn retry<T>(&self, call: impl Fn() -> Result<T>) -> T {
         let again = |_| {
             self.watch.rig.stop_failing();
             call()

@@ -2,13 +2,15 @@
 
 use std::any::Any;
 use std::collections::HashMap;
+use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use usmpool_providers::{
-    AllocFlags, Allocation, Backend, Callback, DeviceInfo, DriverEvent, DriverStream, MemoryKind,
-    MemoryProvider, MemoryUsage, ProviderInfo, Result, StreamOrder, Streams, VirtualMemory,
+    AllocFlags, Allocation, Backend, Callback, DeviceInfo, DeviceWait, DriverEvent, DriverStream,
+    GraphCapture, MemoryKind, MemoryProvider, MemoryUsage, ProviderInfo, Result, StreamOrder,
+    Streams, VirtualMemory,
 };
 
 use super::order::{Clock, Order};
@@ -21,8 +23,10 @@ pub(super) struct Watch {
     pub(super) rig: Arc<dyn Rig>,
     flaw: Option<Flaw>,
     order: Mutex<Order>,
-    /// The driver's own streams, by handle.
-    unwatched: Mutex<HashMap<usize, Weak<dyn DriverStream>>>,
+    /// The driver's own streams by handle, each with its number in `order`.
+    unwatched: Mutex<HashMap<usize, (Weak<dyn DriverStream>, usize)>>,
+    /// During a capture, what its graph uses.
+    pub(super) captured: Mutex<Option<Vec<Range<usize>>>>,
     /// Set while the pool allocates, so that its waits can be told from the schedule's.
     pub(super) is_in_pool: AtomicBool,
     pub(super) inserted_waits: AtomicUsize,
@@ -36,6 +40,7 @@ impl Watch {
             flaw,
             order: Mutex::default(),
             unwatched: Mutex::default(),
+            captured: Mutex::default(),
             is_in_pool: AtomicBool::new(false),
             inserted_waits: AtomicUsize::new(0),
             fruitless_polls: AtomicUsize::new(0),
@@ -47,8 +52,20 @@ impl Watch {
     }
 
     pub(super) fn stall(&self, handle: usize) {
-        let stream = self.unwatched.lock().unwrap()[&handle].upgrade();
+        let stream = self.unwatched.lock().unwrap()[&handle].0.upgrade();
         self.rig.stall(&*stream.expect("the stream is live"));
+    }
+
+    pub(super) fn launch(&self, handle: usize, ranges: &[Range<usize>]) {
+        let (_, number) = self.unwatched.lock().unwrap()[&handle];
+        ranges.iter().for_each(|range| self.order().use_on(number, range.clone()));
+    }
+
+    fn use_on(&self, stream: usize, range: Range<usize>) {
+        match &mut *self.captured.lock().unwrap() {
+            Some(ranges) => ranges.push(range),
+            None => self.order().use_on(stream, range),
+        }
     }
 
     fn shows(&self, flaw: Flaw) -> bool {
@@ -95,8 +112,12 @@ unsafe impl Backend for Watched {
 impl Streams for Watched {
     fn create_stream(&self, device: usize, order: StreamOrder) -> Result<Arc<dyn DriverStream>> {
         let inner = self.0.streams().expect("there are streams").create_stream(device, order)?;
-        self.1.unwatched.lock().unwrap().insert(inner.native_handle(), Arc::downgrade(&inner));
-        let number = self.1.order().add_stream(inner.order());
+        let number = self.1.order().add_stream(inner.order(), device);
+        self.1
+            .unwatched
+            .lock()
+            .unwrap()
+            .insert(inner.native_handle(), (Arc::downgrade(&inner), number));
         Ok(Arc::new(Stream { inner, number, watch: self.1.clone() }))
     }
 
@@ -111,6 +132,32 @@ impl Streams for Watched {
 
     unsafe fn adopt_event(&self, _: usize, _: usize) -> Result<Arc<dyn DriverEvent>> {
         panic!("the checker cannot see what an adopted event follows")
+    }
+
+    fn device_wait(&self) -> Option<&dyn DeviceWait> {
+        self.0.streams()?.device_wait().and(Some(self))
+    }
+}
+
+impl Watched {
+    fn inner_wait(&self) -> &dyn DeviceWait {
+        self.0.streams().and_then(|it| it.device_wait()).expect("it has been offered")
+    }
+}
+
+impl DeviceWait for Watched {
+    fn driver_id(&self) -> usize {
+        self.inner_wait().driver_id()
+    }
+
+    /// The driver always waits, so that a flaw shows to the checker alone.
+    fn synchronize_devices(&self) -> Result<()> {
+        let is_seen = |device| match self.1.flaw {
+            Some(Flaw::WaitsForOneDevice) => device == 0,
+            flaw => flaw != Some(Flaw::ForgetsLaunches),
+        };
+        let clock = self.1.order().record_devices(is_seen);
+        self.1.block_on(&clock, || self.inner_wait().synchronize_devices())
     }
 }
 
@@ -184,7 +231,7 @@ unsafe impl DriverStream for Stream {
     unsafe fn copy(&self, dst: usize, src: usize, len: usize) -> Result<()> {
         // SAFETY: the caller's promise is the same.
         unsafe { self.inner.copy(dst, src, len) }?;
-        [dst, src].into_iter().for_each(|at| self.watch.order().use_on(self.number, at..at + len));
+        [dst, src].into_iter().for_each(|at| self.watch.use_on(self.number, at..at + len));
         Ok(())
     }
 
@@ -194,7 +241,7 @@ unsafe impl DriverStream for Stream {
             self.inner.fill(dst, pattern.len(), pattern)?;
             self.inner.fill(dst + len - pattern.len(), pattern.len(), pattern)?;
         }
-        self.watch.order().use_on(self.number, dst..dst + len);
+        self.watch.use_on(self.number, dst..dst + len);
         Ok(())
     }
 
@@ -207,6 +254,10 @@ unsafe impl DriverStream for Stream {
 
     fn is_capturing(&self) -> Result<bool> {
         self.inner.is_capturing()
+    }
+
+    fn graph_capture(&self) -> Option<&dyn GraphCapture> {
+        self.inner.graph_capture().filter(|_| self.watch.flaw != Some(Flaw::IgnoresCaptures))
     }
 }
 

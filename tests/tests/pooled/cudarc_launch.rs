@@ -5,7 +5,7 @@ use std::sync::Arc;
 use usmpool::providers::cuda::Cuda;
 use usmpool::providers::cuda::cudarc::driver::{CudaContext, LaunchConfig, PushKernelArg};
 use usmpool::providers::cuda::cudarc::nvrtc::Ptx;
-use usmpool::{DeviceBuffer, HostBuffer, SharedBuffer};
+use usmpool::{DeviceBuffer, HostBuffer, SharedBuffer, StreamBuffer, StreamOrder};
 
 use crate::*;
 
@@ -43,4 +43,37 @@ fn a_kernel_reads_and_writes_pooled_buffers_in_an_adopted_context() {
             assert_eq!(*counts, [2, 3, 5]);
         });
     }
+}
+
+#[test]
+fn reads_and_the_next_owner_wait_for_a_launch() {
+    on(Vendor::Cuda.driver(), |control| {
+        let theirs = CudaContext::new(0).unwrap();
+        let stream = theirs.new_stream().unwrap();
+        let add_one =
+            theirs.load_module(Ptx::from_src("")).unwrap().load_function("add_one").unwrap();
+        let backend = Arc::new(Cuda::from_cudarc(theirs).unwrap()) as _;
+        let context = context_with(&backend, Config::default());
+        let pool = context.default_pool();
+        let launch = |buffer: &mut DeviceBuffer<u32>| {
+            let mut launch = stream.launch_builder(&add_one);
+            unsafe { launch.arg(buffer).arg(&2_u32).launch(LaunchConfig::for_num_elems(2)) }
+                .unwrap();
+        };
+
+        let mut buffer = DeviceBuffer::from_slice(pool, 0, &[1, 2]).unwrap();
+        launch(&mut buffer);
+        assert_eq!(buffer.to_vec().unwrap(), [2, 3]);
+        launch(&mut buffer);
+        drop(buffer);
+        let mut next = DeviceBuffer::from_slice(pool, 0, &[7, 8]).unwrap();
+        control.drain();
+        assert_eq!(next.to_vec().unwrap(), [7, 8]);
+
+        launch(&mut next);
+        let ours = context.create_stream(0, StreamOrder::InOrder).unwrap();
+        let tied = StreamBuffer::from_buffer(next, &ours).unwrap();
+        let download = tied.download(HostBuffer::zeroed(pool, 2).unwrap()).unwrap();
+        assert_eq!(*download.wait().unwrap(), [8, 9]);
+    });
 }

@@ -84,7 +84,7 @@ fn a_free_after_a_captured_event_waits_for_the_scope_and_for_earlier_work() {
 fn pressure_during_a_capture_frees_and_polls_nothing() {
     for config in ["limit=16M", "vmm=off;limit=16M", "0;limit=16M", "1;0;limit=16M"] {
         on_sim(config, |rig| {
-            let (captured, other) = (rig.stream(), rig.stream());
+            let (captured, other) = (rig.stalled_stream(), rig.stalled_stream());
             let plain = rig.pool.alloc(DEVICE, 4 * MIB, 0).unwrap();
             let blocks = [&captured, &other].map(|stream| (stream, rig.alloc_on(stream, 4 * MIB)));
             blocks.into_iter().for_each(|(stream, ptr)| rig.free_on(stream, ptr));
@@ -101,6 +101,7 @@ fn pressure_during_a_capture_frees_and_polls_nothing() {
             assert_eq!(forbidden.map(|it| calls[it]), [0; 5], "{config}");
             rig.sim.end_capture(handle(&captured)).unwrap();
             scope.end_capture();
+            rig.sim.finish_all();
             rig.alloc_on(&captured, 14 * MIB);
         });
     }
@@ -124,20 +125,62 @@ fn a_pool_dropped_during_a_capture_goes_back_after_it() {
 }
 
 #[test]
-fn a_capture_with_no_scope_is_refused_and_so_is_a_second_scope() {
+fn a_second_scope_is_refused() {
     on_sim("", |rig| {
         let (stream, other) = (rig.stream(), rig.stream());
-        let ptr = rig.alloc_on(&stream, 100);
-        rig.sim.begin_capture(handle(&stream)).unwrap();
-        let refused = Some(ErrorKind::InvalidArgument);
-        assert_eq!(kind_of(rig.pool.alloc_on(&stream, DEVICE, 8 * MIB, 0)), refused);
-        assert_eq!(kind_of(unsafe { stream.fill(ptr, 100, &[0]) }), refused);
-        rig.sim.end_capture(handle(&stream)).unwrap();
-
+        let (ptr, refused) = (rig.alloc_on(&stream, 100), Some(ErrorKind::InvalidArgument));
         let scope = GraphScope::begin([&stream, &stream]).unwrap();
         assert_eq!(kind_of(GraphScope::begin([&other, &stream])), refused);
         drop(scope);
         rig.free_on(&stream, ptr);
         rig.assert_trim_leaves_nothing();
+    });
+}
+
+#[test]
+fn the_blocks_of_a_dropped_scope_wait_for_its_queued_launch() {
+    on_each(ALL, |rig, size| {
+        let (stream, elsewhere) = (rig.stream(), rig.stream());
+        let mut scope = GraphScope::begin([&stream]).unwrap();
+        rig.sim.begin_capture(handle(&stream)).unwrap();
+        rig.use_once(&stream, size);
+        let graph = rig.sim.end_capture(handle(&stream)).unwrap();
+        scope.end_capture();
+        unsafe { rig.sim.launch(&graph, handle(&elsewhere)) }.unwrap();
+        drop(scope);
+
+        let next = [0; 3].map(|_| StreamBuffer::filled(&rig.pool, &stream, size, 2_u8).unwrap());
+        stream.synchronize().unwrap();
+        elsewhere.synchronize().unwrap();
+        assert_eq!(next.map(|it| it.to_vec().unwrap()[0]), [2; 3]);
+        rig.assert_trim_leaves_nothing();
+    });
+}
+
+#[test]
+fn scope_after_scope_stays_flat_and_every_byte_is_counted() {
+    on_sim(&Config::new(usmpool::Defaults::Ur).to_string(), |rig| {
+        let stream = rig.stream();
+        for round in 0..1000 {
+            let mut scope = GraphScope::begin([&stream]).unwrap();
+            rig.free_on(&stream, rig.alloc_on(&stream, 8 * MIB + round * 4096));
+            scope.end_capture();
+            drop(scope);
+            let stats = rig.pool.stats();
+            assert_eq!(stats.pending(), stats.reserved());
+        }
+        assert!(rig.sim.outstanding().peak_bytes <= 64 * MIB);
+    });
+}
+
+#[test]
+fn what_a_capture_could_not_give_back_is_pending_and_goes_at_its_end() {
+    on_sim("0", |rig| {
+        let (stream, ptr) = (rig.stream(), rig.pool.alloc(DEVICE, MIB, 0).unwrap());
+        let mut scope = GraphScope::begin([&stream]).unwrap();
+        unsafe { rig.pool.free(ptr) }.unwrap();
+        assert_eq!((rig.pool.stats().pending(), rig.pool.stats().reserved()), (MIB, MIB));
+        scope.end_capture();
+        assert_eq!((rig.pool.stats().pending(), rig.sim.outstanding().bytes), (0, 0));
     });
 }

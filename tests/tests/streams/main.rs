@@ -8,13 +8,16 @@ mod callbacks;
 mod debug;
 mod footprint;
 mod graphs;
+mod lent;
 mod pending;
 mod replay;
 mod reuse;
 mod schedules;
 mod task_offload;
 mod threads;
+mod unscoped;
 mod vendors;
+mod waiting;
 
 use std::sync::{Arc, Mutex};
 
@@ -50,8 +53,10 @@ impl Rig {
         self.pool.context().create_stream(0, StreamOrder::InOrder).unwrap()
     }
 
+    /// Nobody captures it without a scope, so it is not asked about that.
     fn stalled_stream(&self) -> Stream {
         let stream = self.stream();
+        unsafe { stream.promise_graph_scopes() };
         self.sim.stall(handle(&stream)).unwrap();
         stream
     }

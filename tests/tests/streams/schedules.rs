@@ -1,8 +1,8 @@
 //! Random schedules under the happens-before checker.
 
 use usmpool::providers::{Backend, DriverStream, open_backend};
-use usmpool_tests::Control;
-use usmpool_tests::schedule::{Flaw, Rig, Schedule, assert_no_races};
+use usmpool_tests::schedule::{Flaw, Graph, Rig, Schedule, assert_no_races};
+use usmpool_tests::{Control, Native};
 
 use crate::*;
 
@@ -34,6 +34,18 @@ impl Rig for SimRig {
     fn stop_failing(&self) {
         self.0.clear_faults();
     }
+
+    fn capture(&self, _: usize, stream: usize, work: &mut dyn FnMut()) -> Option<Graph> {
+        self.0.begin_capture(stream).unwrap();
+        work();
+        let (sim, graph) = (self.0.clone(), self.0.end_capture(stream).unwrap());
+        // A flaw may have given its memory back, and sim then refuses it.
+        Some(Box::new(move |stream| drop(unsafe { sim.launch(&graph, stream) })))
+    }
+}
+
+fn two_devices(seed: u64) -> Sim {
+    Sim::with_options(SimOptions::default().seed(seed).devices(2)).unwrap()
 }
 
 fn rigged(sim: &Sim) -> (Arc<dyn Backend>, Arc<dyn Rig>) {
@@ -44,10 +56,11 @@ fn rigged(sim: &Sim) -> (Arc<dyn Backend>, Arc<dyn Rig>) {
 fn no_two_unordered_uses_share_a_byte_on_sim() {
     let mut sims = Vec::new();
     assert_no_races(0..48, 1500, |seed| {
-        sims.push(Sim::with_options(SimOptions::default().seed(seed)).unwrap());
+        sims.push(two_devices(seed));
         rigged(&sims[seed as usize])
     });
     sims.iter().for_each(assert_all_returned);
+    assert!(sims.iter().all(|sim| sim.calls()[Call::Launch] > 0));
 }
 
 #[test]
@@ -59,6 +72,28 @@ fn the_checker_catches_a_pool_that_ignores_fences() {
             let schedule = Schedule { flaw: Some(flaw), ..Schedule::numbered(seed, 1500) };
             assert!(!schedule.run(backend, rig).races.is_empty(), "{flaw:?} in schedule {seed}");
         }
+    }
+}
+
+#[test]
+fn the_checker_catches_a_pool_that_ignores_work_which_it_cannot_see() {
+    use Flaw::*;
+    for flaw in [ForgetsLoans, WaitsForOneDevice, ForgetsHostSide, IgnoresCaptures, ForgetsLaunches]
+    {
+        for seed in 0..3 {
+            let (backend, rig) = rigged(&two_devices(seed));
+            let schedule = Schedule { flaw: Some(flaw), ..Schedule::numbered(seed, 6000) };
+            assert!(!schedule.run(backend, rig).races.is_empty(), "{flaw:?} in schedule {seed}");
+        }
+    }
+}
+
+/// Destroys an executable graph.
+struct Executable(Vendor, usize);
+
+impl Drop for Executable {
+    fn drop(&mut self) {
+        Native::new(self.0).destroy_graph(self.1);
     }
 }
 
@@ -99,10 +134,23 @@ impl Rig for VendorRig {
     fn stop_failing(&self) {
         self.1.stop_failing();
     }
+
+    fn capture(&self, device: usize, stream: usize, work: &mut dyn FnMut()) -> Option<Graph> {
+        let native = (self.0 != Vendor::LevelZero).then(|| Native::new(self.0))?;
+        native.select_device(device);
+        native.begin_capture(stream);
+        work();
+        let graph = Executable(self.0, native.end_capture(stream).expect("the capture is valid"));
+        Some(Box::new(move |stream| {
+            let Executable(_, handle) = &graph;
+            native.select_device(device);
+            unsafe { native.launch_graph(*handle, stream) };
+        }))
+    }
 }
 
 fn assert_no_races_on(vendor: Vendor) {
-    vendor.driver().lazy().run(|&control| {
+    vendor.driver().devices(2).lazy().run(|&control| {
         let backend = open_backend(vendor.name()).unwrap();
         assert_no_races(0..16, 500, |_| (backend.clone(), Arc::new(VendorRig(vendor, control))));
         assert_eq!(control.outstanding_bytes(), 0);

@@ -75,11 +75,7 @@ struct Action<'a> {
 impl<'a> Action<'a> {
     fn new(kernel: &'a mut dyn Kernel, pool: &'a UsmPool) -> Result<Self> {
         let weights = DeviceBuffer::from_slice(pool, 0, &std::array::from_fn::<_, LEN, _>(weight))?;
-        let stream = || {
-            let stream = pool.context().create_stream(0, StreamOrder::InOrder)?;
-            // The pool cannot see kernels. With this, the weights may be dropped at any time.
-            stream.record_use(weights.ptr()).map(|()| stream)
-        };
+        let stream = || pool.context().create_stream(0, StreamOrder::InOrder);
         Ok(Self { kernel, pool, streams: [stream()?, stream()?], weights })
     }
 

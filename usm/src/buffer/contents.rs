@@ -16,14 +16,14 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
     pub fn write(&mut self, offset: usize, items: &[T]) -> Result<()> {
         let Some((place, _)) = self.place(offset, items.len())? else { return Ok(()) };
         // SAFETY: the range is checked, and the buffer is borrowed exclusively.
-        unsafe { place.write(bytemuck::cast_slice(items)) }
+        unsafe { place.after_its_work()?.write(bytemuck::cast_slice(items)) }
     }
 
     /// Copies out as many items as `items` holds, from item `offset` on.
     pub fn read(&self, offset: usize, items: &mut [T]) -> Result<()> {
         let Some((place, _)) = self.place(offset, items.len())? else { return Ok(()) };
         // SAFETY: the range is checked and written, and the buffer is borrowed.
-        unsafe { place.read(bytemuck::cast_slice_mut(items)) }
+        unsafe { place.after_its_work()?.read(bytemuck::cast_slice_mut(items)) }
     }
 
     /// Copies out all items.
@@ -47,7 +47,7 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
         let (offset, count) = self.resolve(range)?;
         let Some((place, bytes)) = self.place(offset, count)? else { return Ok(()) };
         // SAFETY: the range is checked, and the buffer is borrowed exclusively.
-        unsafe { place.fill(bytes, pattern) }
+        unsafe { place.after_its_work()?.fill(bytes, pattern) }
     }
 
     /// Copies a range of `source` in, from item `offset` on. The source may be of any kind, device
@@ -80,7 +80,9 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
         let (start, count) = source.resolve(range)?;
         match (source.place(start, count)?, self.place(offset, count)?) {
             // SAFETY: both ranges are checked, the source is borrowed, and an overlap is refused.
-            (Some((src, bytes)), Some((dst, _))) => unsafe { dst.copy_from(src, bytes) },
+            (Some((src, bytes)), Some((dst, _))) => unsafe {
+                dst.after_its_work()?.copy_from(src.after_its_work()?, bytes)
+            },
             _ => Ok(()),
         }
     }
@@ -109,7 +111,7 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
         }
         match &self.storage {
             Storage::Block(block) if count > 0 => {
-                let ptr = block.ptr().offset(offset * size_of::<T>());
+                let ptr = block.untracked_ptr().offset(offset * size_of::<T>());
                 Ok(Some((Place::new(block.pool(), block.memory(), ptr)?, count * size_of::<T>())))
             }
             _ => Ok(None),
@@ -163,8 +165,9 @@ impl<T: Pod, K: HostAccessible> Buffer<T, K> {
 
     #[inline]
     fn first_item(&self) -> *mut T {
+        self.end_loan();
         match &self.storage {
-            Storage::Block(block) => block.ptr().as_ptr(),
+            Storage::Block(block) => block.untracked_ptr().as_ptr(),
             Storage::Empty(..) => NonNull::dangling().as_ptr(),
         }
     }

@@ -8,21 +8,17 @@ use crate::UsmPtr;
 // SAFETY: it is an address and nothing else, as a kernel's pointer parameter is.
 unsafe impl DeviceRepr for UsmPtr {}
 
-/// Passes a buffer of the `cuda` back end to a kernel that only reads it.
-///
-/// The borrow ends with the builder, while the kernel may still run, and `cudarc` tracks only its
-/// own slices. So the caller of the `unsafe` launch promises not to change or drop the buffer until
-/// the kernel has finished.
+/// [Lends](Buffer::ptr) a buffer of the `cuda` back end to a kernel that only reads it. The buffer
+/// can be used and dropped while the kernel runs, since it waits where it has to.
 // SAFETY: the launch reads the address through a reference that outlives the builder.
 unsafe impl<'a, 'b: 'a, T, K> PushKernelArg<&'b Buffer<T, K>> for LaunchArgs<'a> {
     #[inline]
     fn arg(&mut self, buffer: &'b Buffer<T, K>) -> &mut Self {
-        self.arg(&buffer.ptr)
+        self.arg(buffer.lend_to_launch())
     }
 }
 
-/// Passes a buffer of the `cuda` back end to a kernel that may write it. The caller of the `unsafe`
-/// launch promises not to use or drop the buffer until the kernel has finished.
+/// [Lends](Buffer::ptr) a buffer of the `cuda` back end to a kernel that may write it.
 ///
 /// ```no_run
 /// # use usmpool::DeviceBuffer;
@@ -31,9 +27,8 @@ unsafe impl<'a, 'b: 'a, T, K> PushKernelArg<&'b Buffer<T, K>> for LaunchArgs<'a>
 /// -> Result<(), DriverError> {
 ///     let count = x.len().min(y.len()) as u32;
 ///     let threads = LaunchConfig::for_num_elems(count);
-///     // SAFETY: these are the kernel's parameters, and it finishes while the buffers are borrowed.
-///     unsafe { stream.launch_builder(kernel).arg(x).arg(y).arg(&count).launch(threads) }?;
-///     stream.synchronize()
+///     // SAFETY: these are the kernel's parameters.
+///     unsafe { stream.launch_builder(kernel).arg(x).arg(y).arg(&count).launch(threads) }.map(drop)
 /// }
 /// ```
 ///
@@ -50,6 +45,6 @@ unsafe impl<'a, 'b: 'a, T, K> PushKernelArg<&'b Buffer<T, K>> for LaunchArgs<'a>
 unsafe impl<'a, 'b: 'a, T, K> PushKernelArg<&'b mut Buffer<T, K>> for LaunchArgs<'a> {
     #[inline]
     fn arg(&mut self, buffer: &'b mut Buffer<T, K>) -> &mut Self {
-        self.arg(&buffer.ptr)
+        self.arg(buffer.lend_to_launch())
     }
 }

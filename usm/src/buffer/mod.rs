@@ -4,6 +4,7 @@ mod contents;
 #[cfg(feature = "cuda")]
 mod cudarc;
 mod kind;
+mod loan;
 mod pair;
 
 use std::alloc::Layout;
@@ -19,6 +20,7 @@ pub use pair::BufferPair;
 
 use crate::allocator::check_host_accessible;
 use crate::{Error, Memory, Result, UsmBlock, UsmPool, UsmPtr};
+use loan::Loan;
 
 /// A [`Buffer`] on a device. Safe code reaches its contents only by copying.
 ///
@@ -64,12 +66,14 @@ pub type HostBuffer<T> = Buffer<T, Host>;
 /// An array in pooled memory of kind `K`, aligned for `T` and initialised from the start. It is
 /// freed on drop, and keeps its pool alive until then. A buffer of no bytes allocates nothing.
 ///
-/// Offsets and ranges count items. Every operation has finished when it returns.
+/// Offsets and ranges count items. Every operation has finished when it returns. Once its
+/// [address](Self::ptr) has been lent, they first wait for the devices, and so does its reuse.
 pub struct Buffer<T, K> {
     storage: Storage,
     /// The block's address, or 0. A kernel launch borrows it.
     ptr: UsmPtr,
     len: usize,
+    loan: Loan,
     types: PhantomData<(T, K)>,
 }
 
@@ -192,9 +196,9 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
         block: Option<UsmBlock>,
         len: usize,
     ) -> Self {
-        let ptr = block.as_ref().map_or(NULL, UsmBlock::ptr);
+        let ptr = block.as_ref().map_or(NULL, UsmBlock::untracked_ptr);
         let storage = block.map_or_else(|| Storage::Empty(pool.clone(), memory), Storage::Block);
-        Self { storage, ptr, len, types: PhantomData }
+        Self { storage, ptr, len, loan: Loan::default(), types: PhantomData }
     }
 
     /// Gives up the type: the block, unless the items take no bytes, and how many there are.
@@ -215,12 +219,6 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.len == 0
-    }
-
-    /// The first item's address, to pass to a kernel. It is 0 if the buffer holds no bytes.
-    #[inline]
-    pub fn ptr(&self) -> UsmPtr {
-        self.ptr
     }
 
     /// Its kind, device and flags.
@@ -268,7 +266,7 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
     }
 
     fn clear(&mut self) {
-        (self.ptr, self.len) = (NULL, 0);
+        (self.ptr, self.len, self.loan) = (NULL, 0, Loan::default());
         self.storage = Storage::Empty(self.pool().clone(), self.memory());
     }
 }

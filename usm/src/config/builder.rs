@@ -92,9 +92,10 @@ impl ConfigBuilder {
         self.edit(kind, |pool| pool.release_threshold = bytes.into())
     }
 
-    /// Sets [`PoolParams::decay`], to a whole number of milliseconds.
+    /// Sets [`PoolParams::decay`], to a whole number of milliseconds. `None` is `decay=off`.
     pub fn decay(self, kind: PoolKind, period: impl Into<Option<Duration>>) -> Self {
-        self.edit(kind, |pool| pool.decay = period.into())
+        let period = period.into();
+        self.edit(kind, |pool| (pool.decay, pool.decays_pageable) = (period, period.is_some()))
     }
 
     /// Sets [`PoolParams::guard`].

@@ -26,7 +26,10 @@ impl Display for Config {
         self.write_changes(f, "release_threshold", |pool| {
             or_off(pool.release_threshold.map(Size))
         })?;
-        self.write_changes(f, "decay", |pool| or_off(pool.decay.map(Period)))?;
+        self.write_changes(f, "decay", |pool| match pool.decay {
+            None if pool.decays_pageable => "auto".into(),
+            period => or_off(period.map(Period)),
+        })?;
         self.write_changes(f, "guard", |pool| Size(pool.guard).to_string())?;
         self.write_changes(f, "fill", |pool| switch(pool.fill))?;
         self.write_changes(f, "quarantine", |pool| Size(pool.quarantine).to_string())?;

@@ -144,7 +144,11 @@ impl Parser<'_> {
                 self.set(kind, threshold, |pool| &mut pool.release_threshold);
             }
             Some("decay") => {
-                self.set(kind, value::unless_off(value, value::duration)?, |pool| &mut pool.decay);
+                let is_auto = value.is("auto");
+                let period =
+                    if is_auto { None } else { value::unless_off(value, value::duration)? };
+                self.set(kind, period, |pool| &mut pool.decay);
+                self.set(kind, is_auto || period.is_some(), |pool| &mut pool.decays_pageable);
             }
             Some("initial") => {
                 let kind = kind.unwrap_or(PoolKind::Device);

@@ -4,10 +4,10 @@ mod operations;
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::RwLock;
-use usmpool_pools::{Captures, ForkDelay, PoolGroup, PoolId, Scope};
+use usmpool_pools::{ForkDelay, PoolGroup, PoolId, Scope, StreamGroup};
 use usmpool_providers::{Backend, DeviceInfo, MemoryUsage, open_backend};
 
 pub(crate) use operations::{Place, check_disjoint, check_pattern};
@@ -40,7 +40,10 @@ pub(crate) struct ContextState {
     pub(crate) devices: Box<[Device]>,
     pub(crate) host_pools: PoolGroup,
     pub(crate) scope: Scope,
-    pub(crate) captures: Captures,
+    pub(crate) streams: StreamGroup,
+    /// Whether work can be queued, and so be unfinished.
+    pub(crate) has_streams: bool,
+    pub(crate) default_pool: OnceLock<Weak<PoolState>>,
     pub(crate) importers: Importers,
     pub(crate) owners: RwLock<BTreeMap<PoolId, (Weak<PoolState>, Memory)>>,
 }
@@ -103,10 +106,12 @@ impl Context {
         };
         let state = ContextState {
             devices: devices.iter().enumerate().map(device).collect(),
+            streams: StreamGroup::new(&backend),
+            has_streams: backend.streams().is_some(),
+            default_pool: OnceLock::new(),
             backend,
             host_pools: PoolGroup::new(),
             scope: Scope::default().child(),
-            captures: Captures::default(),
             importers: Importers::default(),
             owners: RwLock::default(),
         };

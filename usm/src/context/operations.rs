@@ -42,6 +42,11 @@ impl<'a> Place<'a> {
         Ok(Self { context: &pool.0.context, pool: pool.pool_for(memory)?, address: ptr.address() })
     }
 
+    /// Blocks until the work that the pool knows to use the block has finished.
+    pub(crate) fn after_its_work(self) -> Result<Self> {
+        Ok(self.pool.wait_for_uses(self.address).map(|()| self)?)
+    }
+
     fn offset(self, bytes: usize) -> Self {
         Self { address: self.address + bytes, ..self }
     }
@@ -163,7 +168,8 @@ impl<'a> Place<'a> {
 }
 
 /// Operations by bare pointer. Each has finished when it returns. A range that does not lie inside
-/// one live block is an error.
+/// one live block is an error. Copies and fills first wait for their blocks' queued copies and fills,
+/// [recorded uses](crate::Stream::record_use) and [loans](crate::UsmBlock::ptr).
 impl Context {
     /// Copies host bytes to `dst`.
     ///
@@ -172,7 +178,7 @@ impl Context {
     /// During the call, the block is not freed and nothing else uses the range.
     pub unsafe fn write(&self, dst: UsmPtr, src: &[u8]) -> Result<()> {
         // SAFETY: the range is checked, and the caller vouches for its use.
-        self.with_place(dst, src.len(), |place| unsafe { place.write(src) })
+        self.with_place(dst, src.len(), |place| unsafe { place.after_its_work()?.write(src) })
     }
 
     /// Copies from `src` to host bytes.
@@ -182,7 +188,7 @@ impl Context {
     /// The range has been written. During the call, the block is not freed and nothing writes it.
     pub unsafe fn read(&self, dst: &mut [u8], src: UsmPtr) -> Result<()> {
         // SAFETY: the range is checked, and the caller vouches for its use.
-        self.with_place(src, dst.len(), |place| unsafe { place.read(dst) })
+        self.with_place(src, dst.len(), |place| unsafe { place.after_its_work()?.read(dst) })
     }
 
     /// Copies between two ranges that do not overlap, of any kinds and on any of the devices.
@@ -209,7 +215,9 @@ impl Context {
     ) -> Result<()> {
         self.with_place(dst, len, |dst| {
             // SAFETY: both ranges are checked, and the caller vouches for their use.
-            source.with_place(src, len, |src| unsafe { dst.copy_from(src, len) })
+            source.with_place(src, len, |src| unsafe {
+                dst.after_its_work()?.copy_from(src.after_its_work()?, len)
+            })
         })
     }
 
@@ -220,7 +228,7 @@ impl Context {
     /// As for [`write`](Self::write).
     pub unsafe fn fill(&self, dst: UsmPtr, len: usize, pattern: &[u8]) -> Result<()> {
         // SAFETY: the range is checked, and the caller vouches for its use.
-        self.with_place(dst, len, |place| unsafe { place.fill(len, pattern) })
+        self.with_place(dst, len, |place| unsafe { place.after_its_work()?.fill(len, pattern) })
     }
 
     /// Migrates shared memory to the host, or to the device that it was allocated for.

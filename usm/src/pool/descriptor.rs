@@ -16,7 +16,7 @@ pub struct PoolDescriptor {
     pub(super) config: Option<Config>,
     pub(super) max_poolable_size: Option<usize>,
     pub(super) min_driver_allocation: Option<usize>,
-    pub(super) zero_initialise: bool,
+    pub(super) zero_initialise: Option<bool>,
     pub(super) exportable: bool,
     pub(super) subscriptions: Vec<Observe>,
     pub(super) limit: Option<Limit>,
@@ -49,10 +49,11 @@ impl PoolDescriptor {
         Self { min_driver_allocation: Some(bytes), ..self }
     }
 
-    /// Fills every block with zeros before it is handed out.
+    /// Fills every block with zeros before it is handed out. Unless this is set, only an
+    /// [exportable](Self::exportable) pool does, so that no importer reads an earlier block's bytes.
     #[must_use]
     pub fn zero_initialise(self, zero_initialise: bool) -> Self {
-        Self { zero_initialise, ..self }
+        Self { zero_initialise: Some(zero_initialise), ..self }
     }
 
     /// Asks the driver for memory that can be exported, [to other processes](crate::UsmPool::export_ipc)

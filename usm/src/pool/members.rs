@@ -108,7 +108,7 @@ impl PoolState {
         let mut options = PoolOptions::new(self.params(memory))
             .idle_limit(self.idle_limit.clone())
             .group(group.clone())
-            .captures(context.captures.clone())
+            .streams(context.streams.clone())
             .label(memory.kind, memory.device, memory.flags)
             .scope(self.scope);
         let configured = self.configured_limit(memory, provider.info())?;
@@ -127,7 +127,7 @@ impl PoolState {
         params.max_poolable_size = descriptor.max_poolable_size.unwrap_or(params.max_poolable_size);
         params.slab_min_size = descriptor.min_driver_allocation.unwrap_or(params.slab_min_size);
         if !self.config.enabled() {
-            params.max_poolable_size = 0;
+            (params.max_poolable_size, params.reuses_direct_blocks) = (0, false);
         }
         // A kind's initial reservation is made once, and not again for each set of flags.
         let is_variant = memory.flags.write_combined || memory.flags.initial_placement.is_some();

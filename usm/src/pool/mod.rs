@@ -2,12 +2,14 @@
 
 mod descriptor;
 mod members;
+mod orphans;
 mod report;
 mod snapshot;
 
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
+use parking_lot::Mutex;
 use usmpool_pools::{ForkDelay, IdleLimit, Pool, PoolError, Scope};
 use usmpool_providers::AllocFlags;
 
@@ -36,8 +38,11 @@ pub(crate) struct PoolState {
     config: Config,
     idle_limit: IdleLimit,
     pub(crate) context: Arc<ContextState>,
-    /// Keeps the context alive. `None` in its default pool.
-    owner: Option<Context>,
+    zero_initialises: bool,
+    /// Keeps the context alive. `None` in its default pool, and in an orphan.
+    owner: Mutex<Option<Context>>,
+    /// In a default pool: the context's pools that only a bare pointer's block still needs.
+    orphans: Mutex<Vec<UsmPool>>,
 }
 
 impl UsmPool {
@@ -58,11 +63,14 @@ impl UsmPool {
             trackers: Trackers::default(),
             scope: context.scope.child(),
             idle_limit: descriptor.idle_limit.clone().unwrap_or_else(configured),
+            zero_initialises: descriptor.zero_initialise.unwrap_or(descriptor.exportable),
             descriptor,
             config,
             context,
-            owner,
+            owner: Mutex::new(owner),
+            orphans: Mutex::default(),
         }));
+        pool.0.context.default_pool.get_or_init(|| Arc::downgrade(&pool.0));
         pool.reserve_initial()?;
         Ok(pool)
     }
@@ -122,6 +130,7 @@ impl UsmPool {
     }
 
     /// Moves a block's contents to one of `size` bytes, of the same memory, and frees the old one.
+    /// It first waits for the block's [recorded](crate::Stream::record_use) work.
     /// The block stays where it is if it is aligned, long enough and at most twice too long. After
     /// an error, the old block is live and unchanged. With guard zones, a block moves for any new
     /// size, and damage to the old one's is reported but is no error.
@@ -137,6 +146,7 @@ impl UsmPool {
         if old.base != ptr {
             return Err(PoolError::InteriorPointer { address, base: old.base.address() }.into());
         }
+        let src = Place::new(self, old.memory, ptr)?.after_its_work()?;
         let is_aligned = align == 0 || (align.is_power_of_two() && address.is_multiple_of(align));
         let is_guarded = self.pool_for(old.memory)?.has_guard_zones();
         let least = if is_guarded { old.size } else { old.size.div_ceil(2) };
@@ -144,7 +154,7 @@ impl UsmPool {
             return Ok(ptr);
         }
         let new = self.alloc(old.memory, size, align)?;
-        let (dst, src) = (Place::new(self, old.memory, new)?, Place::new(self, old.memory, ptr)?);
+        let dst = Place::new(self, old.memory, new)?;
         // SAFETY: both blocks are the caller's, and hold the bytes that are copied.
         unsafe {
             match dst.copy_from(src, size.min(old.size)).and_then(|()| self.free(ptr)) {
@@ -179,12 +189,14 @@ impl UsmPool {
     }
 
     /// Empties every thread's cache, and gives idle memory back to the driver until at most
-    /// `keep_bytes` are left in all.
+    /// `keep_bytes` are left in all. If blocks wait for whole devices, as a dropped buffer does whose
+    /// address was lent, it waits for those first, unless one of the context's streams is still busy.
     ///
     /// # Errors
     ///
     /// The driver's first error. What it refused stays reserved, for a later trim.
     pub fn trim(&self, mut keep_bytes: usize) -> Result<()> {
+        self.drop_empty_orphans();
         let mut outcome = Ok(());
         for (pool, _) in self.0.members.iter() {
             outcome = outcome.and(pool.trim(keep_bytes));
@@ -218,7 +230,8 @@ impl UsmPool {
 
     /// The context that the pool belongs to.
     pub fn context(&self) -> Context {
-        self.0.owner.clone().unwrap_or_else(|| Context { default_pool: self.clone() })
+        let default_pool = self.0.context.default_pool.get().and_then(Weak::upgrade);
+        Context { default_pool: default_pool.map_or_else(|| self.clone(), Self) }
     }
 
     /// How many references there are, owning handles included. Each clone of a context, and each
@@ -234,7 +247,7 @@ impl UsmPool {
 
     #[inline]
     pub(crate) fn zero_initialises(&self) -> bool {
-        self.0.descriptor.zero_initialise
+        self.0.zero_initialises
     }
 
     /// Drops this reference. If it was the last, returns the blocks that were still live.

@@ -50,7 +50,8 @@ impl DmaBufExport {
 }
 
 impl UsmPool {
-    /// Exports a live block of this pool, from `ptr` to its end, to other processes.
+    /// Exports a live block of this pool, from `ptr` to its end, to other processes. It first waits
+    /// for the block's queued copies and fills.
     ///
     /// An importer can reach the block's neighbours too. See [`Context::alloc_isolated`].
     pub fn export_ipc(&self, ptr: UsmPtr) -> Result<IpcExport> {
@@ -79,6 +80,8 @@ impl UsmPool {
         let pool = self.pool_for(info.memory)?;
         let tracked = self.0.trackers.of(pool).filter(|_| self.is_exportable());
         let tracked = tracked.ok_or_else(|| unsupported("the pool is not exportable"))?;
+        // That includes the queued fill that clears a stream's new block.
+        pool.wait_for_transfers(address)?;
         let hold = Hold::new();
         // Looked up again, since the block may have been another until it was held.
         let block = pool.hold(address, &hold).then(|| pool.block_at(address)).flatten();
@@ -94,7 +97,7 @@ impl Context {
     /// It comes straight from the driver, rounded up to 2 MiB (to a page on `system`).
     pub fn alloc_isolated(&self, memory: Memory, size: usize) -> Result<UsmBlock> {
         let unpooled = PoolDescriptor::from(Config::default()).max_poolable_size(0);
-        let pool = UsmPool::new(self, unpooled.exportable(true).zero_initialise(true))?;
+        let pool = UsmPool::new(self, unpooled.exportable(true))?;
         let provider = pool.pool_for(memory)?.provider();
         let cannot = || unsupported(format!("{} memory cannot be isolated", provider.info().name));
         let unit = provider.ipc().and_then(Ipc::isolation).ok_or_else(cannot)?;

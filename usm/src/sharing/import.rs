@@ -2,10 +2,12 @@
 
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use usmpool_pools::ForkDelay;
 use usmpool_providers::sharing::{Import, Importer};
-use usmpool_providers::{AllocFlags, ErrorKind, Transfer};
+use usmpool_providers::{AllocFlags, ErrorKind, NoDriverCalls, Transfer};
 
 use super::{IpcError, IpcHandle};
 use crate::context::check_disjoint;
@@ -26,7 +28,13 @@ impl Context {
             _ => error,
         })?;
         let import = ManuallyDrop::new(importer.open(handle)?);
-        Ok(IpcImport { import, importer, memory, context: self.clone() })
+        Ok(IpcImport {
+            import,
+            importer,
+            memory,
+            context: self.clone(),
+            is_lent: AtomicBool::new(false),
+        })
     }
 
     /// Tries again to close other processes' memory that the driver refused to close with its last
@@ -58,23 +66,31 @@ pub struct IpcImport {
     importer: Arc<Importer>,
     memory: Memory,
     context: Context,
+    is_lent: AtomicBool,
 }
 
 impl Drop for IpcImport {
     fn drop(&mut self) {
         // SAFETY: the field is not used again.
         let import = unsafe { ManuallyDrop::take(&mut self.import) };
-        self.context.state().captures.run_when_allowed(Box::new(move || {
+        let close = move |is_idle| {
             let _delay = ForkDelay::begin();
-            drop(import);
-        }));
+            // If the wait has failed, work may still use the mapping.
+            if is_idle { drop(import) } else { std::mem::forget(import) }
+        };
+        match (&self.context.state().streams, *self.is_lent.get_mut()) {
+            (streams, true) => streams.after_all_work(close),
+            (streams, false) => streams.when_driver_calls_allowed(move || close(true)),
+        }
     }
 }
 
 impl IpcImport {
-    /// Its first byte, for kernels and, if the kind allows, for the CPU. Keep the import until
-    /// such work has finished.
+    /// Lends its first byte's address, for kernels and, if the kind allows, for the CPU. From now on,
+    /// its copies and its drop wait for all work on the devices.
     pub fn ptr(&self) -> UsmPtr {
+        self.context.state().streams.note_loan();
+        self.is_lent.store(true, Relaxed);
         UsmPtr::from_address(self.import.address())
     }
 
@@ -141,13 +157,16 @@ impl IpcImport {
     fn place(&self, offset: usize, len: usize) -> Result<(&dyn Transfer, usize)> {
         check_range(offset, len, self.size())?;
         self.check()?;
+        if self.is_lent.load(Relaxed) && !NoDriverCalls::is_active() {
+            self.context.state().streams.synchronize()?;
+        }
         let missing = || unsupported("the provider cannot copy");
         let transfer = self.importer.provider().transfer().ok_or_else(missing)?;
         Ok((transfer, self.import.address() + offset))
     }
 
     fn place_beside(&self, at: usize, own: UsmPtr, len: usize) -> Result<(&dyn Transfer, usize)> {
-        self.context.block_around(own, len)?;
+        self.context.with_place(own, len, |place| place.after_its_work().map(drop))?;
         let (transfer, address) = self.place(at, len)?;
         check_disjoint(address, own.address(), len).map(|()| (transfer, address))
     }

@@ -13,7 +13,7 @@ impl UsmPool {
     /// Allocates a block for the work queued on `stream` from now on. Anything else, the host and
     /// a free on another stream or on none included, has to be ordered after this point of `stream`.
     ///
-    /// An in-order stream reuses what was freed on it at once, with no driver call. It gets another
+    /// An in-order stream reuses what was freed on it at once. It gets another
     /// stream's blocks when their work has finished, or behind an inserted wait if the pool would
     /// otherwise grow.
     #[inline(always)]
@@ -107,6 +107,8 @@ impl Stream {
     /// The stream's own copies and fills need no such note.
     pub fn record_use(&self, ptr: UsmPtr) -> Result<()> {
         let block = self.context().pointer_info(ptr)?;
+        // A stream that cannot answer runs no graph.
+        let _ = self.notice_capture();
         self.note_use(&block.pool, block.memory, ptr, UseExtent::UntilFreed)
     }
 

@@ -11,7 +11,8 @@ use crate::{DeviceBuffer, Error, HostBuffer, Memory, Result, UsmBlock, UsmPool, 
 
 type Queued<T> = std::result::Result<InFlight<HostBuffer<T>>, NotQueued<HostBuffer<T>>>;
 
-/// An array on a stream's device. Nothing here blocks, except where it says so.
+/// An array on a stream's device. Nothing here blocks, except where it says so, or is given a buffer
+/// that has just been an argument of a `cudarc` launch.
 ///
 /// Its operations run in the order given, on an out-of-order stream too. It can be dropped at any
 /// time: its memory waits for all that is queued on the stream by then, kernels included. On an
@@ -89,6 +90,7 @@ impl<T: Pod> StreamBuffer<T> {
 
     /// Ties a buffer to a stream of its context and device.
     pub fn from_buffer(buffer: DeviceBuffer<T>, stream: &Stream) -> Result<Self> {
+        buffer.pass_loan_to(stream)?;
         let tied = Self { buffer, stream: stream.clone() };
         tied.record_use_on(stream).map(|()| tied)
     }
@@ -127,7 +129,7 @@ impl<T: Pod> StreamBuffer<T> {
 
     /// The first item's address, for a kernel on the buffer's stream. It is 0 if it holds no bytes.
     pub fn ptr(&self) -> UsmPtr {
-        self.buffer.ptr()
+        self.buffer.untracked_ptr()
     }
 
     /// The stream that it is tied to.
@@ -146,19 +148,21 @@ impl<T: Pod> StreamBuffer<T> {
     pub fn write(&mut self, items: &[T]) -> Result<()> {
         let staging = HostBuffer::from_slice(self.buffer.pool(), items)?;
         // SAFETY: nothing else sees the staging buffer, and its free waits for the copy.
-        unsafe { self.copy(self.ptr(), staging.ptr(), staging.len()) }
+        unsafe { self.copy(self.ptr(), staging.untracked_ptr(), staging.len()) }
     }
 
     /// Queues an upload of a host buffer of the same length and context.
     pub fn upload(&mut self, host: HostBuffer<T>) -> Queued<T> {
         // SAFETY: the result owns the host buffer until the copy has finished.
-        self.hand_over(unsafe { self.copy(self.ptr(), host.ptr(), host.len()) }, host)
+        let upload = |ptr, len| unsafe { self.copy(self.ptr(), ptr, len) };
+        self.hand_over(host, upload)
     }
 
     /// Queues a download into a host buffer of the same length and context.
     pub fn download(&self, host: HostBuffer<T>) -> Queued<T> {
         // SAFETY: the result owns the host buffer until the copy has finished.
-        self.hand_over(unsafe { self.copy(host.ptr(), self.ptr(), host.len()) }, host)
+        let download = |ptr, len| unsafe { self.copy(ptr, self.ptr(), len) };
+        self.hand_over(host, download)
     }
 
     /// Queues a copy from a buffer of the same length and stream.
@@ -202,8 +206,13 @@ impl<T: Pod> StreamBuffer<T> {
         stream.note_use(pool, memory, self.ptr(), UseExtent::UntilFreed)
     }
 
-    fn hand_over(&self, outcome: Result<()>, host: HostBuffer<T>) -> Queued<T> {
-        match outcome {
+    fn hand_over(
+        &self,
+        host: HostBuffer<T>,
+        copy: impl FnOnce(UsmPtr, usize) -> Result<()>,
+    ) -> Queued<T> {
+        match host.pass_loan_to(&self.stream).and_then(|()| copy(host.untracked_ptr(), host.len()))
+        {
             Ok(()) => Ok(InFlight::new(host, &self.stream)),
             // A driver can fail with a part of the copy queued, so the buffer may be in use.
             Err(error @ Error::Provider(_)) => Err(NotQueued { error, buffer: None }),

@@ -42,11 +42,13 @@ pub struct Event(Option<pools::Event>);
 /// Begin it before the driver's capture, and call [`end_capture`](Self::end_capture) after. In
 /// between, the context's pools only grow: they give nothing back and poll no event. A block that is
 /// allocated, freed or used on the scope's streams in that time can be freed whenever its owner
-/// likes, but nothing else gets its memory until the scope is dropped. That includes each
-/// [`StreamBuffer`] on them, and each block with a [recorded use](Stream::record_use) there.
+/// likes, but nothing else gets its memory while the scope lives. That includes each
+/// [`StreamBuffer`] on them, each block with a [recorded use](Stream::record_use) there, and each
+/// buffer of the context whose address has been [lent](crate::Buffer::ptr).
 ///
-/// Drop it when the graph's last launch has finished. It does not keep pools alive, though one that
-/// is dropped during the capture gives its memory back only at the end of that.
+/// Drop it after the graph's last launch has been queued: its blocks then wait for the devices. It
+/// does not keep pools alive, though one that is dropped during the capture gives its memory back
+/// only at the end of that.
 #[derive(Debug)]
 pub struct GraphScope(pools::GraphScope);
 
@@ -76,7 +78,10 @@ impl Context {
         let index = self.state().device(device)?.index;
         // SAFETY: the caller's promise covers the driver's.
         let driver = unsafe { self.driver_streams()?.adopt_stream(index, handle, order) }?;
-        Ok(self.wrap_stream(device, Some(driver)))
+        let stream = self.wrap_stream(device, Some(driver));
+        // Its runtime has the handle already.
+        stream.native_handle();
+        Ok(stream)
     }
 
     /// Wraps a runtime's event without taking ownership of it.
@@ -89,7 +94,7 @@ impl Context {
         let index = self.state().device(device)?.index;
         // SAFETY: the caller's promise covers the driver's.
         let driver = unsafe { self.driver_streams()?.adopt_event(index, handle) }?;
-        Ok(Event(Some(pools::Event::new(driver))))
+        Ok(Event(Some(pools::Event::adopt(driver))))
     }
 
     fn driver_streams(&self) -> Result<&dyn Streams> {
@@ -97,7 +102,7 @@ impl Context {
     }
 
     fn wrap_stream(&self, device: usize, driver: Option<Arc<dyn DriverStream>>) -> Stream {
-        let queue = driver.map(|driver| pools::Stream::new(driver, &self.state().captures));
+        let queue = driver.map(|driver| pools::Stream::new(driver, &self.state().streams));
         Stream(Arc::new(StreamState { queue, device, context: self.clone() }))
     }
 }
@@ -115,13 +120,32 @@ impl Stream {
 
     /// How it orders its work.
     pub fn order(&self) -> StreamOrder {
-        self.driver().map_or(StreamOrder::InOrder, DriverStream::order)
+        self.0.queue.as_ref().map_or(StreamOrder::InOrder, |queue| queue.driver().order())
     }
 
     /// The driver's handle, such as a `CUstream`, for launching kernels. `None` where work
     /// completes at once.
+    ///
+    /// With it, others can capture the stream into a graph. From now on, allocations on the stream
+    /// ask the driver whether they do, as on an adopted stream.
     pub fn native_handle(&self) -> Option<usize> {
         self.driver().map(DriverStream::native_handle)
+    }
+
+    /// Promises that every capture of the stream has a [`GraphScope`], so that the pools need not ask
+    /// the driver about captures.
+    ///
+    /// # Safety
+    ///
+    /// The promise is kept. Otherwise a graph's blocks get new owners while it can be launched.
+    pub unsafe fn promise_graph_scopes(&self) {
+        self.0.queue.iter().for_each(pools::Stream::promise_graph_scopes);
+    }
+
+    /// Asks the driver whether the stream is being captured with no scope, as an allocation does.
+    /// Call it before a [`free`](Self::free) that may come in such a capture, since that never asks.
+    pub fn notice_capture(&self) -> Result<()> {
+        Ok(self.0.queue.as_ref().map_or(Ok(()), pools::Stream::notice_capture)?)
     }
 
     /// Returns an event that completes when all work queued so far has.
@@ -147,6 +171,10 @@ impl Stream {
         }
     }
 
+    pub(crate) fn wait_for_exposed_streams(&self) -> Result<()> {
+        Ok(self.0.queue.as_ref().map_or(Ok(()), pools::Stream::wait_for_exposed_streams)?)
+    }
+
     /// Blocks until all work queued so far has finished.
     pub fn synchronize(&self) -> Result<()> {
         Ok(self.0.queue.as_ref().map_or(Ok(()), pools::Stream::synchronize)?)
@@ -166,10 +194,11 @@ impl Stream {
         Ok(queue.on_completion(Box::new(|outcome| callback(outcome.map_err(Error::from))))?)
     }
 
-    /// The back end's stream. The pools do not see what is queued through it: that is as a kernel.
+    /// The back end's stream, which counts as giving out its [handle](Self::native_handle). The pools
+    /// do not see what is queued through it: that is as a kernel.
     /// `None` where work completes at once.
     pub fn driver(&self) -> Option<&dyn DriverStream> {
-        self.0.queue.as_ref().map(pools::Stream::driver)
+        self.0.queue.as_ref().map(pools::Stream::expose)
     }
 }
 

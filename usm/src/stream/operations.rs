@@ -1,6 +1,6 @@
 //! Asynchronous copies and fills by bare pointer.
 
-use usmpool_pools::UseExtent;
+use usmpool_pools::{Scope, UseExtent};
 use usmpool_providers::{DriverStream, ProviderError};
 
 use super::Stream;
@@ -23,6 +23,7 @@ impl Stream {
         unsafe {
             self.queue(
                 [dst, src],
+                None,
                 len,
                 |driver| driver.copy(dst.address(), src.address(), len),
                 || self.context().copy(dst, src, len),
@@ -34,14 +35,21 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// As for [`copy`](Self::copy). Also, `src` stays valid until the copy has finished.
+    /// As for [`copy`](Self::copy). Also, `src` stays valid until the copy has finished, unless it
+    /// lies in a pool's block.
     pub unsafe fn write(&self, dst: UsmPtr, src: *const [u8]) -> Result<()> {
         let (address, len) = (src.cast::<u8>().expose_provenance(), src.len());
         check_disjoint(dst.address(), address, len)?;
         // SAFETY: `dst` is checked and kept, and the caller vouches for the rest.
         unsafe {
             let now = || self.context().write(dst, &*src);
-            self.queue([dst], len, |driver| driver.copy(dst.address(), address, len), now)
+            self.queue(
+                [dst],
+                Some(address),
+                len,
+                |driver| driver.copy(dst.address(), address, len),
+                now,
+            )
         }
     }
 
@@ -49,14 +57,21 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// As for [`copy`](Self::copy). Also, `dst` stays valid until the copy has finished.
+    /// As for [`copy`](Self::copy). Also, `dst` stays valid until the copy has finished, unless it
+    /// lies in a pool's block.
     pub unsafe fn read(&self, dst: *mut [u8], src: UsmPtr) -> Result<()> {
         let (address, len) = (dst.cast::<u8>().expose_provenance(), dst.len());
         check_disjoint(address, src.address(), len)?;
         // SAFETY: `src` is checked and kept, and the caller vouches for the rest.
         unsafe {
             let now = || self.context().read(&mut *dst, src);
-            self.queue([src], len, |driver| driver.copy(address, src.address(), len), now)
+            self.queue(
+                [src],
+                Some(address),
+                len,
+                |driver| driver.copy(address, src.address(), len),
+                now,
+            )
         }
     }
 
@@ -71,14 +86,16 @@ impl Stream {
         // SAFETY: the range is checked and kept, and the caller vouches for its use.
         unsafe {
             let now = || self.context().fill(dst, len, pattern);
-            self.queue([dst], len, |driver| driver.fill(dst.address(), len, pattern), now)
+            self.queue([dst], None, len, |driver| driver.fill(dst.address(), len, pattern), now)
         }
     }
 
     /// Checks `len` bytes at each pointer, then does the work `later` or, with no queue, `now`.
+    /// `host_side` is any host memory, which may be a block of any pool in the process.
     fn queue<const N: usize>(
         &self,
         pointers: [UsmPtr; N],
+        host_side: Option<usize>,
         len: usize,
         later: impl FnOnce(&dyn DriverStream) -> std::result::Result<(), ProviderError>,
         now: impl FnOnce() -> Result<()>,
@@ -92,9 +109,10 @@ impl Stream {
             Some(queue) => queue,
             None => return now(),
         };
-        queue.check_capture()?;
+        queue.notice_capture()?;
         let outcome = later(queue.driver());
         // Also after an error, since a part of the work may be queued.
+        host_side.map(|address| Scope::default().record_use(address, queue, UseExtent::Queued));
         for block in blocks.iter().flatten() {
             self.note_use(&block.pool, block.memory, block.base, UseExtent::Queued)?;
         }

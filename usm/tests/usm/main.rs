@@ -8,6 +8,7 @@ mod bad_input;
 mod bare;
 mod buffers;
 mod faults;
+mod giving_back;
 mod lifetime;
 mod limits;
 mod operations;

@@ -89,6 +89,17 @@ pub unsafe extern "C" fn usmpool_stream_get_native(
     unsafe { output(out, || Ok(pointer(get(stream)?.0.native_handle().unwrap_or(0)))) }
 }
 
+/// Promises that every graph capture of the stream has a usmpool_graph_scope. Without that, each
+/// allocation on a CUDA or HIP stream asks the driver about captures, once the stream has been
+/// adopted or its handle has been given out.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn usmpool_stream_promise_graph_scopes(
+    stream: *mut usmpool_stream,
+) -> usmpool_result {
+    // SAFETY: the crate's contract, and the caller's promise.
+    boundary(|| unsafe { get(stream).map(|stream| stream.0.promise_graph_scopes()) })
+}
+
 /// Waits until all work queued so far has finished.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn usmpool_stream_synchronize(stream: *mut usmpool_stream) -> usmpool_result {

@@ -73,7 +73,7 @@ pub unsafe extern "C" fn usmpool_stream_copy(
     boundary(|| unsafe { Ok(get(stream)?.0.copy(dst.into(), address(src), size)?) })
 }
 
-/// Queues a usmpool_write. `src` must stay valid until it has finished.
+/// Queues a usmpool_write. `src` must stay valid until it has finished, unless it is a pool's block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn usmpool_stream_write(
     stream: *mut usmpool_stream,
@@ -87,7 +87,7 @@ pub unsafe extern "C" fn usmpool_stream_write(
     })
 }
 
-/// Queues a usmpool_read. `dst` must stay valid until it has finished.
+/// Queues a usmpool_read. `dst` must stay valid until it has finished, unless it is a pool's block.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn usmpool_stream_read(
     stream: *mut usmpool_stream,

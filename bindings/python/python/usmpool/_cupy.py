@@ -2,6 +2,8 @@
 
 import gc
 import threading
+import weakref
+from collections import OrderedDict
 from typing import Any
 
 from ._hooks import address, check_backend
@@ -28,7 +30,7 @@ class _Allocator(threading.local):
     def __init__(self, pool: Pool, cuda: Any) -> None:
         self._pool = pool
         self._cuda = cuda
-        self._streams: dict[tuple[int, int], tuple[CupyStream, Any]] = {}
+        self._streams: OrderedDict[tuple[int, int], tuple[CupyStream, Any]] = OrderedDict()
 
     def malloc(self, size: int) -> Any:
         try:
@@ -55,10 +57,18 @@ class _Allocator(threading.local):
         entry = self._streams.pop(key, None) or self._adopt(device, current)
         self._streams[key] = entry
         if len(self._streams) > _REMEMBERED_STREAMS:
-            del self._streams[next(iter(self._streams))]
+            # In one step, since a collection may free an array at any point and come here again.
+            self._streams.popitem(last=False)
         return entry
 
     def _adopt(self, device: int, current: Any) -> tuple[CupyStream, Any]:
-        stream = CupyStream(self._pool, device, current)
+        # The collector cannot see a cycle that goes through the extension.
+        this = weakref.ref(self)
+
+        def find_current() -> CupyStream | None:
+            allocator = this()
+            return allocator._for_current_stream()[0] if allocator else None
+
+        stream = CupyStream(self._pool, device, current, find_current)
         functions = address("usmpool_cupy_alloc"), address("usmpool_cupy_free")
         return stream, self._cuda.memory.CFunctionAllocator(stream.param, *functions, stream)

@@ -1,6 +1,7 @@
-"""What the hooks for PyTorch and CuPy share."""
+"""What the allocation hooks share."""
 
 import ctypes
+import threading
 
 from . import _native
 
@@ -18,3 +19,13 @@ def check_backend(pool: _native.Pool, client: str) -> None:
         raise TypeError(f"expected a usmpool.Pool, not {type(pool).__name__}")
     if pool.backend not in ("cuda", "hip"):
         raise ValueError(f"{client} needs a cuda or hip pool, not {pool.backend}")
+
+
+def is_python_thread() -> bool:
+    """Return whether `threading` started this thread. It did not start one of a driver."""
+    ident = threading.get_ident()
+    # A thread that only called `current_thread` is listed too, as a dummy.
+    return any(
+        thread.ident == ident and type(thread).__name__ != "_DummyThread"
+        for thread in threading.enumerate()
+    )

@@ -3,7 +3,6 @@
 import ctypes
 import os
 import threading
-import warnings
 
 from . import _native
 from ._hooks import address, check_backend
@@ -53,10 +52,9 @@ def install_torch_allocator(pool: _native.Pool) -> None:
 
 
 def _find_throw() -> int:
-    """Return the function of PyTorch's own C++ runtime that throws a message, or 0."""
+    """Return the function of PyTorch's own C++ runtime that throws a message."""
     try:
         return address(_THROW, ctypes.CDLL("libc10.so", mode=os.RTLD_NOLOAD))
-    except (OSError, AttributeError):
-        message = "PyTorch does not use libstdc++, so a failed allocation will be a null pointer"
-        warnings.warn(message, RuntimeWarning, stacklevel=3)
-        return 0
+    except (OSError, AttributeError) as error:
+        # PyTorch would take a failed allocation for a null pointer, and launch kernels on it.
+        raise RuntimeError("usmpool needs a PyTorch that is built with libstdc++") from error

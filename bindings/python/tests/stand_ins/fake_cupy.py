@@ -1,7 +1,7 @@
 """The part of CuPy that installs and calls an allocator."""
 
 from collections.abc import Callable
-from ctypes import CFUNCTYPE, c_int, c_size_t, c_void_p
+from ctypes import PYFUNCTYPE, c_int, c_size_t, c_void_p
 from types import SimpleNamespace
 
 from support import Cuda
@@ -23,12 +23,12 @@ class Stream:
 
 
 class Memory:
-    """Like CuPy's, it does not check for null, and does not hold its allocator."""
+    """Like CuPy's, it keeps the GIL, does not check for null, and does not hold its allocator."""
 
     def __init__(self, size: int, param: int, malloc: int, free: int, device: int) -> None:
-        self._free = CFUNCTYPE(None, c_void_p, c_void_p, c_int)(free)
+        self._free = PYFUNCTYPE(None, c_void_p, c_void_p, c_int)(free)
         self._param, self._device = param, device
-        call = CFUNCTYPE(c_size_t, c_void_p, c_size_t, c_int)(malloc)
+        call = PYFUNCTYPE(c_size_t, c_void_p, c_size_t, c_int)(malloc)
         self.ptr = call(param, size, device) if size else 0
 
     def __del__(self) -> None:

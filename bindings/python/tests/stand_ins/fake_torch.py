@@ -33,7 +33,8 @@ class Torch:
             source, built = Path(__file__).with_name("c10.cpp"), Path(folder, "libc10.so")
             options = ["-Wall", "-Wextra", "-Werror", "-shared", "-fPIC", "-Wl,-soname,libc10.so"]
             subprocess.run(["c++", *options, source, "-o", built], check=True)
-            self._c10 = ctypes.CDLL(built)
+            # PyTorch calls its allocator with the GIL as well as without.
+            self._c10 = ctypes.PyDLL(built)
         memory = SimpleNamespace(CUDAPluggableAllocator=Hooks, change_current_allocator=self._use)
         self.cuda = SimpleNamespace(memory=memory)
         self.is_initialized = False

@@ -76,6 +76,9 @@ impl Supply {
         info.max_alignment = max_alignment;
         if let Some(native) = native {
             info.survives_fork = native.info().survives_fork;
+            info.location = native.info().location;
+            // A disjoint pool keeps the slabs that its parameters say, and no more.
+            info.is_pageable = native.info().is_pageable && design == Design::Scalable;
             // The CPU may not touch shared memory while some devices run a kernel.
             if native.is_host_accessible() && native.info().kind == MemoryKind::Host {
                 info.kind = MemoryKind::Host;

@@ -258,7 +258,13 @@ impl Machine {
     /// The unfinished jobs that use any byte of a range.
     pub fn users_of(&self, address: usize, len: usize) -> Vec<Ticket> {
         let overlaps = |&(at, used): &(usize, usize)| at < address + len && address < at + used;
-        let users = self.scheduler.pending.iter().filter(|(_, it)| it.uses.iter().any(overlaps));
+        // A lost device's jobs never run, though the driver's thread may not have dropped them yet.
+        let may_run = |it: &Pending| !self.lost.contains(&self.scheduler.queues[&it.queue].device);
+        let users = self
+            .scheduler
+            .pending
+            .iter()
+            .filter(|(_, it)| may_run(it) && it.uses.iter().any(overlaps));
         users.map(|(ticket, _)| *ticket).collect()
     }
 

@@ -62,6 +62,7 @@ simdrv_gpu::export! { CUDA:
     cuCtxGetCurrent(context: Out<usize>) => get_context;
     cuCtxSetCurrent(context: usize) => set_context;
     cuCtxGetDevice(device: Out<i32>) => get_device;
+    cuDevicePrimaryCtxGetState(device: i32, flags: Out<u32>, is_active: Out<i32>) => primary_state;
     cuCtxSynchronize() => synchronize_device;
 
     cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) => memory_info;
@@ -110,6 +111,13 @@ simdrv_gpu::export! { CUDA:
     cuThreadExchangeStreamCaptureMode(mode: Out<i32>) => exchange_capture_mode;
     cuStreamIsCapturing(stream: usize, status: Out<i32>) => capture_status;
     cuStreamBeginCapture_v2(stream: usize, mode: i32) => begin_capture;
+    cuStreamGetCaptureInfo_v2(
+        stream: usize, status: Out<i32>, id: Out<u64>, graph: Out<usize>, nodes: usize, count: usize
+    ) => capture_info;
+    cuUserObjectCreate(object: Out<usize>, data: usize, f: HostFunction, count: u32, flags: u32)
+        => create_user_object;
+    cuGraphRetainUserObject(graph: usize, object: usize, count: u32, flags: u32)
+        => retain_user_object;
     cuStreamEndCapture(stream: usize, graph: Out<usize>) => end_capture;
     cuGraphInstantiateWithFlags(exec: Out<usize>, graph: usize, flags: u64) => instantiate_graph;
     cuGraphLaunch(exec: usize, stream: usize) => launch_graph;

@@ -7,11 +7,10 @@ use std::sync::Mutex;
 
 use simdrv_core::{Driver, Fault, Guard, Ticket};
 
-use crate::capture::Capture;
+use crate::capture::{Capture, Graph, UserObject};
 use crate::context::Context;
 use crate::memory::Owner;
 use crate::stream::{Event, Stream};
-use crate::transfer::Operation;
 
 /// A failure's status code. CUDA and HIP number theirs alike.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,7 +99,9 @@ pub(crate) struct State {
     pub(crate) events: BTreeMap<usize, Event>,
     pub(crate) owners: BTreeMap<usize, Owner>,
     pub(crate) captures: BTreeMap<usize, Capture>,
-    pub(crate) graphs: BTreeMap<usize, Vec<Operation>>,
+    pub(crate) graphs: BTreeMap<usize, Graph>,
+    /// Those that no graph has taken yet.
+    pub(crate) user_objects: BTreeMap<usize, UserObject>,
     /// The physical memory that was created for export.
     pub(crate) exportable: BTreeSet<usize>,
     /// The context of each allocation that is open from another process.

@@ -1,10 +1,13 @@
 //! Capturing a stream's work in a graph, and replaying it at the same addresses.
 
 use std::cell::Cell;
+use std::sync::Arc;
+
+use simdrv_core::Work;
 
 use crate::call::free_handle;
 use crate::stream::{Role, this_thread};
-use crate::{Call, Operation, Out, Outcome, Status};
+use crate::{Call, HostFunction, Operation, Out, Outcome, Status};
 
 const GLOBAL: i32 = 0;
 const RELAXED: i32 = 2;
@@ -19,7 +22,24 @@ pub(crate) struct Capture {
     thread: usize,
     active: bool,
     invalidated: bool,
+    /// The handle of the graph that it fills.
+    pub(crate) graph: usize,
+}
+
+/// A graph, or an executable one.
+#[derive(Clone, Default)]
+pub(crate) struct Graph {
     pub(crate) operations: Vec<Operation>,
+    user_objects: Vec<Arc<UserObject>>,
+}
+
+/// Its destructor runs with its last reference.
+pub(crate) struct UserObject(HostFunction, usize);
+
+impl Drop for UserObject {
+    fn drop(&mut self) {
+        self.0(self.1);
+    }
 }
 
 #[allow(missing_docs)]
@@ -101,11 +121,59 @@ impl Call {
         status.set(capture.map_or(0, |it| 1 + i32::from(it.invalidated)))
     }
 
+    /// It gives no dependencies.
+    pub fn capture_info(
+        &mut self,
+        stream: usize,
+        status: Out<i32>,
+        id: Out<u64>,
+        graph: Out<usize>,
+        nodes: usize,
+        count: usize,
+    ) -> Outcome {
+        self.require(nodes == 0 && count == 0, "for dependencies")?;
+        self.capture_status(stream, status)?;
+        let key = self.stream(stream)?;
+        let Some(capture) = self.state.streams[&key].capture else { return Ok(()) };
+        id.set(capture as u64 + 1)?;
+        graph.set(self.state.captures[&capture].graph)
+    }
+
+    pub fn create_user_object(
+        &mut self,
+        object: Out<usize>,
+        data: usize,
+        destroy: HostFunction,
+        count: u32,
+        flags: u32,
+    ) -> Outcome {
+        self.require(count == 1 && flags == 1, "with bad arguments")?;
+        let handle = free_handle(&self.state.user_objects, 0x400_0000);
+        self.state.user_objects.insert(handle, UserObject(destroy, data));
+        object.set(handle)
+    }
+
+    /// Only moving the one reference is simulated.
+    pub fn retain_user_object(
+        &mut self,
+        graph: usize,
+        object: usize,
+        count: u32,
+        flags: u32,
+    ) -> Outcome {
+        self.graph(graph)?;
+        let is_known = self.state.user_objects.contains_key(&object);
+        self.require(is_known && count == 1 && flags == 1, "with bad arguments")?;
+        let object = self.state.user_objects.remove(&object).map(Arc::new);
+        self.state.graphs.entry(graph).and_modify(|it| it.user_objects.extend(object));
+        Ok(())
+    }
+
     pub fn begin_capture(&mut self, stream: usize, mode: i32) -> Outcome {
         self.require(stream > 1 && (GLOBAL..=RELAXED).contains(&mode), "with bad arguments")?;
         let (key, id) = (self.stream_outside_capture(stream)?, self.state.captures.len());
-        let (thread, operations) = (this_thread(), Vec::new());
-        let capture = Capture { mode, thread, active: true, invalidated: false, operations };
+        let (thread, graph) = (this_thread(), self.add_graph(Graph::default()));
+        let capture = Capture { mode, thread, active: true, invalidated: false, graph };
         self.state.captures.insert(id, capture);
         self.join_capture(key, id)
     }
@@ -119,30 +187,41 @@ impl Call {
         let capture = self.state.captures.get_mut(&id).expect("captures are kept");
         capture.active = false;
         if capture.invalidated {
+            self.state.graphs.remove(&capture.graph);
             return Err(Status::CAPTURE_INVALIDATED);
         }
-        let operations = std::mem::take(&mut capture.operations);
-        self.add_graph(graph, operations)
+        graph.set(capture.graph)
     }
 
-    fn add_graph(&mut self, graph: Out<usize>, operations: Vec<Operation>) -> Outcome {
+    fn add_graph(&mut self, graph: Graph) -> usize {
         let handle = free_handle(&self.state.graphs, 0x300_0000);
-        self.state.graphs.insert(handle, operations);
-        graph.set(handle)
+        self.state.graphs.insert(handle, graph);
+        handle
     }
 
-    fn graph(&mut self, handle: usize) -> Outcome<Vec<Operation>> {
-        let operations = self.state.graphs.get(&handle).cloned();
-        operations.ok_or_else(|| self.violation(Status::INVALID_HANDLE, "of an unknown graph"))
+    fn graph(&mut self, handle: usize) -> Outcome<Graph> {
+        let graph = self.state.graphs.get(&handle).cloned();
+        graph.ok_or_else(|| self.violation(Status::INVALID_HANDLE, "of an unknown graph"))
     }
 
     pub fn instantiate_graph(&mut self, executable: Out<usize>, graph: usize, _: u64) -> Outcome {
-        let operations = self.graph(graph)?;
-        self.add_graph(executable, operations)
+        let graph = self.graph(graph)?;
+        executable.set(self.add_graph(graph))
     }
 
+    /// A launch keeps the graph's user objects until it has finished.
     pub fn launch_graph(&mut self, executable: usize, stream: usize) -> Outcome {
-        self.graph(executable)?.into_iter().try_for_each(|it| self.enqueue(stream, it))
+        let Graph { operations, user_objects } = self.graph(executable)?;
+        operations.into_iter().try_for_each(|it| self.enqueue(stream, it))?;
+        if !user_objects.is_empty() {
+            let key = self.stream_outside_capture(stream)?;
+            let run = Box::new(move |_: &_| {
+                drop(user_objects);
+                Ok(())
+            });
+            self.submit(key, Work::Kernel { uses: Vec::new(), run }.into())?;
+        }
+        Ok(())
     }
 
     pub fn destroy_graph(&mut self, handle: usize) -> Outcome {

@@ -133,6 +133,17 @@ impl Call {
         context.set(self.reference(primary_context(self.device(device)?), device)?)
     }
 
+    /// HIP counts a device as active once it has a stream. ROCm 5 says that none is.
+    pub fn primary_state(&mut self, device: i32, flags: Out<u32>, is_active: Out<i32>) -> Outcome {
+        let context = primary_context(self.device(device)?);
+        let has_stream = self.state.streams.values().any(|it| it.context == context);
+        flags.set(0)?;
+        is_active.set(i32::from(match self.is_hip() {
+            true => has_stream && self.version() > 5,
+            false => self.state.contexts.contains_key(&context),
+        }))
+    }
+
     pub fn release_primary(&mut self, device: i32) -> Outcome {
         self.release_context(primary_context(self.device(device)?))
     }
@@ -197,7 +208,12 @@ impl Call {
     }
 
     pub fn synchronize_device(&mut self) -> Outcome {
-        let (_, device) = self.current()?;
+        let (context, device) = self.current()?;
+        // No capture mode allows this.
+        let mut streams = self.state.streams.values().filter(|it| it.context == context);
+        if let Some(capture) = streams.find_map(|it| it.capture) {
+            return Err(self.ruin(capture, Status::CAPTURE_UNSUPPORTED, "during a capture"));
+        }
         self.check_unsafe_call()?;
         self.wait(device, &self.machine.jobs_on(device))
     }

@@ -45,7 +45,8 @@ impl Call {
         let key = self.stream(stream)?;
         match self.capture_of(key)? {
             Some(id) => {
-                _ = self.state.captures.entry(id).and_modify(|it| it.operations.push(operation))
+                let graph = self.state.captures[&id].graph;
+                self.state.graphs.entry(graph).and_modify(|it| it.operations.push(operation));
             }
             None => _ = self.submit(key, Work::from(operation).into())?,
         }

@@ -43,6 +43,7 @@ simdrv_gpu::export! { HIP:
         = |call| call.attribute(value, attribute(which, call.version()), device);
     hipGetDevice(device: Out<i32>) => get_device;
     hipSetDevice(device: i32) => set_device;
+    hipDevicePrimaryCtxGetState(device: i32, flags: Out<u32>, is_active: Out<i32>) => primary_state;
     hipDeviceSynchronize() => synchronize_device;
 
     hipMemGetInfo(free: Out<usize>, total: Out<usize>) => memory_info;
@@ -83,6 +84,13 @@ simdrv_gpu::export! { HIP:
     hipThreadExchangeStreamCaptureMode(mode: Out<i32>) => exchange_capture_mode;
     hipStreamIsCapturing(stream: usize, status: Out<i32>) => capture_status;
     hipStreamBeginCapture(stream: usize, mode: i32) => begin_capture;
+    hipStreamGetCaptureInfo_v2(
+        stream: usize, status: Out<i32>, id: Out<u64>, graph: Out<usize>, nodes: usize, count: usize
+    ) => capture_info;
+    hipUserObjectCreate(object: Out<usize>, data: usize, f: HostFunction, count: u32, flags: u32)
+        => create_user_object;
+    hipGraphRetainUserObject(graph: usize, object: usize, count: u32, flags: u32)
+        => retain_user_object;
     hipStreamEndCapture(stream: usize, graph: Out<usize>) => end_capture;
     hipGraphInstantiateWithFlags(exec: Out<usize>, graph: usize, flags: u64) => instantiate_graph;
     hipGraphLaunch(exec: usize, stream: usize) => launch_graph;

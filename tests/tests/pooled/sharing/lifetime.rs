@@ -126,8 +126,13 @@ fn a_handle_is_stale_once_its_export_ends_though_its_slab_is_open() {
             let (old, ptr) = (pool.export_ipc(block.ptr()).unwrap(), block.ptr());
             send(link, old.handle());
             link.meet();
-            drop((old, block));
-            let blocks = Vec::from_iter((0..128).map(|_| filled(&pool, 512, 2)));
+            drop(old);
+            // The block is lent, so it is reused only after the trim has waited for the devices.
+            let keeps_slab = filled(&pool, 512, 3);
+            drop(block);
+            pool.trim(usize::MAX).unwrap();
+            let blocks =
+                Vec::from_iter((0..128).map(|_| filled(&pool, 512, 2)).chain([keeps_slab]));
             assert!(blocks.iter().any(|block| block.ptr() == ptr));
             let new = pool.export_ipc(ptr).unwrap();
             send(link, new.handle());

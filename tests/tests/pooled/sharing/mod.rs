@@ -6,6 +6,7 @@ mod failures;
 mod file;
 mod ipc;
 mod lifetime;
+mod privacy;
 
 use usmpool::providers::ErrorKind;
 use usmpool::sharing::{IpcError, IpcHandle, IpcImport};
