@@ -16,13 +16,13 @@ pub enum TraceErrorKind {
     /// The source could not be read, or its compressed data is damaged.
     #[error("cannot read the trace: {0}")]
     Io(io::Error),
-    /// Compressed data, UTF-16 or a pickle stops short of its end.
+    /// Compressed data or a pickle stops short of its end.
     #[error("the data stops short of its end; the file is truncated or damaged")]
     Truncated,
     /// The content is the named other format.
     #[error(
-        "this is {0}; a trace is CSV in UTF-8 or UTF-16, or a PyTorch snapshot in a pickle of \
-         protocol 2 to 5, plain or compressed with xz or gzip"
+        "this is {0}; a trace is CSV in UTF-8 or in UTF-16 with a byte-order mark, or a PyTorch \
+         snapshot in a pickle of protocol 2 to 5, plain or compressed with xz or gzip"
     )]
     UnsupportedFormat(&'static str),
     /// No header stands above the events.

@@ -1,7 +1,8 @@
 //! Undoes compression and UTF-16 and tells a pickle from text, all by a source's first bytes.
 
-use std::io::{self, BufRead, BufReader, Cursor, Read};
+use std::io::{self, BufReader, Cursor, Read};
 
+use encoding_rs_io::DecodeReaderBytesBuilder;
 use flate2::bufread::MultiGzDecoder;
 use lzma_rust2::XzReader;
 
@@ -52,16 +53,16 @@ pub(super) fn content<'a>(source: impl Read + 'a) -> Result<Content<'a>, TraceEr
     if let Some((_, name)) = OTHER_FORMATS.iter().find(|(magic, _)| start.starts_with(magic)) {
         return Err(TraceErrorKind::UnsupportedFormat(name).in_whole());
     }
-    Ok(Content::Text(buffered(match start[..] {
-        [0x80, 2..=8, ..] => return Ok(Content::Pickle(buffered(Box::new(source)))),
-        [0xff, 0xfe, ..] | [1..=127, 0, 1..=127, 0, ..] => {
-            Box::new(Utf16::new(source, u16::from_le_bytes))
+    match start[..] {
+        [0x80, 2..=8, ..] => Ok(Content::Pickle(buffered(Box::new(source)))),
+        [1..=127, 0, 1..=127, 0, ..] | [0, 1..=127, 0, 1..=127, ..] => {
+            Err(TraceErrorKind::UnsupportedFormat("UTF-16 without a byte-order mark").in_whole())
         }
-        [0xfe, 0xff, ..] | [0, 1..=127, 0, 1..=127, ..] => {
-            Box::new(Utf16::new(source, u16::from_be_bytes))
+        _ => {
+            let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).build(source);
+            Ok(Content::Text(buffered(Box::new(text))))
         }
-        _ => Box::new(source),
-    })))
+    }
 }
 
 fn buffered<R: Read>(source: R) -> BufReader<R> {
@@ -79,50 +80,8 @@ fn peek(mut source: impl Read) -> io::Result<(Vec<u8>, impl Read)> {
 struct FullReads<R>(R);
 
 impl<R: Read> Read for FullReads<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut filled = 0;
-        while filled < buffer.len() {
-            match self.0.read(&mut buffer[filled..]) {
-                Ok(0) => break,
-                Ok(count) => filled += count,
-                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(filled)
-    }
-}
-
-/// Turns UTF-16 into UTF-8.
-struct Utf16<R> {
-    source: FullReads<R>,
-    unit: fn([u8; 2]) -> u16,
-    decoded: Cursor<String>,
-    ends_in_half_a_unit: bool,
-}
-
-impl<R: Read> Utf16<R> {
-    fn new(source: R, unit: fn([u8; 2]) -> u16) -> Self {
-        let source = FullReads(source);
-        Self { source, unit, decoded: Cursor::default(), ends_in_half_a_unit: false }
-    }
-}
-
-impl<R: Read> Read for Utf16<R> {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        if self.decoded.fill_buf()?.is_empty() {
-            let mut bytes = [0; 8192];
-            let count = self.source.read(&mut bytes)?;
-            let (pairs, rest) = bytes[..count].as_chunks();
-            self.ends_in_half_a_unit |= !rest.is_empty();
-            if pairs.is_empty() && self.ends_in_half_a_unit {
-                return Err(io::ErrorKind::UnexpectedEof.into());
-            }
-            // A surrogate pair that two reads divide is lost, but no field that is read holds one.
-            let text = char::decode_utf16(pairs.iter().copied().map(self.unit))
-                .map(|decoded| decoded.unwrap_or(char::REPLACEMENT_CHARACTER));
-            self.decoded = Cursor::new(text.collect());
-        }
-        self.decoded.read(buffer)
+    fn read(&mut self, mut buffer: &mut [u8]) -> io::Result<usize> {
+        let mut wanted = self.0.by_ref().take(buffer.len() as u64);
+        io::copy(&mut wanted, &mut buffer).map(|count| count as usize)
     }
 }

@@ -61,8 +61,7 @@ fn every_encoding_gives_the_same_events() {
         ("two xz streams", [xz(head), xz(tail)].concat()),
         ("UTF-16LE", utf16(&marked, u16::to_le_bytes)),
         ("UTF-16BE", utf16(&marked, u16::to_be_bytes)),
-        ("unmarked UTF-16LE", utf16(TEXT, u16::to_le_bytes)),
-        ("unmarked UTF-16BE in xz", xz(&utf16(TEXT, u16::to_be_bytes))),
+        ("UTF-16BE in xz", xz(&utf16(&marked, u16::to_be_bytes))),
     ] {
         assert_eq!(read(&bytes[..]).expect(name), expected, "{name}");
         let trickle = Trickle { bytes: &bytes, interrupted: false };
@@ -90,8 +89,21 @@ fn damaged_data_is_an_error() {
         bytes[middle] ^= 1;
         assert!(read(&bytes[..]).is_err());
     }
-    let error = read(&utf16(TEXT, u16::to_le_bytes)[..47]).unwrap_err();
-    assert!(matches!(error.kind(), TraceErrorKind::Truncated), "{error}");
+}
+
+#[test]
+fn utf16_without_its_mark_is_refused_by_name() {
+    for bytes in [u16::to_le_bytes, u16::to_be_bytes] {
+        let message = read(&utf16(TEXT, bytes)[..]).unwrap_err().to_string();
+        assert!(message.starts_with("this is UTF-16 without a byte-order mark;"), "{message}");
+    }
+}
+
+#[test]
+fn utf16_cut_inside_a_character_gives_no_shorter_number() {
+    let bytes = utf16("\u{feff}op,id,size\na,1,4096", u16::to_le_bytes);
+    let message = read(&bytes[..bytes.len() - 1]).unwrap_err().to_string();
+    assert!(message.starts_with("line 2: the size `409\u{fffd}` is not"), "{message}");
 }
 
 #[test]
