@@ -1,9 +1,9 @@
 //! The rows of a CSV trace: `op,id,size` with its optional columns, or RMM's log.
 
 use super::error::excerpt;
-use super::header::{Layout, SEPARATORS, spells};
+use super::header::{Layout, spells};
 use super::input::Text;
-use super::rows::{Rows, Span};
+use super::rows::{Rows, SEPARATORS, Span};
 use super::{MAX_TITLE_LINES, Op, Record, Skipped, TraceError, TraceErrorKind, number};
 use crate::config::PoolKind;
 
@@ -38,7 +38,7 @@ impl<'a> CsvTrace<'a> {
             }
             match Layout::read(&mut rows) {
                 Some(Ok(layout)) => {
-                    rows.allow_padding(layout.is_log());
+                    rows.lines.allows_padding = layout.is_log();
                     return Ok(Self { rows, layout, clock_ns: 0 });
                 }
                 Some(Err(kind)) => faulty_header = Some(kind.on_line(rows.line())),
@@ -83,7 +83,7 @@ impl<'a> CsvTrace<'a> {
                 // Traces that were joined each bring their header.
                 Err(kind @ (TraceErrorKind::UnknownOp(_) | TraceErrorKind::MissingField(_))) => {
                     self.layout = Layout::read(&mut self.rows).and_then(Result::ok).ok_or(kind)?;
-                    self.rows.allow_padding(self.layout.is_log());
+                    self.rows.lines.allows_padding = self.layout.is_log();
                 }
                 Err(kind) => return Err(kind),
             }
@@ -95,7 +95,7 @@ impl<'a> CsvTrace<'a> {
     fn is_cut_short(&self) -> bool {
         let Layout { width, stream, .. } = self.layout;
         self.layout.is_log()
-            && self.rows.is_unended()
+            && self.rows.lines.is_unended
             && (self.rows.width() < width
                 || stream == Some(width - 1)
                     && self.number::<u64>(self.field(stream), "stream").is_err())

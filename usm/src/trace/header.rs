@@ -1,9 +1,7 @@
 //! The header of a CSV trace: which tool's format it is, and where each column stands.
 
 use super::TraceErrorKind;
-use super::rows::{Rows, Span};
-
-pub(super) const SEPARATORS: [u8; 4] = *b",;\t|";
+use super::rows::{Rows, SEPARATORS, Span};
 
 /// Each column's name, then the other spellings of it.
 type Columns = [&'static [&'static str]; 8];

@@ -2,12 +2,14 @@
 
 use std::collections::hash_map::{Entry, HashMap};
 
+use foldhash::fast::RandomState;
+
 use super::{Event, Op, Record, TraceError, TraceErrorKind};
 use crate::config::PoolKind;
 
 #[derive(Default)]
 pub(super) struct LiveBlocks {
-    by_id: HashMap<(usize, u64), Block>,
+    by_id: HashMap<(usize, u64), Block, RandomState>,
     vacant_slots: Vec<usize>,
 }
 

@@ -24,6 +24,7 @@ mod csv;
 mod error;
 mod header;
 mod input;
+mod lines;
 mod live;
 mod number;
 mod pickle;

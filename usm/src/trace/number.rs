@@ -17,8 +17,13 @@ pub(super) fn read(field: &[u8], separator: u8) -> Result<Option<u64>, &'static 
         return Ok(None);
     }
     // Nineteen digits cannot overflow.
-    if field.len() <= 19 && field.iter().all(u8::is_ascii_digit) {
-        return Ok(Some(field.iter().fold(0, |sum, digit| sum * 10 + u64::from(digit - b'0'))));
+    let append = |sum: u64, &byte: &u8| {
+        byte.is_ascii_digit().then(|| sum.wrapping_mul(10).wrapping_add(u64::from(byte - b'0')))
+    };
+    if field.len() <= 19
+        && let Some(value) = field.iter().try_fold(0, append)
+    {
+        return Ok(Some(value));
     }
     let text = str::from_utf8(field).map_err(|_| NOT_A_NUMBER)?;
     if ABSENT.iter().any(|word| text.eq_ignore_ascii_case(word)) {

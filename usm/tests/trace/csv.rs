@@ -45,6 +45,7 @@ fn files_as_people_save_them() {
         (b"\"Run 7\nid,size\n,,\n\nop,id,size,,\na,1,4096,,,\nf,1,,,\n", 7),
         (b"```csv\nop,id,size\na,1,4096\nf,1,\n```\n", 4),
         (b"# op,id,size\na,1,4096\n# op,id,size\nf,1,\n", 4),
+        (b"op,id,size\na,1,4096\n \xef\xbb\xbf\nf,1,\n", 4),
         (b"op,id,size\na,1,4096\n\xef\xbb\xbfID;OP;SIZE\n1;f;\n", 4),
     ] {
         let shown = text.escape_ascii();
@@ -105,6 +106,7 @@ fn every_bad_line_is_reported_and_changes_nothing() {
         ("Total,,16", "UnknownOp(\"Total\")"),
         ("a,3,1,024", "TooManyFields"),
         ("a,\"3\"4,8", "TextAfterQuote"),
+        ("a,3,\"8\" \"\"", "TextAfterQuote"),
     ];
     let text = format!("op,id,size\na,1,16\n{}\nf,1,\n", bad.map(|(line, _)| line).join("\n"));
     let mut reader = TraceReader::new(text.as_bytes()).unwrap().skip(1);
@@ -114,6 +116,12 @@ fn every_bad_line_is_reported_and_changes_nothing() {
         assert!(!error.is_fatal());
     }
     assert_eq!(Vec::from_iter(reader.map(|event| event.unwrap().size)), [16]);
+}
+
+#[test]
+fn a_row_of_several_lines_is_not_taken_for_a_header() {
+    let error = read("op,id,size\nop;id;size;,\"\na;1;8\"\n").unwrap_err();
+    assert!(error.to_string().starts_with("line 2: unknown op `op;id;size;`"), "{error}");
 }
 
 #[test]

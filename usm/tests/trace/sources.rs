@@ -116,6 +116,14 @@ fn lines_are_refused_just_past_the_limit() {
 }
 
 #[test]
+fn a_line_of_the_greatest_length_may_be_all_fields() {
+    for start in ["a,1,8", "\"a\",1,8"] {
+        let commas = ",".repeat(MAX_LINE_BYTES - start.len());
+        assert_eq!(read(format!("op,id,size\n{start}{commas}").as_bytes()).unwrap().len(), 1);
+    }
+}
+
+#[test]
 fn an_endless_line_or_quote_ends_the_trace() {
     assert!(matches!(read(io::repeat(0)).unwrap_err().kind(), TraceErrorKind::LineTooLong));
     let mut reader = TraceReader::new(b"op,id,size\na,1,\"".chain(io::repeat(b'\n'))).unwrap();
