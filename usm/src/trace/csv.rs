@@ -105,6 +105,7 @@ impl<'a> CsvTrace<'a> {
     fn op(&self, skipped: &mut Skipped) -> Result<Option<Op>, TraceErrorKind> {
         match self.rows.field(self.layout.op) {
             [] if self.rows.fields().all(<[u8]>::is_empty) => Ok(None),
+            [] if self.layout.is_rmm => Err(TraceErrorKind::MissingField("action")),
             [] => Err(TraceErrorKind::MissingField("op")),
             name => match op_named(name) {
                 None if self.layout.is_rmm && spells(name, "allocate failure") => {

@@ -126,6 +126,14 @@ fn an_rmm_log_cut_anywhere_gives_no_wrong_size() {
 }
 
 #[test]
+fn an_empty_cell_of_an_rmm_log_is_named_as_in_its_header() {
+    for (row, column) in [(",0x10,8", "action"), ("free,,8", "pointer")] {
+        let error = read(format!("Action,Pointer,Size\n{row}\n").as_bytes()).unwrap_err();
+        assert_eq!(error.to_string(), format!("line 2: the {column} is missing"));
+    }
+}
+
+#[test]
 fn our_columns_come_before_those_of_rmm() {
     let (events, _) = read(&b"action,pointer,op,id,size\nfree,0x10,a,1,8\n"[..]).unwrap();
     assert_eq!((events[0].op, events[0].id), (Alloc, 1));
