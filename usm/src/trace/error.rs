@@ -40,10 +40,10 @@ pub enum TraceErrorKind {
     /// The header has the named column twice.
     #[error("the header has two `{0}` columns; rename or remove one")]
     DuplicateColumn(&'static str),
-    /// A line is longer than [`MAX_LINE_BYTES`].
+    /// A line is longer than 1 MiB.
     #[error("the line is longer than {MAX_LINE_BYTES} bytes")]
     LineTooLong,
-    /// A quoted field runs to the end of the trace, or past [`MAX_LINE_BYTES`].
+    /// A quoted field runs to the end of the trace, or past the limit on a line.
     #[error("a quote is never closed")]
     UnclosedQuote,
     /// A field goes on after its closing quote.
@@ -123,11 +123,10 @@ pub enum TraceErrorKind {
         /// What is wrong there.
         reason: &'static str,
     },
-    /// A pickle nests deeper than [`MAX_PICKLE_DEPTH`].
+    /// A pickle nests deeper than 256 levels.
     #[error("the pickle nests deeper than the limit of {MAX_PICKLE_DEPTH} levels")]
     PickleTooDeep,
-    /// A pickle passes [`MAX_PICKLE_BYTES`], has more opcodes than a quarter of that, or passes
-    /// [`MAX_PICKLE_MEMORY`].
+    /// A pickle passes the limit on its length, its opcodes or the memory for its values.
     #[error(
         "the pickle passes the limit of {} GiB in length, of {} opcodes or of {} GiB in memory; \
          record fewer entries, with `max_entries`",
@@ -136,7 +135,7 @@ pub enum TraceErrorKind {
         MAX_PICKLE_MEMORY >> 30
     )]
     PickleTooLarge,
-    /// A snapshot passes [`MAX_SNAPSHOT_ENTRIES`], or uses its lists over and over.
+    /// A snapshot has over ten million entries, or uses its lists over and over.
     #[error(
         "the snapshot passes the limit of {MAX_SNAPSHOT_ENTRIES} entries, or repeats its lists to \
          stand for far more entries than it holds"

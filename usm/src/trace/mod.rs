@@ -45,22 +45,22 @@ use live::LiveBlocks;
 use torch::TorchTrace;
 
 /// The longest line in bytes, counting all the lines that a quoted field joins.
-pub const MAX_LINE_BYTES: usize = 1 << 20;
+const MAX_LINE_BYTES: usize = 1 << 20;
 
 /// The most lines with text on them that may stand above the header.
-pub const MAX_TITLE_LINES: usize = 1000;
+const MAX_TITLE_LINES: usize = 1000;
 
 /// The longest pickle in bytes, once it is decompressed.
-pub const MAX_PICKLE_BYTES: u64 = 2 << 30;
+const MAX_PICKLE_BYTES: u64 = 2 << 30;
 
 /// The most bytes of memory that the values of a pickle may take.
-pub const MAX_PICKLE_MEMORY: usize = 1 << 30;
+const MAX_PICKLE_MEMORY: usize = 1 << 30;
 
 /// How deep the containers of a pickle may nest. A snapshot needs 7 levels.
-pub const MAX_PICKLE_DEPTH: usize = 256;
+const MAX_PICKLE_DEPTH: usize = 256;
 
 /// The most segments, blocks and history entries in a snapshot.
-pub const MAX_SNAPSHOT_ENTRIES: usize = 10_000_000;
+const MAX_SNAPSHOT_ENTRIES: usize = 10_000_000;
 
 /// What an event does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

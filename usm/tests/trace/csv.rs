@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use proptest::{collection, sample};
 use usmpool::trace::Op::{Alloc, Free};
-use usmpool::trace::{Event, MAX_TITLE_LINES, TraceError, TraceErrorKind, TraceReader};
+use usmpool::trace::{Event, TraceError, TraceErrorKind, TraceReader};
+
+use crate::{MAX_TITLE_LINES, repeatable_cases};
 
 fn read(text: impl AsRef<[u8]>) -> Result<Vec<Event>, TraceError> {
-    TraceReader::new(text.as_ref())?.collect()
+    crate::read(text.as_ref())
 }
 
 #[test]
@@ -159,12 +160,7 @@ const PIECES: &str =
     "a,|f,|1|0|000|,|,|;|\"|\n|\n|\r|.|e|0x|#| |é|\u{a0}|\u{feff}|op,id,size|99999999999";
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 2000,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(repeatable_cases())]
 
     #[test]
     fn slots_are_dense_and_never_shared(steps in collection::vec((any::<bool>(), 0..12u64), 0..80)) {

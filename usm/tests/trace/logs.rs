@@ -4,7 +4,9 @@ use std::io::{self, Read};
 
 use usmpool::config::PoolKind;
 use usmpool::trace::Op::{Alloc, Free};
-use usmpool::trace::{Event, MAX_LINE_BYTES, Skipped, TraceError, TraceReader};
+use usmpool::trace::{Event, Skipped, TraceError, TraceReader};
+
+use crate::MAX_LINE_BYTES;
 
 fn read(source: impl Read) -> Result<(Vec<Event>, Skipped), TraceError> {
     let mut reader = TraceReader::new(source)?;

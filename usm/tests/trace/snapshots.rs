@@ -1,13 +1,11 @@
 //! PyTorch's memory snapshots, and pickles that are something else.
 
-use std::io::Read;
-
 use proptest::prelude::*;
-use proptest::test_runner::RngSeed;
 use usmpool::trace::Op::{Alloc, Free};
-use usmpool::trace::{Event, MAX_PICKLE_DEPTH, TraceError, TraceErrorKind, TraceReader};
+use usmpool::trace::{Event, TraceErrorKind, TraceReader};
 
 use crate::sources::{Trickle, gzip, xz};
+use crate::{MAX_PICKLE_DEPTH, read, repeatable_cases};
 
 /// `pickles/write.py` makes them.
 const PICKLES: [&[u8]; 4] = [
@@ -16,10 +14,6 @@ const PICKLES: [&[u8]; 4] = [
     include_bytes!("pickles/protocol4.pickle"),
     include_bytes!("pickles/protocol5.pickle"),
 ];
-
-fn read(source: impl Read) -> Result<Vec<Event>, TraceError> {
-    TraceReader::new(source)?.collect()
-}
 
 fn pickle(parts: &[&[u8]]) -> Vec<u8> {
     [b"\x80\x04", &parts.concat()[..], b"."].concat()
@@ -148,12 +142,7 @@ fn other_data_is_refused_with_its_place() {
 }
 
 proptest! {
-    #![proptest_config(ProptestConfig {
-        cases: 2000,
-        rng_seed: RngSeed::Fixed(1),
-        failure_persistence: None,
-        ..ProptestConfig::default()
-    })]
+    #![proptest_config(repeatable_cases())]
 
     #[test]
     fn a_damaged_snapshot_is_refused_whole_or_is_consistent(

@@ -5,15 +5,11 @@ use std::io::{self, Read, Write};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use lzma_rust2::{XzOptions, XzWriter};
-use usmpool::trace::{
-    Event, MAX_LINE_BYTES, MAX_PICKLE_BYTES, Op, TraceError, TraceErrorKind, TraceReader,
-};
+use usmpool::trace::{Op, TraceErrorKind, TraceReader};
+
+use crate::{MAX_LINE_BYTES, MAX_PICKLE_BYTES, read};
 
 const TEXT: &str = "op,id,size,note\r\na,1,4096,\u{1f600}\r\na,2,123456\r\nf,1,\r\n";
-
-fn read(source: impl Read) -> Result<Vec<Event>, TraceError> {
-    TraceReader::new(source)?.collect()
-}
 
 pub(crate) fn gzip(bytes: &[u8]) -> Vec<u8> {
     let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
