@@ -119,11 +119,19 @@ fn an_rmm_log_gives_what_was_allocated() {
 }
 
 #[test]
-fn an_rmm_log_cut_anywhere_gives_no_wrong_size() {
+fn an_rmm_log_cut_anywhere_gives_its_whole_rows() {
     let sizes =
         |text: &str| Vec::from_iter(read(text.as_bytes()).unwrap().0.iter().map(|e| e.size));
-    for cut in RMM.find('\n').unwrap()..RMM.len() {
-        assert!(sizes(RMM).starts_with(&sizes(&RMM[..cut])), "cut at {cut}");
+    let mut start = RMM.find('\n').unwrap() + 1;
+    for line in RMM[start..].split_inclusive('\n') {
+        for cut in 0..line.len() {
+            // A row counts once its last column has begun, unless that is no number yet.
+            let stream = line[..cut].split(',').nth(5);
+            let is_whole = stream.is_some_and(|it| !["0x", "(", "(n", "(ni", "(nil"].contains(&it));
+            let end = start + if is_whole { line.len() } else { 0 };
+            assert_eq!(sizes(&RMM[..start + cut]), sizes(&RMM[..end]), "{}", &line[..cut]);
+        }
+        start += line.len();
     }
 }
 
