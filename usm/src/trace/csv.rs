@@ -1,8 +1,8 @@
 //! The rows of a CSV trace: `op,id,size` with its optional columns, or RMM's log.
 
 use super::error::excerpt;
-use super::header::{Layout, spells};
-use super::input::Text;
+use super::header::{Header, matches_name};
+use super::input::Input;
 use super::rows::{Rows, SEPARATORS, Span};
 use super::{MAX_TITLE_LINES, Op, Record, Skipped, TraceError, TraceErrorKind, number};
 use crate::config::PoolKind;
@@ -21,36 +21,36 @@ const DAY_NS: u64 = 86_400_000_000_000;
 
 pub(super) struct CsvTrace<'a> {
     rows: Rows<'a>,
-    layout: Layout,
+    header: Header,
     /// The last time of an RMM log, whose clock starts again at midnight.
     clock_ns: u64,
 }
 
 impl<'a> CsvTrace<'a> {
     /// Reads past any title lines and the header.
-    pub(super) fn new(text: Text<'a>) -> Result<Self, TraceError> {
+    pub(super) fn new(text: Input<'a>) -> Result<Self, TraceError> {
         let mut rows = Rows::new(text);
         // A faulty header may be a title that mentions the columns, if a good one follows.
-        let mut faulty_header = None;
+        let mut header_error = None;
         for _ in 0..=MAX_TITLE_LINES {
             if !rows.advance().map_err(|kind| kind.on_line(rows.line()))? {
                 break;
             }
-            match Layout::read(&mut rows) {
-                Some(Ok(layout)) => {
-                    rows.lines.allows_padding = layout.is_log();
-                    return Ok(Self { rows, layout, clock_ns: 0 });
+            match Header::read(&mut rows) {
+                Some(Ok(header)) => {
+                    rows.lines.allows_padding = header.is_log();
+                    return Ok(Self { rows, header, clock_ns: 0 });
                 }
-                Some(Err(kind)) => faulty_header = Some(kind.on_line(rows.line())),
+                Some(Err(kind)) => header_error = Some(kind.on_line(rows.line())),
                 None if resembles_event(&mut rows) => {
                     return Err(
-                        faulty_header.unwrap_or(TraceErrorKind::NoHeader.on_line(rows.line()))
+                        header_error.unwrap_or(TraceErrorKind::NoHeader.on_line(rows.line()))
                     );
                 }
                 None => {}
             }
         }
-        Err(faulty_header.unwrap_or(TraceErrorKind::NoHeader.in_whole()))
+        Err(header_error.unwrap_or(TraceErrorKind::NoHeader.without_line()))
     }
 
     pub(super) fn next_record(
@@ -65,7 +65,7 @@ impl<'a> CsvTrace<'a> {
             // A line that starts with `#` is still an event if that is in a column of its own.
             let comment = self.rows.is_comment();
             let span = if comment { Span::OneLine } else { Span::ManyLines };
-            let split = self.rows.split(self.layout.separator, span);
+            let split = self.rows.split(self.header.separator, span);
             if !comment && self.is_cut_short() {
                 skipped.cut_lines += 1;
                 continue;
@@ -73,7 +73,7 @@ impl<'a> CsvTrace<'a> {
             match split.and_then(|()| self.op(skipped)) {
                 Ok(Some(op)) => match self.record(op)? {
                     // RMM logs requests for no bytes, and their frees.
-                    Record { size: Some(0), .. } if self.layout.is_rmm => {
+                    Record { size: Some(0), .. } if self.header.is_rmm => {
                         skipped.empty_allocations += u64::from(op == Op::Alloc);
                     }
                     record => return Ok(Some(record)),
@@ -82,8 +82,8 @@ impl<'a> CsvTrace<'a> {
                 Err(_) if comment => {}
                 // Traces that were joined each bring their header.
                 Err(kind @ (TraceErrorKind::UnknownOp(_) | TraceErrorKind::MissingField(_))) => {
-                    self.layout = Layout::read(&mut self.rows).and_then(Result::ok).ok_or(kind)?;
-                    self.rows.lines.allows_padding = self.layout.is_log();
+                    self.header = Header::read(&mut self.rows).and_then(Result::ok).ok_or(kind)?;
+                    self.rows.lines.allows_padding = self.header.is_log();
                 }
                 Err(kind) => return Err(kind),
             }
@@ -93,9 +93,9 @@ impl<'a> CsvTrace<'a> {
 
     /// Whether this is a log's last line, and lacks a part that matters.
     fn is_cut_short(&self) -> bool {
-        let Layout { width, stream, .. } = self.layout;
-        self.layout.is_log()
-            && self.rows.lines.is_unended
+        let Header { width, stream, .. } = self.header;
+        self.header.is_log()
+            && self.rows.lines.lacks_final_break
             && (self.rows.width() < width
                 || stream == Some(width - 1)
                     && self.number::<u64>(self.field(stream), "stream").is_err())
@@ -103,12 +103,12 @@ impl<'a> CsvTrace<'a> {
 
     /// `None` for a row with no event.
     fn op(&self, skipped: &mut Skipped) -> Result<Option<Op>, TraceErrorKind> {
-        match self.rows.field(self.layout.op) {
+        match self.rows.field(self.header.op) {
             [] if self.rows.fields().all(<[u8]>::is_empty) => Ok(None),
-            [] if self.layout.is_rmm => Err(TraceErrorKind::MissingField("action")),
+            [] if self.header.is_rmm => Err(TraceErrorKind::MissingField("action")),
             [] => Err(TraceErrorKind::MissingField("op")),
             name => match op_named(name) {
-                None if self.layout.is_rmm && spells(name, "allocate failure") => {
+                None if self.header.is_rmm && matches_name(name, "allocate failure") => {
                     skipped.failed_allocations += 1;
                     Ok(None)
                 }
@@ -119,7 +119,7 @@ impl<'a> CsvTrace<'a> {
     }
 
     fn record(&mut self, op: Op) -> Result<Record, TraceErrorKind> {
-        let Layout { is_rmm, width, id, size, stream, alignment, .. } = self.layout;
+        let Header { is_rmm, width, id, size, stream, alignment, .. } = self.header;
         if (width..self.rows.width()).any(|index| !self.rows.field(index).is_empty()) {
             return Err(TraceErrorKind::TooManyFields);
         }
@@ -146,7 +146,7 @@ impl<'a> CsvTrace<'a> {
 
     fn field(&self, column: Option<usize>) -> &[u8] {
         match column.map(|column| self.rows.field(column)) {
-            Some(field) if self.layout.is_rmm && field.eq_ignore_ascii_case(b"(nil)") => b"0",
+            Some(field) if self.header.is_rmm && field.eq_ignore_ascii_case(b"(nil)") => b"0",
             field => field.unwrap_or_default(),
         }
     }
@@ -156,18 +156,18 @@ impl<'a> CsvTrace<'a> {
         field: &[u8],
         column: &'static str,
     ) -> Result<Option<T>, TraceErrorKind> {
-        number::read(field, self.layout.separator)
+        number::read(field, self.header.separator)
             .and_then(|value| value.map(T::try_from).transpose().map_err(|_| number::TOO_LARGE))
             .map_err(|reason| TraceErrorKind::BadNumber { column, value: excerpt(field), reason })
     }
 
     fn kind(&self) -> Result<Option<PoolKind>, TraceErrorKind> {
-        let field = self.field(self.layout.kind);
+        let field = self.field(self.header.kind);
         if field.is_empty() {
             return Ok(None);
         }
-        match PoolKind::ALL.into_iter().find(|kind| spells(field, kind.name())) {
-            None if number::read(field, self.layout.separator) != Ok(None) => {
+        match PoolKind::ALL.into_iter().find(|kind| matches_name(field, kind.name())) {
+            None if number::read(field, self.header.separator) != Ok(None) => {
                 Err(TraceErrorKind::UnknownKind(excerpt(field)))
             }
             kind => Ok(kind),
@@ -176,7 +176,7 @@ impl<'a> CsvTrace<'a> {
 
     /// A number, perhaps after a name as in `cuda:1`.
     fn device(&self) -> Result<usize, TraceErrorKind> {
-        let field = self.field(self.layout.device);
+        let field = self.field(self.header.device);
         let name = field.iter().take_while(|byte| byte.is_ascii_alphabetic()).count();
         let digits = field[name..].strip_prefix(b":").unwrap_or(field);
         Ok(self.number(digits, "device")?.unwrap_or(0))
@@ -184,9 +184,9 @@ impl<'a> CsvTrace<'a> {
 
     /// No replay depends on the time, so one that cannot be read is left out and is no error.
     fn time(&mut self) -> Option<u64> {
-        let field = self.rows.field(self.layout.time?);
-        if !self.layout.is_rmm {
-            return number::read(field, self.layout.separator).ok()?;
+        let field = self.rows.field(self.header.time?);
+        if !self.header.is_rmm {
+            return number::read(field, self.header.separator).ok()?;
         }
         let time = number::clock_ns(field)?;
         let days = self.clock_ns.saturating_sub(time).saturating_add(DAY_NS / 2) / DAY_NS;

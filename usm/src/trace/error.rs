@@ -156,7 +156,7 @@ impl TraceErrorKind {
         TraceError { kind: self, line: Some(line), path: None }
     }
 
-    pub(super) fn in_whole(self) -> TraceError {
+    pub(super) fn without_line(self) -> TraceError {
         TraceError { kind: self, line: None, path: None }
     }
 }
@@ -220,7 +220,7 @@ impl TraceError {
 
 impl From<io::Error> for TraceError {
     fn from(error: io::Error) -> Self {
-        TraceErrorKind::from(error).in_whole()
+        TraceErrorKind::from(error).without_line()
     }
 }
 

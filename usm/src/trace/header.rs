@@ -21,7 +21,7 @@ const RMM: Columns = [&["action"], &["pointer"], SIZE, &["stream"], &["time"], &
 
 /// Where the header puts each column.
 #[derive(Clone, Copy)]
-pub(super) struct Layout {
+pub(super) struct Header {
     pub(super) is_rmm: bool,
     pub(super) separator: u8,
     pub(super) width: usize,
@@ -35,7 +35,7 @@ pub(super) struct Layout {
     pub(super) alignment: Option<usize>,
 }
 
-impl Layout {
+impl Header {
     /// Reads the row as a header, if it names enough of a format's columns.
     pub(super) fn read(rows: &mut Rows) -> Option<Result<Self, TraceErrorKind>> {
         SEPARATORS.into_iter().find_map(|separator| {
@@ -57,9 +57,10 @@ impl Layout {
     fn new(is_rmm: bool, separator: u8, found: &[Option<usize>]) -> Result<Self, TraceErrorKind> {
         let name = |column: usize| if is_rmm { RMM[column][0] } else { OURS[column][0] };
         let optional = |column: usize| {
-            let mut places = (0..found.len()).filter(|&place| found[place] == Some(column));
-            match (places.next(), places.next()) {
-                (place, None) => Ok(place),
+            let mut positions =
+                (0..found.len()).filter(|&position| found[position] == Some(column));
+            match (positions.next(), positions.next()) {
+                (position, None) => Ok(position),
                 _ => Err(TraceErrorKind::DuplicateColumn(name(column))),
             }
         };
@@ -87,11 +88,11 @@ impl Layout {
 }
 
 fn column_named(columns: &Columns, field: &[u8]) -> Option<usize> {
-    columns.iter().position(|names| names.iter().any(|name| spells(field, name)))
+    columns.iter().position(|names| names.iter().any(|name| matches_name(field, name)))
 }
 
 /// Whether `field` is `name`, apart from letter case and punctuation.
-pub(super) fn spells(field: &[u8], name: &str) -> bool {
+pub(super) fn matches_name(field: &[u8], name: &str) -> bool {
     let letters = field.iter().filter(|byte| byte.is_ascii_alphanumeric());
     letters.map(u8::to_ascii_lowercase).eq(name.bytes().filter(u8::is_ascii_alphanumeric))
 }

@@ -40,23 +40,24 @@ pub(super) fn decompress<'a>(source: impl Read + 'a) -> io::Result<Box<dyn Read 
     })
 }
 
-pub(super) type Text<'a> = BufReader<Box<dyn Read + 'a>>;
+pub(super) type Input<'a> = BufReader<Box<dyn Read + 'a>>;
 
 pub(super) enum Content<'a> {
     /// ASCII characters are single bytes in it.
-    Text(Text<'a>),
-    Pickle(Text<'a>),
+    Text(Input<'a>),
+    Pickle(Input<'a>),
 }
 
 pub(super) fn content<'a>(source: impl Read + 'a) -> Result<Content<'a>, TraceError> {
     let (start, source) = peek(source)?;
     if let Some((_, name)) = OTHER_FORMATS.iter().find(|(magic, _)| start.starts_with(magic)) {
-        return Err(TraceErrorKind::UnsupportedFormat(name).in_whole());
+        return Err(TraceErrorKind::UnsupportedFormat(name).without_line());
     }
     match start[..] {
         [0x80, 2..=8, ..] => Ok(Content::Pickle(buffered(Box::new(source)))),
         [1..=127, 0, 1..=127, 0, ..] | [0, 1..=127, 0, 1..=127, ..] => {
-            Err(TraceErrorKind::UnsupportedFormat("UTF-16 without a byte-order mark").in_whole())
+            let name = "UTF-16 without a byte-order mark";
+            Err(TraceErrorKind::UnsupportedFormat(name).without_line())
         }
         _ => {
             let text = DecodeReaderBytesBuilder::new().utf8_passthru(true).build(source);

@@ -2,27 +2,27 @@
 
 use std::io::{self, BufRead};
 
-use super::input::Text;
+use super::input::Input;
 use super::{MAX_LINE_BYTES, TraceErrorKind};
 
 pub(super) struct Lines<'a> {
-    text: Text<'a>,
+    text: Input<'a>,
     /// How many lines have been read.
     pub(super) count: u64,
     /// Lets a run of NUL bytes end the text, as in a file that was sized ahead of its writer.
     pub(super) allows_padding: bool,
     /// Whether the text has ended in a line with no line break.
-    pub(super) is_unended: bool,
+    pub(super) lacks_final_break: bool,
     after_carriage_return: bool,
 }
 
 impl<'a> Lines<'a> {
-    pub(super) fn new(text: Text<'a>) -> Self {
+    pub(super) fn new(text: Input<'a>) -> Self {
         Self {
             text,
             count: 0,
             allows_padding: false,
-            is_unended: false,
+            lacks_final_break: false,
             after_carriage_return: false,
         }
     }
@@ -34,7 +34,7 @@ impl<'a> Lines<'a> {
             let buffer = match self.text.fill_buf() {
                 Ok([]) if row.len() == start => return Ok(false),
                 Ok([]) => {
-                    self.is_unended = true;
+                    self.lacks_final_break = true;
                     break;
                 }
                 Ok([0, ..]) if self.allows_padding => {

@@ -218,10 +218,10 @@ impl<'a> TraceReader<'a> {
         let records = match input::content(input::decompress(source)?)? {
             Content::Text(text) => Records::Csv(Box::new(CsvTrace::new(text)?)),
             Content::Pickle(_) if len > MAX_PICKLE_BYTES => {
-                return Err(TraceErrorKind::PickleTooLarge.in_whole());
+                return Err(TraceErrorKind::PickleTooLarge.without_line());
             }
             Content::Pickle(bytes) => Records::Torch(
-                TorchTrace::new(bytes, &mut skipped).map_err(TraceErrorKind::in_whole)?,
+                TorchTrace::new(bytes, &mut skipped).map_err(TraceErrorKind::without_line)?,
             ),
         };
         Ok(Self {
@@ -276,7 +276,9 @@ impl<'a> TraceReader<'a> {
             }
         }
         match self.device.zip(self.other_device).filter(|_| !self.has_given_event) {
-            Some((wanted, found)) => Err(TraceErrorKind::NoSuchDevice { wanted, found }.in_whole()),
+            Some((wanted, found)) => {
+                Err(TraceErrorKind::NoSuchDevice { wanted, found }.without_line())
+            }
             None => Ok(None),
         }
     }

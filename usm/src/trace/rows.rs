@@ -6,7 +6,7 @@
 use csv_core::{ReadFieldResult, Reader, ReaderBuilder};
 
 use super::TraceErrorKind;
-use super::input::Text;
+use super::input::Input;
 use super::lines::Lines;
 
 pub(super) const SEPARATORS: [u8; 4] = *b",;\t|";
@@ -32,7 +32,7 @@ pub(super) struct Rows<'a> {
 }
 
 impl<'a> Rows<'a> {
-    pub(super) fn new(text: Text<'a>) -> Self {
+    pub(super) fn new(text: Input<'a>) -> Self {
         Self {
             lines: Lines::new(text),
             parsers: SEPARATORS.map(|separator| ReaderBuilder::new().delimiter(separator).build()),

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
-use super::input::Text;
+use super::input::Input;
 use super::pickle::{Pickle, Value};
 use super::{MAX_SNAPSHOT_ENTRIES, Op, Record, Skipped, TraceErrorKind};
 
@@ -48,7 +48,7 @@ struct Entry {
 
 /// What the history has said of an address so far.
 #[derive(Clone, Copy)]
-enum Known {
+enum State {
     Live,
     /// Its free was requested by the entry with this index, and may yet be completed.
     Requested(usize),
@@ -57,15 +57,15 @@ enum Known {
 
 pub(super) struct TorchTrace {
     entries: std::vec::IntoIter<Entry>,
-    given: u64,
+    events_read: u64,
 }
 
 impl TorchTrace {
-    pub(super) fn new(source: Text, skipped: &mut Skipped) -> Result<Self> {
+    pub(super) fn new(source: Input, skipped: &mut Skipped) -> Result<Self> {
         let (pickle, root) = Pickle::read(source, &WORDS)?;
         let mut snapshot = Snapshot {
             pickle: &pickle,
-            room: MAX_SNAPSHOT_ENTRIES.min(pickle.items() + SHARED_ENTRIES),
+            entries_left: MAX_SNAPSHOT_ENTRIES.min(pickle.items() + SHARED_ENTRIES),
             live_at_end: BTreeMap::new(),
             live_at_start: Vec::new(),
             history: Vec::new(),
@@ -74,7 +74,8 @@ impl TorchTrace {
         let segments = pickle.get(root, "segments").or(pickle.members(root).map(|_| root));
         let traces = pickle.get(root, "device_traces");
         if segments.or(traces).is_none() {
-            return Err(fault("the pickle".into(), "has neither `segments` nor `device_traces`"));
+            let reason = "has neither `segments` nor `device_traces`";
+            return Err(bad_snapshot("the pickle".into(), reason));
         }
         segments.map_or(Ok(()), |segments| snapshot.read_segments(segments))?;
         if let Some(traces) = traces {
@@ -82,19 +83,19 @@ impl TorchTrace {
                 snapshot.read_history(device, trace, skipped)?;
             }
         }
-        Ok(Self { entries: snapshot.into_entries().into_iter(), given: 0 })
+        Ok(Self { entries: snapshot.into_entries().into_iter(), events_read: 0 })
     }
 
     pub(super) fn next_record(&mut self) -> Option<Record> {
         let Entry { op, device, address, size, stream, time_us } = self.entries.next()?;
-        self.given += 1;
+        self.events_read += 1;
         Some(Record {
             size: (op == Op::Alloc).then_some(size),
             stream,
             device,
             id_space: device,
             time_ns: time_us.and_then(|time| time.checked_mul(1000)),
-            ..Record::new(op, address, self.given)
+            ..Record::new(op, address, self.events_read)
         })
     }
 }
@@ -102,7 +103,7 @@ impl TorchTrace {
 struct Snapshot<'a> {
     pickle: &'a Pickle,
     /// How many more list members may be visited.
-    room: usize,
+    entries_left: usize,
     /// The segments' live blocks that no history has mentioned so far, by device and address.
     live_at_end: BTreeMap<(usize, u64), Entry>,
     live_at_start: Vec<Entry>,
@@ -110,7 +111,7 @@ struct Snapshot<'a> {
     history: Vec<Option<Entry>>,
 }
 
-fn fault(place: String, reason: &'static str) -> TraceErrorKind {
+fn bad_snapshot(place: String, reason: &'static str) -> TraceErrorKind {
     TraceErrorKind::BadSnapshot { place, reason }
 }
 
@@ -120,9 +121,10 @@ impl<'a> Snapshot<'a> {
         list: Value,
         place: impl FnOnce() -> String,
     ) -> Result<impl Iterator<Item = Value> + 'a> {
-        let unfit = || fault(place(), "is not a list of what a snapshot has there");
-        let (len, members) = self.pickle.members(list).ok_or_else(unfit)?;
-        self.room = self.room.checked_sub(len).ok_or(TraceErrorKind::TooManyEntries)?;
+        let not_a_list = || bad_snapshot(place(), "is not a list of what a snapshot has there");
+        let (len, members) = self.pickle.members(list).ok_or_else(not_a_list)?;
+        self.entries_left =
+            self.entries_left.checked_sub(len).ok_or(TraceErrorKind::TooManyEntries)?;
         Ok(members)
     }
 
@@ -140,21 +142,21 @@ impl<'a> Snapshot<'a> {
             // Older releases give a block no address: it follows the one before.
             let mut next = self.number(segment, "address");
             for (number, block) in self.list(blocks, place)?.enumerate() {
-                let fault = |reason| fault(format!("{}[{number}]", place()), reason);
+                let invalid = |reason| bad_snapshot(format!("{}[{number}]", place()), reason);
                 let address = self.number(block, "address").or(next);
-                let address = address.ok_or_else(|| fault("has no `address`"))?;
-                let len = self.number(block, "size").ok_or_else(|| fault("has no `size`"))?;
+                let address = address.ok_or_else(|| invalid("has no `address`"))?;
+                let len = self.number(block, "size").ok_or_else(|| invalid("has no `size`"))?;
                 next = address.checked_add(len);
                 match self.pickle.get(block, "state").and_then(|state| self.pickle.word(state)) {
                     Some("inactive") => continue,
                     Some(state) if state.starts_with("active") => {}
-                    _ => return Err(fault("has no known `state`")),
+                    _ => return Err(invalid("has no known `state`")),
                 }
                 let size = self.number(block, "requested_size").filter(|&size| size > 0);
                 let size = size.unwrap_or(len) as usize;
                 let entry = Entry { op: Op::Alloc, device, address, size, stream, time_us: None };
                 if size > 0 && self.live_at_end.insert((device, address), entry).is_some() {
-                    return Err(fault("has the address of another block"));
+                    return Err(invalid("has the address of another block"));
                 }
             }
         }
@@ -164,21 +166,23 @@ impl<'a> Snapshot<'a> {
     /// A block is freed when its free completes: until then, another stream may be using it.
     fn read_history(&mut self, device: usize, trace: Value, skipped: &mut Skipped) -> Result<()> {
         let place = || format!("device_traces[{device}]");
-        let (mut known, mut time_us) = (HashMap::new(), None);
+        let (mut states, mut time_us) = (HashMap::new(), None);
         for (index, item) in self.list(trace, place)?.enumerate() {
-            let fault = |reason| fault(format!("{}[{index}]", place()), reason);
-            let action = self.pickle.get(item, "action").ok_or_else(|| fault("has no `action`"))?;
-            let (op, then) = match self.pickle.word(action) {
-                Some("alloc") => (Op::Alloc, Known::Live),
-                Some("free_requested") => (Op::Free, Known::Requested(self.history.len())),
-                Some("free_completed" | "free") => (Op::Free, Known::Free),
+            let invalid = |reason| bad_snapshot(format!("{}[{index}]", place()), reason);
+            let action =
+                self.pickle.get(item, "action").ok_or_else(|| invalid("has no `action`"))?;
+            let (op, state) = match self.pickle.word(action) {
+                Some("alloc") => (Op::Alloc, State::Live),
+                Some("free_requested") => (Op::Free, State::Requested(self.history.len())),
+                Some("free_completed" | "free") => (Op::Free, State::Free),
                 action => {
                     skipped.failed_allocations += u64::from(action == Some("oom"));
                     continue;
                 }
             };
-            let address = self.number(item, "addr").ok_or_else(|| fault("has no valid `addr`"))?;
-            let size = self.number(item, "size").ok_or_else(|| fault("has no valid `size`"))?;
+            let address =
+                self.number(item, "addr").ok_or_else(|| invalid("has no valid `addr`"))?;
+            let size = self.number(item, "size").ok_or_else(|| invalid("has no valid `size`"))?;
             if size == 0 {
                 skipped.empty_allocations += u64::from(op == Op::Alloc);
                 continue;
@@ -187,10 +191,14 @@ impl<'a> Snapshot<'a> {
             time_us = time_us.max(self.number(item, "time_us"));
             let (size, stream) = (size as usize, self.number(item, "stream"));
             let entry = Entry { op, device, address, size, stream, time_us };
-            match (op, known.insert(address, then)) {
-                (Op::Alloc, Some(Known::Live)) => return Err(fault("allocates a live address")),
-                (Op::Free, Some(Known::Free)) => return Err(fault("frees an address twice")),
-                (Op::Free, Some(Known::Requested(request))) => self.history[request] = None,
+            match (op, states.insert(address, state)) {
+                (Op::Alloc, Some(State::Live)) => {
+                    return Err(invalid("allocates a live address"));
+                }
+                (Op::Free, Some(State::Free)) => {
+                    return Err(invalid("frees an address twice"));
+                }
+                (Op::Free, Some(State::Requested(request))) => self.history[request] = None,
                 (Op::Free, None) => {
                     self.live_at_start.push(Entry { op: Op::Alloc, time_us: None, ..entry });
                 }
@@ -198,9 +206,9 @@ impl<'a> Snapshot<'a> {
             }
             self.history.push(Some(entry));
         }
-        for (address, state) in known {
+        for (address, state) in states {
             let is_still_live = self.live_at_end.remove(&(device, address)).is_some();
-            if let (Known::Requested(request), true) = (state, is_still_live) {
+            if let (State::Requested(request), true) = (state, is_still_live) {
                 self.history[request] = None;
             }
         }

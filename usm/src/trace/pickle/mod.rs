@@ -4,11 +4,11 @@
 //! containers are numbered in one table, so sharing costs nothing and no step recurses. Only what
 //! the caller's vocabulary names is kept, which leaves out the stack frames that fill a snapshot.
 
-mod machine;
+mod unpickler;
 
-use super::input::Text;
+use super::input::Input;
 use super::{MAX_PICKLE_BYTES, MAX_PICKLE_DEPTH, MAX_PICKLE_MEMORY, TraceErrorKind};
-use machine::Machine;
+use unpickler::Unpickler;
 
 type Result<T> = std::result::Result<T, TraceErrorKind>;
 
@@ -22,7 +22,7 @@ const END: u32 = u32::MAX;
 pub(super) enum Value {
     /// A whole number from 0 to 2^64 − 1.
     Number(u64),
-    /// A string, by its place in the vocabulary.
+    /// A string, by its index in the vocabulary.
     Word(u8),
     /// A list, a tuple or a set.
     List(u32),
@@ -58,8 +58,8 @@ pub(super) struct Pickle {
 
 impl Pickle {
     /// Reads up to the end of the first pickle in `source`, and returns its outermost value.
-    pub(super) fn read(source: Text, words: &'static [&'static str]) -> Result<(Self, Value)> {
-        Machine::new(source, words, MAX_PICKLE_BYTES, MAX_PICKLE_MEMORY).run()
+    pub(super) fn read(source: Input, words: &'static [&'static str]) -> Result<(Self, Value)> {
+        Unpickler::new(source, words, MAX_PICKLE_BYTES, MAX_PICKLE_MEMORY).run()
     }
 
     /// How many members and entries are kept in all.
@@ -86,9 +86,9 @@ impl Pickle {
     }
 
     fn chain(&self, container: u32) -> impl Iterator<Item = usize> {
-        let place = |at: u32| (at != END).then_some(at as usize);
-        let first = place(self.containers[container as usize].first);
-        std::iter::successors(first, move |&at| place(self.items[at].next))
+        let index = |at: u32| (at != END).then_some(at as usize);
+        let first = index(self.containers[container as usize].first);
+        std::iter::successors(first, move |&at| index(self.items[at].next))
     }
 
     /// Notes that `container` holds `value`, whether or not that is kept.

@@ -1,41 +1,41 @@
-//! Python's unpickling machine, with the opcodes of protocols 2 to 5 that build plain data.
+//! Python's unpickler, with the opcodes of protocols 2 to 5 that build plain data.
 
 use std::io::{self, BufRead, Read};
 
 use super::{BYTES_PER_OPCODE, Container, END, Item, Pickle, Result, Value};
-use crate::trace::input::Text;
+use crate::trace::input::Input;
 use crate::trace::{MAX_PICKLE_DEPTH, TraceErrorKind};
 
 /// Writers number the memo without gaps, so a far index is damage and not a reason to grow.
 const MEMO_GAP: usize = 1 << 16;
-const LONGEST_WORD: usize = 32;
+const MAX_WORD_BYTES: usize = 32;
 
-pub(super) struct Machine<'a> {
-    source: Text<'a>,
+pub(super) struct Unpickler<'a> {
+    source: Input<'a>,
     offset: u64,
     /// Where the current opcode is.
     opcode_offset: u64,
-    most_bytes: u64,
-    most_memory: usize,
+    max_bytes: u64,
+    max_memory: usize,
     pickle: Pickle,
     stack: Vec<Value>,
     marks: Vec<usize>,
     memo: Vec<Option<Value>>,
 }
 
-impl<'a> Machine<'a> {
+impl<'a> Unpickler<'a> {
     pub(super) fn new(
-        source: Text<'a>,
+        source: Input<'a>,
         words: &'static [&'static str],
-        most_bytes: u64,
-        most_memory: usize,
+        max_bytes: u64,
+        max_memory: usize,
     ) -> Self {
         Self {
             source,
             offset: 0,
             opcode_offset: 0,
-            most_bytes,
-            most_memory,
+            max_bytes,
+            max_memory,
             pickle: Pickle { words, containers: Vec::new(), items: Vec::new() },
             stack: Vec::new(),
             marks: Vec::new(),
@@ -45,16 +45,13 @@ impl<'a> Machine<'a> {
 
     pub(super) fn run(mut self) -> Result<(Pickle, Value)> {
         let mut highest_stack = 0;
-        for _ in 0..self.most_bytes / BYTES_PER_OPCODE {
+        for _ in 0..self.max_bytes / BYTES_PER_OPCODE {
             self.opcode_offset = self.offset;
             match self.unsigned::<1>()? as u8 {
                 b'.' => {
                     let root = self.top()?;
                     // Only at its end does compressed data show whether it is whole.
-                    io::copy(
-                        &mut self.source.take(self.most_bytes - self.offset),
-                        &mut io::sink(),
-                    )?;
+                    io::copy(&mut self.source.take(self.max_bytes - self.offset), &mut io::sink())?;
                     return Ok((self.pickle, root));
                 }
                 opcode => self.step(opcode)?,
@@ -65,7 +62,7 @@ impl<'a> Machine<'a> {
                 + size_of_val(&self.memo[..])
                 + size_of_val(&self.pickle.containers[..])
                 + size_of_val(&self.pickle.items[..]);
-            if memory > self.most_memory {
+            if memory > self.max_memory {
                 break;
             }
         }
@@ -77,7 +74,7 @@ impl<'a> Machine<'a> {
             // PROTO, FRAME, MARK
             0x80 if self.unsigned::<1>()? <= 5 => return Ok(()),
             0x80 => return Err(self.damaged("its protocol is newer than 5")),
-            0x95 => return self.unsigned::<8>().and_then(|len| self.check_room(len)),
+            0x95 => return self.unsigned::<8>().and_then(|len| self.check_length(len)),
             b'(' if self.marks.len() == MAX_PICKLE_DEPTH => {
                 return Err(TraceErrorKind::PickleTooDeep);
             }
@@ -87,7 +84,7 @@ impl<'a> Machine<'a> {
             }
             // POP, POP_MARK, DUP
             b'0' => return self.last(1).map(|start| self.stack.truncate(start)),
-            b'1' => return self.marked().map(|start| self.stack.truncate(start)),
+            b'1' => return self.pop_mark().map(|start| self.stack.truncate(start)),
             b'2' => self.top()?,
             // NONE, NEWTRUE, NEWFALSE, BINFLOAT
             b'N' | 0x88 | 0x89 => Value::Other,
@@ -109,19 +106,19 @@ impl<'a> Machine<'a> {
             0x85..=0x87 => {
                 self.last((opcode - 0x84).into()).and_then(|at| self.build(at, false))?
             }
-            b't' | b'l' | 0x91 => self.marked().and_then(|start| self.build(start, false))?,
-            b'd' => self.marked().and_then(|start| self.build(start, true))?,
+            b't' | b'l' | 0x91 => self.pop_mark().and_then(|start| self.build(start, false))?,
+            b'd' => self.pop_mark().and_then(|start| self.build(start, true))?,
             // APPEND; APPENDS, ADDITEMS; SETITEM; SETITEMS
             b'a' => return self.last(1).and_then(|start| self.extend(start, false)),
-            b'e' | 0x90 => return self.marked().and_then(|start| self.extend(start, false)),
+            b'e' | 0x90 => return self.pop_mark().and_then(|start| self.extend(start, false)),
             b's' => return self.last(2).and_then(|start| self.extend(start, true)),
-            b'u' => return self.marked().and_then(|start| self.extend(start, true)),
+            b'u' => return self.pop_mark().and_then(|start| self.extend(start, true)),
             // BINPUT, LONG_BINPUT, MEMOIZE, BINGET, LONG_BINGET
-            b'q' => return self.unsigned::<1>().and_then(|index| self.remember(index as usize)),
-            b'r' => return self.unsigned::<4>().and_then(|index| self.remember(index as usize)),
-            0x94 => return self.remember(self.memo.len()),
-            b'h' => self.unsigned::<1>().and_then(|index| self.recall(index as usize))?,
-            b'j' => self.unsigned::<4>().and_then(|index| self.recall(index as usize))?,
+            b'q' => return self.unsigned::<1>().and_then(|index| self.memo_put(index as usize)),
+            b'r' => return self.unsigned::<4>().and_then(|index| self.memo_put(index as usize)),
+            0x94 => return self.memo_put(self.memo.len()),
+            b'h' => self.unsigned::<1>().and_then(|index| self.memo_get(index as usize))?,
+            b'j' => self.unsigned::<4>().and_then(|index| self.memo_get(index as usize))?,
             // All that name, call or build a Python object
             b'c' | b'R' | b'b' | b'i' | b'o' | b'P' | b'Q' | 0x81..=0x84 | 0x92 | 0x93 => {
                 return Err(TraceErrorKind::PickleHasCode { offset: self.opcode_offset });
@@ -136,8 +133,8 @@ impl<'a> Machine<'a> {
         TraceErrorKind::BadPickle { offset: self.opcode_offset, reason }
     }
 
-    fn check_room(&self, len: u64) -> Result<()> {
-        if len > self.most_bytes - self.offset {
+    fn check_length(&self, len: u64) -> Result<()> {
+        if len > self.max_bytes - self.offset {
             Err(TraceErrorKind::PickleTooLarge)
         } else {
             Ok(())
@@ -145,13 +142,13 @@ impl<'a> Machine<'a> {
     }
 
     fn fill(&mut self, bytes: &mut [u8]) -> Result<()> {
-        self.check_room(bytes.len() as u64)?;
+        self.check_length(bytes.len() as u64)?;
         self.offset += bytes.len() as u64;
         Ok(self.source.read_exact(bytes)?)
     }
 
     fn skip(&mut self, mut len: u64) -> Result<Value> {
-        self.check_room(len)?;
+        self.check_length(len)?;
         self.offset += len;
         while len > 0 {
             let count = match self.source.fill_buf() {
@@ -171,7 +168,7 @@ impl<'a> Machine<'a> {
         let mut bytes = [0; 8];
         // Every opcode comes through here, and nearly all are in the buffer.
         match self.source.buffer().first_chunk::<LEN>() {
-            Some(buffered) if self.offset + LEN as u64 <= self.most_bytes => {
+            Some(buffered) if self.offset + LEN as u64 <= self.max_bytes => {
                 bytes[..LEN].copy_from_slice(buffered);
                 self.source.consume(LEN);
                 self.offset += LEN as u64;
@@ -191,7 +188,7 @@ impl<'a> Machine<'a> {
     }
 
     fn string(&mut self, len: u64) -> Result<Value> {
-        let mut bytes = [0; LONGEST_WORD];
+        let mut bytes = [0; MAX_WORD_BYTES];
         let Some(text) = bytes.get_mut(..len as usize) else { return self.skip(len) };
         self.fill(text)?;
         let word = self.pickle.words.iter().position(|word| word.as_bytes() == text);
@@ -216,14 +213,14 @@ impl<'a> Machine<'a> {
     }
 
     /// Removes the last mark, and returns where the values after it start.
-    fn marked(&mut self) -> Result<usize> {
+    fn pop_mark(&mut self) -> Result<usize> {
         self.marks.pop().ok_or_else(|| self.damaged("a mark is missing"))
     }
 
     /// Moves the values from `start` on into a new container.
     fn build(&mut self, start: usize, is_dict: bool) -> Result<Value> {
         let container = self.container();
-        self.pour(start, container, is_dict)?;
+        self.move_into(start, container, is_dict)?;
         Ok(if is_dict { Value::Dict(container) } else { Value::List(container) })
     }
 
@@ -231,13 +228,13 @@ impl<'a> Machine<'a> {
     fn extend(&mut self, start: usize, is_dict: bool) -> Result<()> {
         match (self.stack[self.last(self.stack.len() - start + 1)?], is_dict) {
             (Value::List(container), false) | (Value::Dict(container), true) => {
-                self.pour(start, container, is_dict)
+                self.move_into(start, container, is_dict)
             }
             _ => Err(self.damaged("values are added to what cannot hold them")),
         }
     }
 
-    fn pour(&mut self, start: usize, container: u32, is_dict: bool) -> Result<()> {
+    fn move_into(&mut self, start: usize, container: u32, is_dict: bool) -> Result<()> {
         let (values, pickle) = (&self.stack[start..], &mut self.pickle);
         match values.as_chunks() {
             _ if !is_dict => values.iter().try_for_each(|&it| pickle.append(container, it))?,
@@ -250,7 +247,7 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
-    fn remember(&mut self, index: usize) -> Result<()> {
+    fn memo_put(&mut self, index: usize) -> Result<()> {
         if index > self.memo.len() + MEMO_GAP {
             return Err(self.damaged("a memo index is far beyond the others"));
         }
@@ -259,7 +256,7 @@ impl<'a> Machine<'a> {
         Ok(())
     }
 
-    fn recall(&self, index: usize) -> Result<Value> {
+    fn memo_get(&self, index: usize) -> Result<Value> {
         let value = self.memo.get(index).copied().flatten();
         value.ok_or_else(|| self.damaged("it refers to a value that it never stored"))
     }
@@ -272,7 +269,7 @@ mod tests {
     /// The real limits take seconds to reach.
     #[test]
     fn endless_pickles_end_at_the_limits() {
-        for (unit, most_bytes, most_memory) in [
+        for (unit, max_bytes, max_memory) in [
             (&b"N0"[..], 30_000, usize::MAX),
             (b"G123456780", 90_000, usize::MAX),
             (b"N", u64::MAX, 10_000),
@@ -282,8 +279,8 @@ mod tests {
         ] {
             let read = |count: usize| {
                 let bytes = [b"]", &unit.repeat(count)[..], b"."].concat();
-                let source = Text::new(Box::new(io::Cursor::new(bytes)));
-                Machine::new(source, &[], most_bytes, most_memory).run().map(drop)
+                let source = Input::new(Box::new(io::Cursor::new(bytes)));
+                Unpickler::new(source, &[], max_bytes, max_memory).run().map(drop)
             };
             assert!(read(100).is_ok());
             assert!(matches!(read(10_000), Err(TraceErrorKind::PickleTooLarge)), "{unit:?}");
