@@ -1,6 +1,6 @@
 //! The live blocks of a replay.
 
-use super::targets::{Site, Targets};
+use super::targets::{Device, Targets};
 use super::{Fault, ReplayError};
 use crate::trace::{Event, Op};
 use crate::{Memory, UsmPool, UsmPtr};
@@ -23,31 +23,31 @@ struct Slot {
 }
 
 /// Owns the blocks in its slots, and frees them on drop.
-pub(crate) struct Blocks {
-    pub(crate) targets: Targets,
+pub(super) struct Blocks {
+    pub(super) targets: Targets,
     slots: Vec<Option<Slot>>,
 }
 
 impl Blocks {
-    pub(crate) fn new(pool: &UsmPool, memory: Memory, verify: bool) -> Result<Self, ReplayError> {
+    pub(super) fn new(pool: &UsmPool, memory: Memory, verify: bool) -> Result<Self, ReplayError> {
         let targets = Targets::new(pool, memory, verify).map_err(ReplayError::Setup)?;
         Ok(Self { targets, slots: Vec::new() })
     }
 
     /// Adds the slot, the pool and the stream that `event` will need, and returns its target.
-    pub(crate) fn make_room(&mut self, event: &Event) -> Result<usize, ReplayError> {
+    pub(super) fn prepare(&mut self, event: &Event) -> Result<usize, ReplayError> {
         let at = |fault: Fault| fault.at(event.line, event.id);
         let missing = event.slot.saturating_add(1).saturating_sub(self.slots.len());
         self.slots.try_reserve(missing).map_err(|_| at(Fault::Inconsistent))?;
         self.slots.resize(self.slots.len() + missing, None);
         let target = self.targets.route(event).map_err(at)?;
-        let site = self.targets.all[target].site;
-        self.targets.sites[site].streams.add(event.stream).map_err(at)?;
+        let device = self.targets.all[target].device;
+        self.targets.devices[device].streams.add(event.stream).map_err(at)?;
         Ok(target)
     }
 
     #[inline]
-    pub(crate) fn apply(&mut self, event: &Event, target: usize) -> Result<(), ReplayError> {
+    pub(super) fn apply(&mut self, event: &Event, target: usize) -> Result<(), ReplayError> {
         let outcome = match (event.op, self.slots[event.slot]) {
             (Op::Alloc, None) => self.alloc(event, target),
             (Op::Free, Some(slot)) if (slot.block.size, slot.target) == (event.size, target) => {
@@ -66,14 +66,14 @@ impl Blocks {
             }
             None => Ok(()),
         })?;
-        let mut sites = self.targets.sites.iter();
-        sites.try_for_each(|site| site.streams.synchronize()).map_err(ReplayError::Setup)
+        let mut devices = self.targets.devices.iter();
+        devices.try_for_each(|device| device.streams.synchronize()).map_err(ReplayError::Setup)
     }
 
     #[inline]
     fn alloc(&mut self, event: &Event, number: usize) -> Result<(), Fault> {
         let target = &mut self.targets.all[number];
-        let Site { pool, streams, .. } = &self.targets.sites[target.site];
+        let Device { pool, streams, .. } = &self.targets.devices[target.device];
         let stream = streams.get(event.stream);
         let ptr = match stream {
             Some(stream) => pool.alloc_on(stream, target.memory, event.size, event.alignment)?,
@@ -82,18 +82,18 @@ impl Blocks {
         let block = Block { ptr, size: event.size, id: event.id, line: event.line };
         self.slots[event.slot] = Some(Slot { block, target: number, origin: event.stream });
         // SAFETY: the block is new, and of the verifier's pool.
-        target.verifier.as_mut().map_or(Ok(()), |it| unsafe { it.admit(&block, stream) })
+        target.verifier.as_mut().map_or(Ok(()), |it| unsafe { it.tag(&block, stream) })
     }
 
     /// Frees the block in the slot `index` on the stream `label`.
     #[inline]
     fn free(&mut self, index: usize, slot: &Slot, label: Option<u64>) -> Result<(), Fault> {
         let (Slot { block, origin, .. }, target) = (slot, &mut self.targets.all[slot.target]);
-        let Site { pool, streams, .. } = &self.targets.sites[target.site];
+        let Device { pool, streams, .. } = &self.targets.devices[target.device];
         let (first, stream) = (streams.get(*origin), streams.get(label));
         if let Some(verifier) = &mut target.verifier {
-            // SAFETY: the block is live, and was admitted, or the replay would have ended.
-            unsafe { verifier.dismiss(block, stream) }?;
+            // SAFETY: the block is live, and was tagged, or the replay would have ended.
+            unsafe { verifier.check(block, stream) }?;
         }
         // A trace does not say how the program ordered the two streams, so the pool has to.
         if let Some(first) = first.filter(|_| *origin != label) {
@@ -114,7 +114,8 @@ impl Blocks {
 impl Drop for Blocks {
     fn drop(&mut self) {
         for Slot { block, target, origin } in self.slots.iter().flatten() {
-            let Site { pool, streams, .. } = &self.targets.sites[self.targets.all[*target].site];
+            let Device { pool, streams, .. } =
+                &self.targets.devices[self.targets.all[*target].device];
             let _ = streams.get(*origin).map(|stream| stream.record_use(block.ptr));
             // SAFETY: the slot owns the block. One that is refused goes back with the pool.
             let _ = unsafe { pool.free(block.ptr) };

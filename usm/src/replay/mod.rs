@@ -31,8 +31,8 @@ pub use stepper::Stepper;
 
 use crate::trace::{Event, TraceError};
 use crate::{Memory, UsmPool};
-pub(crate) use blocks::Blocks;
-use report::Counts;
+use blocks::Blocks;
+use report::LiveBytes;
 
 /// Events are read this many at a time, so that the clock can leave the reading out.
 const BATCH_EVENTS: usize = 4096;
@@ -81,7 +81,7 @@ impl<'a> Replay<'a> {
         events: impl IntoIterator<Item = Result<Event, TraceError>>,
     ) -> Result<Report, ReplayError> {
         let mut blocks = Blocks::new(self.pool, self.memory, self.verify)?;
-        let mut counts = Vec::new();
+        let mut live = Vec::new();
         let mut report = Report { verified: self.verify, ..Report::default() };
 
         let batch_len = if self.verify { VERIFIED_BATCH_EVENTS } else { BATCH_EVENTS };
@@ -91,7 +91,7 @@ impl<'a> Replay<'a> {
             batch.clear();
             let reading = events.by_ref().take(batch_len).try_for_each(|event| {
                 let event = event?;
-                blocks.make_room(&event).map(|target| batch.push((event, target)))
+                blocks.prepare(&event).map(|target| batch.push((event, target)))
             });
 
             let start = Instant::now();
@@ -100,9 +100,9 @@ impl<'a> Replay<'a> {
             // Only now, so that the error is the one on the earliest line.
             reading?;
 
-            counts.resize(blocks.targets.all.len(), Counts::default());
-            batch.iter().for_each(|(event, target)| report.count(event, &mut counts[*target]));
-            report.observe(&blocks.targets, &counts).map_err(ReplayError::Setup)?;
+            live.resize(blocks.targets.all.len(), LiveBytes::default());
+            batch.iter().for_each(|(event, target)| report.count(event, &mut live[*target]));
+            report.observe(&blocks.targets, &live).map_err(ReplayError::Setup)?;
             if let Some(handler) = &mut self.on_progress {
                 handler(&report);
             }

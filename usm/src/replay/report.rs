@@ -53,12 +53,12 @@ pub struct PoolReport {
 
 /// The live bytes of one pool.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Counts {
-    live: usize,
+pub(super) struct LiveBytes {
+    current: usize,
     peak: usize,
 }
 
-impl Counts {
+impl LiveBytes {
     pub(super) fn is_used(&self) -> bool {
         self.peak > 0
     }
@@ -77,32 +77,32 @@ impl Report {
     }
 
     /// Counts an event that has been replayed, here and for its pool.
-    pub(super) fn count(&mut self, event: &Event, pool: &mut Counts) {
+    pub(super) fn count(&mut self, event: &Event, pool: &mut LiveBytes) {
         self.events += 1;
         match event.op {
             Op::Alloc => {
                 self.allocations += 1;
                 self.live_bytes += event.size;
                 self.peak_live_bytes = self.peak_live_bytes.max(self.live_bytes);
-                pool.live += event.size;
-                pool.peak = pool.peak.max(pool.live);
+                pool.current += event.size;
+                pool.peak = pool.peak.max(pool.current);
             }
             Op::Free => {
                 self.live_bytes -= event.size;
-                pool.live -= event.size;
+                pool.current -= event.size;
             }
         }
     }
 
-    pub(super) fn observe(&mut self, targets: &Targets, counts: &[Counts]) -> Result<()> {
+    pub(super) fn observe(&mut self, targets: &Targets, live: &[LiveBytes]) -> Result<()> {
         self.pools.clear();
-        for (target, counts) in targets.all.iter().zip(counts) {
-            if counts.is_used() || self.allocations == 0 {
+        for (target, live) in targets.all.iter().zip(live) {
+            if live.is_used() || self.allocations == 0 {
                 self.pools.push(PoolReport {
                     kind: target.memory.pool_kind(),
-                    device: targets.label(target),
-                    peak_live_bytes: counts.peak,
-                    stats: targets.member(target)?.stats(),
+                    device: targets.trace_device(target),
+                    peak_live_bytes: live.peak,
+                    stats: targets.pool_of(target)?.stats(),
                 });
             }
         }

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::report::Counts;
+use super::report::LiveBytes;
 use super::targets::Target;
 use super::{Blocks, ReplayError, Report};
 use crate::trace::Event;
@@ -12,7 +12,7 @@ use crate::{Memory, PoolSnapshot, UsmPool};
 /// the blocks that are still live when it is dropped.
 pub struct Stepper {
     blocks: Blocks,
-    counts: Vec<Counts>,
+    live: Vec<LiveBytes>,
     report: Report,
 }
 
@@ -20,15 +20,15 @@ impl Stepper {
     /// Takes memory as [`Replay::new`](super::Replay::new) describes.
     pub fn new(pool: &UsmPool, memory: Memory) -> Result<Self, ReplayError> {
         let blocks = Blocks::new(pool, memory, false)?;
-        Ok(Self { blocks, counts: Vec::new(), report: Report::default() })
+        Ok(Self { blocks, live: Vec::new(), report: Report::default() })
     }
 
     /// Replays one event. One that fails is not counted.
     pub fn step(&mut self, event: &Event) -> Result<(), ReplayError> {
-        let target = self.blocks.make_room(event)?;
-        self.counts.resize(self.blocks.targets.all.len(), Counts::default());
+        let target = self.blocks.prepare(event)?;
+        self.live.resize(self.blocks.targets.all.len(), LiveBytes::default());
         self.blocks.apply(event, target)?;
-        self.report.count(event, &mut self.counts[target]);
+        self.report.count(event, &mut self.live[target]);
         Ok(())
     }
 
@@ -39,13 +39,13 @@ impl Stepper {
 
     /// The bytes that the trace's pools hold from the driver. It is cheap enough for every event.
     pub fn reserved_bytes(&self) -> usize {
-        let pools = self.used_targets().filter_map(|it| self.blocks.targets.member(it).ok());
+        let pools = self.used_targets().filter_map(|it| self.blocks.targets.pool_of(it).ok());
         pools.map(|pool| pool.reserved()).sum()
     }
 
     /// The report on the events so far.
     pub fn report(&mut self) -> Result<&Report, ReplayError> {
-        self.report.observe(&self.blocks.targets, &self.counts).map_err(ReplayError::Setup)?;
+        self.report.observe(&self.blocks.targets, &self.live).map_err(ReplayError::Setup)?;
         Ok(&self.report)
     }
 
@@ -53,15 +53,15 @@ impl Stepper {
     pub fn snapshot(&self) -> Vec<PoolSnapshot> {
         let targets = &self.blocks.targets;
         let pools = self.used_targets().filter_map(|target| {
-            let snapshot = PoolSnapshot::new(targets.member(target).ok()?, target.memory);
-            Some(PoolSnapshot { device: targets.label(target), ..snapshot })
+            let snapshot = PoolSnapshot::new(targets.pool_of(target).ok()?, target.memory);
+            Some(PoolSnapshot { device: targets.trace_device(target), ..snapshot })
         });
         pools.collect()
     }
 
     fn used_targets(&self) -> impl Iterator<Item = &Target> {
-        let targets = self.blocks.targets.all.iter().zip(&self.counts);
-        targets.filter(|(_, counts)| counts.is_used()).map(|(target, _)| target)
+        let targets = self.blocks.targets.all.iter().zip(&self.live);
+        targets.filter(|(_, live)| live.is_used()).map(|(target, _)| target)
     }
 }
 

@@ -6,7 +6,7 @@ use super::Fault;
 use crate::{Context, Result, Stream, StreamOrder};
 
 /// Each costs the driver memory, so a column of anything but stream labels has to be refused.
-const MOST_STREAMS: usize = 1024;
+const MAX_STREAMS: usize = 1024;
 
 pub(super) struct Streams {
     context: Context,
@@ -22,8 +22,8 @@ impl Streams {
     /// Creates the stream of a label, if that is new.
     pub(super) fn add(&mut self, label: Option<u64>) -> std::result::Result<(), Fault> {
         if let Some(label) = label.filter(|label| !self.by_label.contains_key(label)) {
-            if self.by_label.len() == MOST_STREAMS {
-                return Err(Fault::TooManyStreams(MOST_STREAMS));
+            if self.by_label.len() == MAX_STREAMS {
+                return Err(Fault::TooManyStreams(MAX_STREAMS));
             }
             let stream = self.context.create_stream(self.device, StreamOrder::InOrder)?;
             self.by_label.insert(label, stream);

@@ -10,54 +10,54 @@ use crate::trace::Event;
 use crate::{AllocFlags, Context, Memory, MemoryKind, Result, UsmPool};
 
 /// Each costs a context, so a column of anything but device numbers has to be refused.
-const MOST_DEVICES: usize = 256;
+const MAX_DEVICES: usize = 256;
 
 /// Where the events of one of the trace's devices run. The first has all host memory too.
-pub(crate) struct Site {
-    pub(crate) pool: UsmPool,
-    /// The trace's device, once an event has named it.
-    pub(crate) label: Option<usize>,
-    /// The device's number in the pool's context.
-    device: usize,
+pub(super) struct Device {
+    pub(super) pool: UsmPool,
+    /// Its number in the trace, once an event has named it.
+    pub(super) trace_number: Option<usize>,
+    /// Its number in the pool's context.
+    ordinal: usize,
     pub(super) streams: Streams,
 }
 
-/// One kind of memory at one site.
-pub(crate) struct Target {
-    pub(crate) site: usize,
-    pub(crate) memory: Memory,
+/// One kind of memory on one device.
+pub(super) struct Target {
+    pub(super) device: usize,
+    pub(super) memory: Memory,
     pub(super) verifier: Option<Verifier>,
 }
 
-pub(crate) struct Targets {
-    pub(crate) sites: Vec<Site>,
+pub(super) struct Targets {
+    pub(super) devices: Vec<Device>,
     /// The first is for events with no kind, on the first device.
-    pub(crate) all: Vec<Target>,
+    pub(super) all: Vec<Target>,
     routes: Vec<((Option<PoolKind>, usize), usize)>,
 }
 
-impl Site {
-    fn new(pool: UsmPool, device: usize, label: Option<usize>) -> Self {
-        Self { streams: Streams::new(pool.context(), device), pool, label, device }
+impl Device {
+    fn new(pool: UsmPool, ordinal: usize, trace_number: Option<usize>) -> Self {
+        Self { streams: Streams::new(pool.context(), ordinal), pool, trace_number, ordinal }
     }
 }
 
 impl Targets {
     pub(super) fn new(pool: &UsmPool, memory: Memory, verify: bool) -> Result<Self> {
-        let site = Site::new(pool.clone(), memory.device_number().unwrap_or(0), None);
-        let mut targets = Self { sites: vec![site], all: Vec::new(), routes: Vec::new() };
+        let device = Device::new(pool.clone(), memory.device_number().unwrap_or(0), None);
+        let mut targets = Self { devices: vec![device], all: Vec::new(), routes: Vec::new() };
         targets.add(0, memory, verify)?;
         Ok(targets)
     }
 
     /// The pool behind a target.
-    pub(crate) fn member(&self, target: &Target) -> Result<&Pool> {
-        self.sites[target.site].pool.pool_for(target.memory)
+    pub(super) fn pool_of(&self, target: &Target) -> Result<&Pool> {
+        self.devices[target.device].pool.pool_for(target.memory)
     }
 
     /// The trace's device for a target, unless it is host memory.
-    pub(crate) fn label(&self, target: &Target) -> Option<usize> {
-        target.memory.device_number().map(|_| self.sites[target.site].label.unwrap_or(0))
+    pub(super) fn trace_device(&self, target: &Target) -> Option<usize> {
+        target.memory.device_number().map(|_| self.devices[target.device].trace_number.unwrap_or(0))
     }
 
     /// The number of an event's target, which is made if it is new.
@@ -66,54 +66,56 @@ impl Targets {
         if let Some(&(_, target)) = self.routes.iter().find(|(known, _)| *known == key) {
             return Ok(target);
         }
-        let Target { memory: usual, ref verifier, .. } = self.all[0];
+        let Target { memory: default, ref verifier, .. } = self.all[0];
         let verify = verifier.is_some();
         let (kind, flags) = match event.kind {
-            None => (usual.kind(), usual.flags()),
+            None => (default.kind(), default.flags()),
             Some(PoolKind::Host) => (MemoryKind::Host, AllocFlags::NONE),
             Some(PoolKind::Device) => (MemoryKind::Device, AllocFlags::NONE),
             Some(PoolKind::Shared) => (MemoryKind::Shared, AllocFlags::NONE),
             Some(PoolKind::ReadOnlyShared) => (MemoryKind::Shared, AllocFlags::NONE.read_only()),
         };
         // Room for every kind, and for none, on every device.
-        if self.routes.len() == MOST_DEVICES * (PoolKind::ALL.len() + 1) {
-            return Err(Fault::TooManyDevices(MOST_DEVICES));
+        if self.routes.len() == MAX_DEVICES * (PoolKind::ALL.len() + 1) {
+            return Err(Fault::TooManyDevices(MAX_DEVICES));
         }
-        let site = if kind == MemoryKind::Host { 0 } else { self.site(event.device)? };
-        let memory = Memory::of_kind(kind, self.sites[site].device).with_flags(flags);
-        let target = self.all.iter().position(|it| (it.site, it.memory) == (site, memory));
-        let target = target.map_or_else(|| self.add(site, memory, verify), Ok)?;
+        let device = if kind == MemoryKind::Host { 0 } else { self.device(event.device)? };
+        let memory = Memory::of_kind(kind, self.devices[device].ordinal).with_flags(flags);
+        let target = self.all.iter().position(|it| (it.device, it.memory) == (device, memory));
+        let target = target.map_or_else(|| self.add(device, memory, verify), Ok)?;
         self.routes.push((key, target));
         Ok(target)
     }
 
-    fn add(&mut self, site: usize, memory: Memory, verify: bool) -> Result<usize> {
-        let pool = &self.sites[site].pool;
-        let member = pool.pool_for(memory)?;
-        let verifier = verify.then(|| Verifier::new(member, pool.context().backend()));
-        self.all.push(Target { site, memory, verifier: verifier.transpose()? });
+    fn add(&mut self, device: usize, memory: Memory, verify: bool) -> Result<usize> {
+        let pool = &self.devices[device].pool;
+        let backing = pool.pool_for(memory)?;
+        let verifier = verify.then(|| Verifier::new(backing, pool.context().backend()));
+        self.all.push(Target { device, memory, verifier: verifier.transpose()? });
         Ok(self.all.len() - 1)
     }
 
-    fn site(&mut self, label: usize) -> std::result::Result<usize, Fault> {
-        self.sites[0].label.get_or_insert(label);
-        if let Some(site) = self.sites.iter().position(|site| site.label == Some(label)) {
-            return Ok(site);
+    fn device(&mut self, trace_number: usize) -> std::result::Result<usize, Fault> {
+        self.devices[0].trace_number.get_or_insert(trace_number);
+        if let Some(device) =
+            self.devices.iter().position(|it| it.trace_number == Some(trace_number))
+        {
+            return Ok(device);
         }
-        if self.sites.len() == MOST_DEVICES {
-            return Err(Fault::TooManyDevices(MOST_DEVICES));
+        if self.devices.len() == MAX_DEVICES {
+            return Err(Fault::TooManyDevices(MAX_DEVICES));
         }
-        let Site { pool, device, .. } = &self.sites[0];
-        let (backend, first) = (&pool.0.context.backend, pool.0.context.device(*device)?.index);
+        let Device { pool, ordinal, .. } = &self.devices[0];
+        let (backend, first) = (&pool.0.context.backend, pool.0.context.device(*ordinal)?.index);
         let devices = backend.devices();
         let mut alike = (0..devices.len())
             .map(|step| (first + step) % devices.len())
             .filter(|&it| devices[it].is_accelerator == devices[first].is_accelerator)
             .cycle();
-        let next = alike.nth(self.sites.len()).unwrap_or(first);
+        let next = alike.nth(self.devices.len()).unwrap_or(first);
         // A context of its own keeps its memory apart even where it has to share a device.
         let context = Context::with_devices(backend.clone(), &[next], pool.config().clone())?;
-        self.sites.push(Site::new(context.default_pool().clone(), 0, Some(label)));
-        Ok(self.sites.len() - 1)
+        self.devices.push(Device::new(context.default_pool().clone(), 0, Some(trace_number)));
+        Ok(self.devices.len() - 1)
     }
 }

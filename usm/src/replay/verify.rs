@@ -58,7 +58,7 @@ impl Verifier {
     /// # Safety
     ///
     /// The block is a live one of this verifier's pool, and nothing else uses it.
-    pub(super) unsafe fn admit(
+    pub(super) unsafe fn tag(
         &mut self,
         block: &Block,
         stream: Option<&Stream>,
@@ -81,8 +81,8 @@ impl Verifier {
     ///
     /// # Safety
     ///
-    /// As for [`admit`](Self::admit), which has succeeded for the block. It is freed next.
-    pub(super) unsafe fn dismiss(
+    /// As for [`tag`](Self::tag), which has succeeded for the block. It is freed next.
+    pub(super) unsafe fn check(
         &mut self,
         block: &Block,
         stream: Option<&Stream>,
