@@ -14,7 +14,7 @@ const HAS_TIME: u8 = 4;
 pub(crate) struct LoadedTrace {
     bytes: Vec<u8>,
     /// An event for each combination of kind, device and alignment, which most events share.
-    patterns: Vec<Event>,
+    templates: Vec<Event>,
     len: u64,
     peak_live: usize,
     /// How many events it takes to reach the peak.
@@ -47,17 +47,17 @@ impl LoadedTrace {
         events: impl IntoIterator<Item = Result<Event, TraceError>>,
     ) -> Result<Self, TraceError> {
         let (mut trace, mut previous) = (Self::default(), Previous::default());
-        let (mut numbers, mut pattern, mut live) = (HashMap::new(), 0, 0_usize);
+        let (mut numbers, mut template, mut live) = (HashMap::new(), 0, 0_usize);
         let key = |event: &Event| (event.kind, event.device, event.alignment);
         for event in events {
             let event = event?;
-            if trace.patterns.get(pattern).map(key) != Some(key(&event)) {
-                pattern = *numbers.entry(key(&event)).or_insert_with(|| {
-                    trace.patterns.push(event);
-                    trace.patterns.len() - 1
+            if trace.templates.get(template).map(key) != Some(key(&event)) {
+                template = *numbers.entry(key(&event)).or_insert_with(|| {
+                    trace.templates.push(event);
+                    trace.templates.len() - 1
                 });
             }
-            trace.push(&event, pattern, &mut previous);
+            trace.push(&event, template, &mut previous);
             live = bytes_after(&event, live);
             if live > trace.peak_live {
                 (trace.peak_live, trace.peak_after) = (live, trace.len);
@@ -81,7 +81,7 @@ impl LoadedTrace {
         let (mut bytes, mut previous) = (self.bytes.iter(), Previous::default());
         std::iter::from_fn(move || {
             let (&flags, bytes) = (bytes.next()?, &mut bytes);
-            let mut event = self.patterns[take(bytes) as usize];
+            let mut event = self.templates[take(bytes) as usize];
             event.op = if flags & IS_FREE == 0 { Op::Alloc } else { Op::Free };
             event.slot = take(bytes) as usize;
             event.size = take(bytes) as usize;
@@ -111,7 +111,7 @@ impl LoadedTrace {
         bins.into_iter().skip_while(|bin| bin.allocations == 0).collect()
     }
 
-    fn push(&mut self, event: &Event, pattern: usize, previous: &mut Previous) {
+    fn push(&mut self, event: &Event, template: usize, previous: &mut Previous) {
         let bytes = &mut self.bytes;
         let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
         bytes.push(
@@ -119,7 +119,7 @@ impl LoadedTrace {
                 | flag(event.stream.is_some(), HAS_STREAM)
                 | flag(event.time_ns.is_some(), HAS_TIME),
         );
-        for number in [pattern, event.slot, event.size] {
+        for number in [template, event.slot, event.size] {
             put(bytes, number as u64);
         }
         put_change(bytes, event.id, &mut previous.id);

@@ -24,7 +24,7 @@ fn main() -> ExitCode {
     // The variable is often still set from the run whose recording the command is about to read.
     // SAFETY: there is no other thread yet.
     unsafe { std::env::remove_var("USMPOOL_TRACE") };
-    // A write past `ulimit -f` then fails as on a full disk, and its draft is removed.
+    // A write past `ulimit -f` then fails as on a full disk, and its temporary file is removed.
     // SAFETY: ignoring a signal installs no handler.
     unsafe { libc::signal(libc::SIGXFSZ, libc::SIG_IGN) };
     // On bad usage, `parse` exits with code 2.

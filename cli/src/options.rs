@@ -139,7 +139,7 @@ fn backend_name() -> PossibleValuesParser {
 
 /// Which device to work on.
 #[derive(clap::Args)]
-pub(crate) struct Target {
+pub(crate) struct DeviceArgs {
     /// The back end [default: the first that has an accelerator, else system]
     #[arg(long, value_name = "NAME", value_parser = backend_name())]
     backend: Option<String>,
@@ -164,7 +164,7 @@ impl TestbedArgs {
         if self.backend.is_none() {
             return Testbed::simulated();
         }
-        let device = Target { backend: self.backend.clone(), device: self.device }.open()?;
+        let device = DeviceArgs { backend: self.backend.clone(), device: self.device }.open()?;
         Ok(Testbed::device(device.to_string(), device.backend, device.number))
     }
 }
@@ -175,7 +175,7 @@ pub(crate) struct Device {
     pub(crate) number: usize,
 }
 
-impl Target {
+impl DeviceArgs {
     pub(crate) fn open(&self) -> anyhow::Result<Device> {
         let first = |name| {
             let backend = open_backend(name).with_context(|| format!("cannot open {name}"))?;

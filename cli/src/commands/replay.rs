@@ -9,7 +9,7 @@ use usmpool::replay::{PoolReport, Replay, ReplayError, Report};
 use usmpool::trace::Skipped;
 use usmpool::{Config, Memory};
 
-use crate::options::{self, DefaultsName, Device, Target, TraceArgs};
+use crate::options::{self, DefaultsName, Device, DeviceArgs, TraceArgs};
 use crate::output::{self, SkippedJson, Table};
 use crate::progress;
 
@@ -18,7 +18,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     trace: TraceArgs,
     #[command(flatten)]
-    target: Target,
+    device: DeviceArgs,
     /// The defaults that the config string is applied on top of [default: tuned]
     #[arg(long, value_enum)]
     defaults: Option<DefaultsName>,
@@ -37,7 +37,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     let config = options::config(args.config.as_deref(), args.defaults)?;
     let mut trace = args.trace.open()?;
-    let device = args.target.open()?;
+    let device = args.device.open()?;
     let context = device.context(config.clone()).with_context(|| device.to_string())?;
 
     let bar = progress::events(count_events(&args.trace));

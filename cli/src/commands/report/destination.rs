@@ -22,17 +22,17 @@ pub(super) fn check(path: &Path) -> io::Result<()> {
 pub(super) fn write(path: &Path, page: &str) -> io::Result<()> {
     let Destination::File(earlier) = examine(path)? else { return fs::write(path, page) };
     let path = follow_links(path);
-    let mut draft = tempfile::Builder::new()
+    let mut temporary = tempfile::Builder::new()
         .prefix(".usmpool-")
         .permissions(Permissions::from_mode(0o666))
         .tempfile_in(path.parent().unwrap_or(&path))?;
     if let Some(permissions) = earlier {
-        draft.as_file().set_permissions(permissions)?;
+        temporary.as_file().set_permissions(permissions)?;
     }
-    draft.as_file_mut().write_all(page.as_bytes())?;
+    temporary.as_file_mut().write_all(page.as_bytes())?;
     // Some file systems report a full disk only here.
-    draft.as_file().sync_all()?;
-    draft.persist(path)?;
+    temporary.as_file().sync_all()?;
+    temporary.persist(path)?;
     Ok(())
 }
 
@@ -70,8 +70,8 @@ fn is_report_or_empty(file: File) -> io::Result<bool> {
 /// Where symbolic links lead, whether or not a file is there yet.
 fn follow_links(path: &Path) -> PathBuf {
     /// As in Linux, which has already refused a longer chain.
-    const MOST_LINKS: usize = 40;
+    const MAX_LINKS: usize = 40;
     let follow = |link: &PathBuf| Some(link.parent()?.join(fs::read_link(link).ok()?));
     let chain = std::iter::successors(follow(&path.into()), follow);
-    chain.take(MOST_LINKS).last().unwrap_or_else(|| path.into())
+    chain.take(MAX_LINKS).last().unwrap_or_else(|| path.into())
 }

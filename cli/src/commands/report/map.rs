@@ -27,10 +27,10 @@ pub(super) fn of(pools: &[PoolSnapshot]) -> Vec<PoolMap> {
     pools.iter().map(map).collect()
 }
 
-fn cells(pool: &PoolSnapshot, least_bytes: usize) -> Vec<Cell> {
+fn cells(pool: &PoolSnapshot, min_bytes: usize) -> Vec<Cell> {
     let (mut cells, mut cell, mut filled) = (Vec::new(), Cell::new(), 0);
     for run in pool.ranges.iter().flat_map(|range| &range.runs) {
-        if filled >= least_bytes || filled > 0 && run.bytes() >= least_bytes {
+        if filled >= min_bytes || filled > 0 && run.bytes() >= min_bytes {
             cells.push(std::mem::take(&mut cell));
             filled = 0;
         }

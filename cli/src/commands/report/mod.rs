@@ -16,7 +16,7 @@ use data::{ConfigData, PageData};
 use profile::Profile;
 
 /// The page has a colour for each.
-const MOST_CONFIGS: usize = 6;
+const MAX_CONFIGS: usize = 6;
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -40,7 +40,7 @@ pub(crate) struct Args {
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
     let configs = named_configs(args)?;
     let count = configs.len();
-    ensure!(count <= MOST_CONFIGS, "a page shows up to {MOST_CONFIGS} configs, and not {count}");
+    ensure!(count <= MAX_CONFIGS, "a page shows up to {MAX_CONFIGS} configs, and not {count}");
     let path = &args.output;
     let is_stdout = path.as_os_str() == "-";
     let cannot_write = || format!("cannot write {}", path.display());

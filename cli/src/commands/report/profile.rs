@@ -8,13 +8,13 @@ use crate::loaded::LoadedTrace;
 use crate::testbed::Testbed;
 
 /// About one for each pixel of a chart.
-const MOST_SAMPLES: u64 = 800;
+const MAX_SAMPLES: u64 = 800;
 
 /// How one config fares on a trace. Its size does not grow with the number of events.
 pub(super) struct Profile {
     /// The totals, with no time measured.
     pub(super) report: Report,
-    /// Equally long stretches of the trace, at most `MOST_SAMPLES`.
+    /// Equally long intervals of the trace, at most `MAX_SAMPLES`.
     pub(super) samples: Vec<Sample>,
     /// The moment at which the most was reserved, and of several that with the most live bytes.
     /// After a `failure`, the moment of that.
@@ -23,18 +23,18 @@ pub(super) struct Profile {
     pub(super) failure: Option<ReplayError>,
 }
 
-/// A stretch of events. Bytes are those of all pools together.
+/// An interval of events. Bytes are those of all pools together.
 #[derive(Default)]
 pub(super) struct Sample {
-    /// The events from the start of the trace to the end of the stretch.
+    /// The events from the start of the trace to the end of the interval.
     pub(super) events: u64,
-    /// The time from the trace's first timed event to the end of the stretch, once there is one.
+    /// The time from the trace's first timed event to the end of the interval, once there is one.
     pub(super) time_ns: Option<u64>,
     /// The most bytes live after any of its events, as they were asked for.
     pub(super) live: usize,
     /// The most bytes reserved after any of its events.
     pub(super) reserved: usize,
-    /// The driver calls from the start of the trace to the end of the stretch.
+    /// The driver calls from the start of the trace to the end of the interval.
     pub(super) calls: u64,
 }
 
@@ -58,7 +58,7 @@ impl Profile {
         config: &Config,
         mut on_progress: impl FnMut(u64),
     ) -> Result<Self, ReplayError> {
-        let stretch = trace.len().div_ceil(MOST_SAMPLES);
+        let interval = trace.len().div_ceil(MAX_SAMPLES);
         let start = || Stepper::new(testbed.context(config)?.default_pool(), Memory::device(0));
         let (mut run, mut clock, mut events) = (start()?, Clock::default(), 0_u64);
         let (mut samples, mut sample) = (Vec::<Sample>::new(), Sample::default());
@@ -75,10 +75,10 @@ impl Profile {
                 (highest, peak_after) = ((reserved, live), events);
             }
             (sample.live, sample.reserved) = (sample.live.max(live), sample.reserved.max(reserved));
-            if events.is_multiple_of(stretch) || events == trace.len() || failure.is_some() {
+            if events.is_multiple_of(interval) || events == trace.len() || failure.is_some() {
                 let (calls, time_ns) = (run.report()?.stats.calls.total(), clock.elapsed());
                 on_progress(events - samples.last().map_or(0, |last| last.events));
-                // A failure adds no event, so it may come just after the end of a stretch.
+                // A failure adds no event, so it may come just after the end of an interval.
                 let earlier = samples.pop_if(|last| last.events == events).unwrap_or_default();
                 sample.live = sample.live.max(earlier.live);
                 sample.reserved = sample.reserved.max(earlier.reserved);
@@ -96,8 +96,8 @@ impl Profile {
             (run, events) = (start()?, peak_after);
             for (count, event) in (1..=peak_after).zip(trace.events()) {
                 run.step(&event)?;
-                if count.is_multiple_of(stretch) {
-                    on_progress(stretch);
+                if count.is_multiple_of(interval) {
+                    on_progress(interval);
                 }
             }
         }

@@ -8,7 +8,7 @@ mod timing;
 use serde::{Serialize, Serializer};
 use usmpool::providers::conformance::{self, Outcome};
 
-use crate::options::{Device, Target};
+use crate::options::{Device, DeviceArgs};
 use crate::output::{self, Table};
 use crate::progress;
 use timing::Timing;
@@ -16,7 +16,7 @@ use timing::Timing;
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(flatten)]
-    target: Target,
+    device: DeviceArgs,
     /// Print JSON
     #[arg(long)]
     json: bool,
@@ -33,7 +33,7 @@ struct Results {
     device_name: Option<String>,
     checks: Vec<Check>,
     timings: Vec<Timing>,
-    stream_timings: Vec<streams::Timing>,
+    stream_timings: Vec<streams::StreamTiming>,
 }
 
 #[derive(Serialize)]
@@ -49,7 +49,7 @@ fn as_text<S: Serializer>(outcome: &Outcome, serializer: S) -> Result<S::Ok, S::
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
-    let device = match args.target.open() {
+    let device = match args.device.open() {
         Ok(device) => device,
         Err(error) if args.json => {
             let detail = format!("{error:#}");

@@ -18,7 +18,7 @@ const CONFIGS: [&str; 2] = ["1", "vmm=off"];
 /// Two chunks of a slab, a large block, and one that spans several granules.
 const SIZES: [usize; 4] = [512, 512, 300 << 10, 5 << 20];
 const BLOCKS: usize = CONFIGS.len() * SIZES.len();
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// Bytes that differ from block to block, and show a wrong offset.
 fn contents(number: usize) -> Vec<u8> {
@@ -60,13 +60,13 @@ pub(super) fn ipc(device: &Device, context: &Context, memory: Memory) -> anyhow:
     Ok(())
 }
 
-/// Runs this program as [`import`], with a socket for the handles and for its complaint.
+/// Runs this program as [`import`], with a socket for the handles and for its errors.
 fn run_importer<'a>(
     device: &Device,
     mut handles: impl Iterator<Item = &'a IpcHandle>,
 ) -> anyhow::Result<()> {
     let (mut socket, theirs) = UnixStream::pair()?;
-    socket.set_read_timeout(Some(PATIENCE))?;
+    socket.set_read_timeout(Some(TIMEOUT))?;
     let mut importer = Command::new(std::env::current_exe()?)
         .args(["selftest", "--as-importer", "--backend", device.backend.name()])
         .args(["--device", &device.number.to_string()])
@@ -75,16 +75,16 @@ fn run_importer<'a>(
         .stderr(OwnedFd::from(theirs))
         .spawn()
         .context("cannot start a second process")?;
-    let sent = handles.try_for_each(|handle| handle.send(&socket, PATIENCE));
-    let mut complaint = Vec::new();
-    let is_stuck =
-        socket.read_to_end(&mut complaint).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
-    if is_stuck {
+    let sent = handles.try_for_each(|handle| handle.send(&socket, TIMEOUT));
+    let mut stderr = Vec::new();
+    let timed_out =
+        socket.read_to_end(&mut stderr).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock);
+    if timed_out {
         importer.kill()?;
     }
-    let (status, complaint) = (importer.wait()?, String::from_utf8_lossy(&complaint));
-    ensure!(!is_stuck, "the second process did not finish in time");
-    ensure!(status.success(), "the second process ended with {status}: {}", complaint.trim());
+    let (status, stderr) = (importer.wait()?, String::from_utf8_lossy(&stderr));
+    ensure!(!timed_out, "the second process did not finish in time");
+    ensure!(status.success(), "the second process ended with {status}: {}", stderr.trim());
     Ok(sent?)
 }
 
@@ -92,7 +92,7 @@ fn run_importer<'a>(
 pub(super) fn import(device: &Device) -> anyhow::Result<()> {
     let context = device.context(Config::default())?;
     for number in 0..BLOCKS {
-        let block = context.open_ipc(&IpcHandle::receive(io::stdin(), PATIENCE)?, 0)?;
+        let block = context.open_ipc(&IpcHandle::receive(io::stdin(), TIMEOUT)?, 0)?;
         let expected = contents(number);
         let mut found = vec![0; expected.len()];
         // SAFETY: the exporter keeps the export, and leaves the block alone until we exit.
@@ -112,7 +112,7 @@ pub(super) fn dma_buf(context: &Context, memory: Memory) -> anyhow::Result<()> {
         let export = block.pool().export_dma_buf(start, len)?;
         let mut next = start.address();
         for segment in export.segments() {
-            let (addresses, size) = (segment.addresses(), size_of(segment)?);
+            let (addresses, size) = (segment.addresses(), dma_buf_size(segment)?);
             let end = segment.offset() + addresses.len() as u64;
             ensure!(end <= size, "a range ends at {end} in a dma-buf of {size} bytes");
             ensure!(addresses.start == next, "the dma-bufs of a range have a gap");
@@ -123,7 +123,7 @@ pub(super) fn dma_buf(context: &Context, memory: Memory) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn size_of(segment: &DmaBufSegment) -> anyhow::Result<u64> {
+fn dma_buf_size(segment: &DmaBufSegment) -> anyhow::Result<u64> {
     let mut file = File::from(segment.as_fd().try_clone_to_owned()?);
     file.seek(SeekFrom::End(0)).context("the descriptor is no dma-buf")
 }

@@ -16,7 +16,7 @@ use crate::output::{self, Table};
 
 const NAME: &str = "streams";
 /// Turns a callback that never runs into a failure.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 /// How many bytes at each end of a block are read back.
 const SAMPLE: usize = 8;
 
@@ -55,7 +55,7 @@ fn verify(context: &Context, memory: Memory) -> anyhow::Result<()> {
     // A driver need not run work that nothing waits for.
     streams.iter().try_for_each(Stream::synchronize)?;
     for _ in tags {
-        let is_intact = outcomes.recv_timeout(PATIENCE).context("a callback never ran")??;
+        let is_intact = outcomes.recv_timeout(TIMEOUT).context("a callback never ran")??;
         ensure!(is_intact, "a block was reused before its work had finished");
     }
     pool.trim(0)?;
@@ -88,14 +88,14 @@ fn use_once(
 
 /// The nanoseconds of one allocation and its free, of device memory on one stream.
 #[derive(Serialize)]
-pub(super) struct Timing {
+pub(super) struct StreamTiming {
     size: usize,
     pooled_ns: f64,
     /// With the driver's stream-ordered allocator, where there is one.
     driver_ns: Option<f64>,
 }
 
-pub(super) fn measure(context: &Context, memory: Memory) -> anyhow::Result<Vec<Timing>> {
+pub(super) fn measure(context: &Context, memory: Memory) -> anyhow::Result<Vec<StreamTiming>> {
     if memory != Memory::device(0) || context.backend().streams().is_none() {
         return Ok(Vec::new());
     }
@@ -111,7 +111,7 @@ pub(super) fn measure(context: &Context, memory: Memory) -> anyhow::Result<Vec<T
             None => None,
         };
         stream.synchronize()?;
-        Ok(Timing { size, pooled_ns, driver_ns })
+        Ok(StreamTiming { size, pooled_ns, driver_ns })
     };
     SIZES.into_iter().map(timing).collect()
 }
@@ -137,12 +137,12 @@ fn driver_pair(backend: &str) -> Option<Pair> {
     }
 }
 
-pub(super) fn table(timings: &[Timing]) -> Table {
+pub(super) fn table(timings: &[StreamTiming]) -> Table {
     let mut table = Table::default();
     let has_driver = timings.iter().any(|timing| timing.driver_ns.is_some());
     let headings = ["pooled", "driver's async", "speed-up"];
     table.row("on one stream", &headings[..if has_driver { 3 } else { 1 }]);
-    for Timing { size, pooled_ns, driver_ns } in timings {
+    for StreamTiming { size, pooled_ns, driver_ns } in timings {
         let driver =
             driver_ns.map(|ns| [format!("{ns:.0} ns"), format!("{:.1} x", ns / pooled_ns)]);
         let cells = [format!("{pooled_ns:.0} ns")].into_iter().chain(driver.into_iter().flatten());

@@ -1,13 +1,13 @@
-//! The trials that no other beats in both footprint and driver calls.
+//! The Pareto front: the trials that no other beats in both footprint and driver calls.
 
 use usmpool::pools::ProviderCalls;
 
 use super::space::Point;
 
 /// A trial is listed if it saves this fraction of the calls of the one before it, or more if the
-/// list would get longer than `MOST_LISTED`.
-const LEAST_SAVING: f64 = 0.1;
-const MOST_LISTED: usize = 12;
+/// list would get longer than `MAX_LISTED`.
+const MIN_SAVING: f64 = 0.1;
+const MAX_LISTED: usize = 12;
 /// With no limit, the choice may take this much more than the smallest footprint.
 pub(super) const TOLERANCE_PERCENT: usize = 5;
 
@@ -31,7 +31,7 @@ pub(super) struct Member {
 
 /// By ascending footprint, and so by descending calls.
 #[derive(Default)]
-pub(super) struct Front(Vec<Member>);
+pub(super) struct ParetoFront(Vec<Member>);
 
 impl Member {
     fn cost(&self) -> (usize, u64) {
@@ -43,23 +43,23 @@ impl Member {
     }
 
     /// Of two with the same figures, the one that changes fewer settings is better.
-    fn beats(&self, other: &Self) -> bool {
+    fn dominates(&self, other: &Self) -> bool {
         (self.fits || !other.fits)
             && self.is_no_worse_than(other.cost())
             && !(self.cost() == other.cost() && self.changes > other.changes)
     }
 }
 
-impl Front {
+impl ParetoFront {
     pub(super) fn offer(&mut self, new: Member) {
-        if !self.0.iter().any(|member| member.beats(&new)) {
-            self.0.retain(|member| !new.beats(member));
+        if !self.0.iter().any(|member| member.dominates(&new)) {
+            self.0.retain(|member| !new.dominates(member));
             self.0.insert(self.0.partition_point(|member| member.cost() < new.cost()), new);
         }
     }
 
     /// Whether a replay that has come to these figures can be given up, since both only grow.
-    pub(super) fn rules_out(&self, cost: (usize, u64)) -> bool {
+    pub(super) fn prunes(&self, cost: (usize, u64)) -> bool {
         self.fitting().any(|member| member.is_no_worse_than(cost) && member.cost() != cost)
     }
 
@@ -85,8 +85,8 @@ impl Front {
             return Vec::new();
         };
         // The last and the choice come on top of the steps.
-        let step = (calls(last) / calls(first)).powf(1.0 / (MOST_LISTED - 3) as f64);
-        let step = step.min(1.0 - LEAST_SAVING);
+        let step = (calls(last) / calls(first)).powf(1.0 / (MAX_LISTED - 3) as f64);
+        let step = step.min(1.0 - MIN_SAVING);
         let mut listed: Vec<&Member> = Vec::new();
         for member in self.fitting() {
             let is_needed = [choice, last].iter().any(|it| std::ptr::eq(*it, member));

@@ -46,7 +46,7 @@ fn powers(low: usize, high: usize) -> impl Iterator<Item = usize> {
 }
 
 /// A size in the largest unit that divides it, of those that Unified Runtime knows.
-fn spell_size(bytes: usize) -> String {
+fn format_size(bytes: usize) -> String {
     let power = (bytes.trailing_zeros() as usize / 10).min(3);
     match bytes {
         0 => "0".into(),
@@ -138,7 +138,7 @@ impl Space {
         changed.map(reset).collect()
     }
 
-    pub(super) fn spell(&self, point: &Point) -> String {
+    pub(super) fn config_string(&self, point: &Point) -> String {
         // Unified Runtime's own defaults differ between its releases, so its string leaves none open.
         let is_ur = self.defaults == Defaults::Ur;
         let value = |setting| {
@@ -146,7 +146,7 @@ impl Space {
             let is_written = index != axis.default || is_ur && setting != Setting::MaxPoolSize;
             is_written.then_some(axis.values[index])
         };
-        let size = |setting| value(setting).map(spell_size).unwrap_or_default();
+        let size = |setting| value(setting).map(format_size).unwrap_or_default();
 
         let (mut fields, mut keys) = (Vec::new(), Vec::new());
         for &kind in &self.kinds {
@@ -158,10 +158,10 @@ impl Space {
             fields.extend(clause.map(|clause| format!("{kind}:{clause}")));
             keys.extend(value(Setting::Vmm(kind)).map(|_| format!("{kind}:vmm=off")));
             let initial = value(Setting::Initial(kind));
-            keys.extend(initial.map(|bytes| format!("{kind}:initial={}", spell_size(bytes))));
+            keys.extend(initial.map(|bytes| format!("{kind}:initial={}", format_size(bytes))));
         }
         keys.extend(
-            self.limit.filter(|_| !is_ur).map(|bytes| format!("limit={}", spell_size(bytes))),
+            self.limit.filter(|_| !is_ur).map(|bytes| format!("limit={}", format_size(bytes))),
         );
 
         // Unified Runtime takes the second field for MaxPoolSize, whatever it looks like.

@@ -12,7 +12,7 @@ use usmpool::replay::{Replay, ReplayError, Report};
 use usmpool::{Defaults, Memory};
 
 use super::demand::Demand;
-use super::front::{Front, Member, Trial};
+use super::front::{Member, ParetoFront, Trial};
 use super::search::{Candidate, Search};
 use super::space::Space;
 use crate::loaded::LoadedTrace;
@@ -48,7 +48,7 @@ pub(super) struct Tuning {
     pub(super) left_shared_unpooled: bool,
 }
 
-fn nothing_fits(front: &Front) -> anyhow::Error {
+fn nothing_fits(front: &ParetoFront) -> anyhow::Error {
     match front.smallest().map(|member| member.trial.peak_reserved) {
         Some(bytes) => {
             anyhow!("no config that was tried fits: the smallest takes {}", exact(bytes))
@@ -80,7 +80,7 @@ impl Tuner {
         let testbeds = testbed.replicas(cores.min(BATCH))?;
 
         let mut search = Search::new(&space, self.defaults, self.trials);
-        let (mut front, mut defaults, mut trials) = (Front::default(), None::<Trial>, 0);
+        let (mut front, mut defaults, mut trials) = (ParetoFront::default(), None::<Trial>, 0);
         loop {
             let allowed = match self.limit {
                 Some(_) => usize::MAX,
@@ -102,7 +102,7 @@ impl Tuner {
                 });
             }
             trials += batch.len();
-            let outcomes = spread(&batch, &testbeds, |candidate, testbed| {
+            let outcomes = parallel_map(&batch, &testbeds, |candidate, testbed| {
                 let outcome = self.try_config(trace, candidate, testbed, &front);
                 on_trial();
                 outcome
@@ -123,19 +123,19 @@ impl Tuner {
         trace: &LoadedTrace,
         candidate: &Candidate,
         testbed: &Testbed,
-        front: &Front,
+        front: &ParetoFront,
     ) -> Result<Option<Member>, ReplayError> {
-        let is_beaten = Cell::new(false);
+        let is_dominated = Cell::new(false);
         let cost = |report: &Report| (report.stats.peak_reserved, report.stats.calls.total());
         let outcome = testbed.context(&candidate.config).and_then(|context| {
             Replay::new(context.default_pool(), Memory::device(0))
                 .on_progress(|report| {
-                    is_beaten.set(is_beaten.get() || front.rules_out(cost(report)))
+                    is_dominated.set(is_dominated.get() || front.prunes(cost(report)))
                 })
-                .run(trace.events().take_while(|_| !is_beaten.get()).map(Ok))
+                .run(trace.events().take_while(|_| !is_dominated.get()).map(Ok))
         });
         match outcome {
-            Ok(report) if !is_beaten.get() => Ok(Some(Member {
+            Ok(report) if !is_dominated.get() => Ok(Some(Member {
                 fits: self.fits(&report),
                 point: candidate.point.clone(),
                 changes: candidate.changes,
@@ -162,7 +162,7 @@ impl Tuner {
 }
 
 /// Does `work` on each candidate, with a thread to a testbed. The outcomes keep their order.
-fn spread<T: Send + Sync>(
+fn parallel_map<T: Send + Sync>(
     batch: &[Candidate],
     testbeds: &[Testbed],
     work: impl Fn(&Candidate, &Testbed) -> T + Sync,
