@@ -5,14 +5,13 @@ use serde_json::json;
 use crate::{json, results, succeeds, usmpool};
 
 #[test]
-fn every_back_end_is_listed_with_devices_or_a_reason() {
+fn every_back_end_is_listed_and_the_built_in_ones_are_available() {
     let listing = json(&["devices"]);
     let backends = listing["backends"].as_array().unwrap();
     let names: Vec<_> = backends.iter().map(|it| it["name"].as_str().unwrap()).collect();
     assert_eq!(names, ["system", "sim", "cuda", "hip", "level-zero", "opencl", "neuron"]);
-    for backend in backends {
-        assert_eq!(backend["available"], backend["error"].is_null());
-        assert_eq!(backend["available"], backend["devices"][0].is_object());
+    for backend in &backends[..2] {
+        assert_eq!([&backend["available"], &backend["error"]], [&json!(true), &json!(null)]);
     }
     let sim = &backends[1]["devices"][0];
     assert_eq!([&sim["total_bytes"], &sim["accelerator"]], [&json!(80_u64 << 30), &json!(false)]);

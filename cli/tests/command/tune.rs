@@ -94,7 +94,7 @@ fn strings_for_unified_runtime_keep_to_its_grammar() {
 #[test]
 fn a_limit_holds_for_every_line_and_buys_fewer_calls_as_it_grows() {
     for defaults in ["tuned", "ur"] {
-        let [tight, wide] = [60, 200].map(|limit| {
+        let [tight, wide] = [56, 200].map(|limit| {
             let tuning =
                 tune(&phases(), &["--defaults", defaults, "--limit", &format!("{limit}M")]);
             assert!(
@@ -105,7 +105,7 @@ fn a_limit_holds_for_every_line_and_buys_fewer_calls_as_it_grows() {
             assert_eq!(string(&tuning["choice"]).contains("limit="), defaults == "tuned");
             cost(&tuning["choice"]).1
         });
-        assert!(wide < tight || defaults == "tuned" && wide == tight, "{wide} and {tight}");
+        assert!(wide < tight, "{wide} and {tight}");
     }
 }
 

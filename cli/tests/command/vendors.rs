@@ -30,8 +30,18 @@ fn devices_lists_each_vendors_own() {
         let mut backends = listing["backends"].as_array().unwrap().iter();
         let backend = backends.find(|it| it["name"] == vendor.name()).unwrap();
         assert_eq!(backend["devices"].as_array().unwrap().len(), count, "{backend}");
+        assert_eq!([&backend["available"], &backend["error"]], [&json!(true), &json!(null)]);
         let has_shared = &backend["devices"][0]["kinds"][1]["available"];
         assert_eq!(*has_shared, vendor != Vendor::Neuron, "{backend}");
+    }
+}
+
+#[test]
+fn devices_gives_a_reason_for_each_missing_driver() {
+    let (listing, _) = run(&[], &mut usmpool(&["devices"]), 0);
+    for backend in &listing["backends"].as_array().unwrap()[2..] {
+        assert_eq!([&backend["available"], &backend["devices"]], [&json!(false), &json!([])]);
+        assert!(backend["error"].is_string(), "{backend}");
     }
 }
 
