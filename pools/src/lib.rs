@@ -20,6 +20,7 @@ mod hold;
 mod large;
 mod layout;
 mod limit;
+mod lock;
 mod map;
 #[cfg(loom)]
 mod model;
@@ -40,6 +41,7 @@ pub use group::PoolGroup;
 pub use hold::Hold;
 pub use layout::{HeldRange, Origin, Run, RunState};
 pub use limit::{IdleLimit, Limit};
+pub use lock::{ForkSafeGuard, ForkSafeLock};
 pub use map::pointer_map_bytes;
 pub use params::PoolParams;
 pub use pool::{Block, OutOfMemoryHandler, Pool, PoolId, PoolOptions, Scope, UseExtent};
