@@ -1,15 +1,14 @@
 //! Memory in a mapped file.
 
-use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, FromRawFd};
 use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::Path;
-use std::process::Command;
 
 use usmpool_providers::conformance::{Outcome, check_provider};
 use usmpool_providers::file::{FileProvider, Visibility};
 use usmpool_providers::{Allocation, ErrorKind, MemoryProvider, PurgeMode, Result};
+use usmpool_test_support::{Alone, alone, in_forked_child};
 
 const MIB: usize = 1 << 20;
 const VISIBILITIES: [Visibility; 2] = [Visibility::Private, Visibility::Shared];
@@ -46,13 +45,6 @@ fn megabytes_on_disk(path: &Path) -> usize {
 fn assert_refused<T: std::fmt::Debug>(outcome: Result<T>, kind: ErrorKind, errno: i32) {
     let error = outcome.unwrap_err();
     assert_eq!((error.kind(), error.code()), (kind, Some(errno.into())), "{error}");
-}
-
-/// Runs one test in a new process that has `variable` set.
-fn pass_in_child(test: &str, variable: &str, value: impl AsRef<OsStr>) {
-    let mut child = Command::new(std::env::current_exe().unwrap());
-    let output = child.arg(test).env(variable, value).output().unwrap();
-    assert!(String::from_utf8_lossy(&output.stdout).contains("1 passed"), "{output:?}");
 }
 
 #[test]
@@ -134,7 +126,7 @@ fn a_file_has_one_provider_at_a_time_under_any_name_and_in_any_process() {
         }
     };
     if let Some(path) = std::env::var_os(CHILD) {
-        return assert_locked(path.as_ref());
+        return alone(|| assert_locked(path.as_ref()));
     }
     let folder = tempfile::tempdir().unwrap();
     let [path, link] = ["staging", "link"].map(|name| folder.path().join(name));
@@ -147,7 +139,7 @@ fn a_file_has_one_provider_at_a_time_under_any_name_and_in_any_process() {
         fs::hard_link(&path, &link).unwrap();
         assert_locked(&link);
         fs::remove_file(&link).unwrap();
-        pass_in_child("a_file_has_one_provider", CHILD, &path);
+        Alone::new().env(CHILD, &path).at_first_call().run(|| assert_locked(&path));
         assert!(holds(allocation, &[7]));
         free(&provider, allocation);
     }
@@ -204,30 +196,20 @@ fn a_persistent_file_shows_its_contents_and_keeps_only_shared_writes() {
 
 #[test]
 fn a_forked_child_leaves_a_shared_file_and_its_lock_alone() {
-    const CHILD: &str = "USMPOOL_TESTS_FILE_FORK";
-    // A process of its own, in which no other test holds a lock at the fork.
-    if std::env::var_os(CHILD).is_none() {
-        return pass_in_child("a_forked_child", CHILD, "1");
-    }
-    let file = tempfile::NamedTempFile::new().unwrap();
-    let provider = open(file.path(), Visibility::Shared);
-    let allocation = provider.alloc(MIB, 0).unwrap();
-    fill(&provider, allocation, 7);
-    let mut status = -1;
-    // SAFETY: the child frees only its own view, and never returns to the harness.
-    unsafe {
-        let child = libc::fork();
-        if child == 0 {
-            let refused = provider.alloc(MIB, 0).is_err_and(|it| it.kind() == ErrorKind::Forked);
-            let freed = provider.free(allocation).is_ok();
-            drop(provider);
-            libc::_exit(i32::from(!(refused && freed)));
-        }
-        libc::waitpid(child, &mut status, 0);
-    }
-    assert_eq!(status, 0);
-    assert!(holds(allocation, &[7]));
-    assert!(file.reopen().unwrap().try_lock().is_err());
+    alone(|| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let provider = open(file.path(), Visibility::Shared);
+        let allocation = provider.alloc(MIB, 0).unwrap();
+        fill(&provider, allocation, 7);
+        let mut provider = Some(provider);
+        in_forked_child(|| {
+            let provider = provider.take().unwrap();
+            assert_eq!(provider.alloc(MIB, 0).unwrap_err().kind(), ErrorKind::Forked);
+            free(&provider, allocation);
+        });
+        assert!(holds(allocation, &[7]));
+        assert!(file.reopen().unwrap().try_lock().is_err());
+    });
 }
 
 #[test]
@@ -262,18 +244,19 @@ fn a_file_that_cannot_grow_is_an_error_and_loses_nothing() {
 /// The limit on a file's size stands in for a full disk. It is the whole process's.
 #[test]
 fn running_out_of_room_is_exhaustion_and_no_signal() {
-    const CHILD: &str = "USMPOOL_TESTS_FILE_LIMIT";
-    if std::env::var_os(CHILD).is_none() {
-        return pass_in_child("running_out_of_room", CHILD, "1");
-    }
-    let limit = libc::rlimit { rlim_cur: 2 * MIB as u64, rlim_max: 2 * MIB as u64 };
-    // SAFETY: the struct is valid.
-    assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &limit) }, 0);
-    let provider = FileProvider::temporary(std::env::temp_dir(), Visibility::Shared).unwrap();
-    fill(&provider, provider.alloc(MIB, 0).unwrap(), 1);
-    let error = provider.alloc(2 * MIB, 0).unwrap_err();
-    assert_eq!((error.kind(), error.code()), (ErrorKind::OutOfMemory, Some(libc::EFBIG.into())));
-    fill(&provider, provider.alloc(MIB, 0).unwrap(), 2);
+    alone(|| {
+        let limit = libc::rlimit { rlim_cur: 2 * MIB as u64, rlim_max: 2 * MIB as u64 };
+        // SAFETY: the struct is valid.
+        assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_FSIZE, &limit) }, 0);
+        let provider = FileProvider::temporary(std::env::temp_dir(), Visibility::Shared).unwrap();
+        fill(&provider, provider.alloc(MIB, 0).unwrap(), 1);
+        let error = provider.alloc(2 * MIB, 0).unwrap_err();
+        assert_eq!(
+            (error.kind(), error.code()),
+            (ErrorKind::OutOfMemory, Some(libc::EFBIG.into()))
+        );
+        fill(&provider, provider.alloc(MIB, 0).unwrap(), 2);
+    });
 }
 
 #[test]

@@ -4,7 +4,7 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 use std::fs;
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::os::unix::process::ExitStatusExt;
 use std::ptr::with_exposed_provenance_mut;
 use std::sync::Arc;
 
@@ -12,6 +12,7 @@ use usmpool_providers::conformance::{Outcome, check_provider};
 use usmpool_providers::sim::Sim;
 use usmpool_providers::system::{HugePages, System, SystemOptions};
 use usmpool_providers::{AllocFlags, Backend, ErrorKind, MemoryKind, MemoryProvider, PurgeMode};
+use usmpool_test_support::{fork, in_forked_child};
 
 const GRANULE: usize = 2 << 20;
 
@@ -23,28 +24,13 @@ fn byte(address: usize) -> *mut u8 {
     with_exposed_provenance_mut(address)
 }
 
-/// Runs `body` in a forked child, and returns its wait status: 0 if it ran to its end.
-fn in_child(body: impl FnOnce()) -> i32 {
-    unsafe {
-        let child = libc::fork();
-        assert!(child >= 0);
-        if child == 0 {
-            libc::setrlimit(libc::RLIMIT_CORE, &libc::rlimit { rlim_cur: 0, rlim_max: 0 });
-            libc::_exit(catch_unwind(AssertUnwindSafe(body)).is_err().into());
-        }
-        let mut status = 0;
-        assert_eq!(libc::waitpid(child, &raw mut status, 0), child);
-        status
-    }
-}
-
 fn faults(address: usize) -> bool {
-    let status = in_child(|| unsafe {
+    let child = fork(|| unsafe {
         // A sanitizer would catch the signal.
         libc::signal(libc::SIGSEGV, libc::SIG_DFL);
         byte(address).read_volatile();
     });
-    libc::WIFSIGNALED(status) && libc::WTERMSIG(status) == libc::SIGSEGV
+    child.wait().signal() == Some(libc::SIGSEGV)
 }
 
 /// Panics if any of the range is not mapped at all.
@@ -93,7 +79,7 @@ fn only_device_memory_of_sim_faults() {
 fn sim_refuses_calls_after_a_fork() {
     let device = Sim::new().provider(MemoryKind::Device, 0, AllocFlags::NONE).unwrap();
     let refused = || assert_eq!(device.alloc(1, 0).unwrap_err().kind(), ErrorKind::Forked);
-    assert_eq!(in_child(refused), 0);
+    in_forked_child(refused);
 }
 
 #[test]
@@ -106,14 +92,14 @@ fn system_memory_is_private_across_a_fork() {
     unsafe {
         memory.map(&mut granule, range).unwrap();
         bytes.iter().for_each(|byte| byte.write_volatile(1));
-        let status = in_child(|| {
+        in_forked_child(|| {
             assert_eq!(bytes.map(|byte| byte.replace(2)), [1, 1]);
             memory.unmap(&mut granule, range).unwrap();
             memory.map(&mut granule, range + GRANULE).unwrap();
             byte(range + GRANULE).write_volatile(3);
             provider.free(block).unwrap();
         });
-        assert_eq!((status, bytes.map(|byte| byte.read_volatile())), (0, [1, 1]));
+        assert_eq!(bytes.map(|byte| byte.read_volatile()), [1, 1]);
     }
 }
 
@@ -215,13 +201,12 @@ fn locked_memory_is_resident_or_over_the_limit() {
 fn locking_past_the_limit_is_exhaustion() {
     const NOBODY: libc::uid_t = 65534;
     let provider = system(SystemOptions::default().locked(true));
-    let status = in_child(|| unsafe {
+    in_forked_child(|| unsafe {
         libc::setrlimit(libc::RLIMIT_MEMLOCK, &libc::rlimit { rlim_cur: 4096, rlim_max: 4096 });
         // The limit does not bind root. For anyone else this call fails, and is not needed.
         libc::setuid(NOBODY);
         assert_eq!(provider.alloc(GRANULE, 0).unwrap_err().kind(), ErrorKind::OutOfMemory);
     });
-    assert_eq!(status, 0);
 }
 
 #[test]

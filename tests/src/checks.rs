@@ -1,7 +1,5 @@
 //! Assertions that the tests of all back ends share.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
-
 use usmpool_providers::conformance::{Outcome, check_backend};
 use usmpool_providers::{Backend, ErrorKind, Result};
 
@@ -20,19 +18,4 @@ pub fn assert_conformance(backend: &dyn Backend, device: usize, skipped: &[&str]
 pub fn kind_and_code<T>(outcome: Result<T>) -> (ErrorKind, Option<i64>) {
     let Err(error) = outcome else { panic!("the call succeeded") };
     (error.kind(), error.code())
-}
-
-/// Runs `body` in a forked copy of this process, and panics if it does. Call this inside
-/// [`Sandbox::run`](crate::Sandbox::run), where no other test's thread may hold a lock.
-pub fn in_forked_child(body: impl FnOnce()) {
-    // SAFETY: the child runs only `body`, and leaves without running exit handlers.
-    let status = unsafe {
-        let (child, mut status) = (libc::fork(), 0);
-        if child == 0 {
-            libc::_exit(catch_unwind(AssertUnwindSafe(body)).is_err().into());
-        }
-        assert_eq!(libc::waitpid(child, &raw mut status, 0), child);
-        status
-    };
-    assert_eq!(status, 0, "the forked child failed");
 }

@@ -23,14 +23,13 @@ mod driver;
 #[cfg(doctest)]
 mod manual;
 mod native;
-mod peer;
 pub mod pooled;
 mod sandbox;
 pub mod schedule;
 
-pub use checks::{assert_conformance, in_forked_child, kind_and_code};
+pub use checks::{assert_conformance, kind_and_code};
 pub use control::{Block, Control};
 pub use driver::{Driver, Vendor};
 pub use native::Native;
-pub use peer::{Link, open_descriptors, with_peer};
 pub use sandbox::Sandbox;
+pub use usmpool_test_support::{Link, in_forked_child, open_descriptors, with_peer};

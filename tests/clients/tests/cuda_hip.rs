@@ -2,7 +2,6 @@
 //! error on a machine with no GPU.
 
 use std::path::{Path, PathBuf};
-use std::process::Command;
 use std::{env, fs};
 
 use libloading::Library;
@@ -10,6 +9,7 @@ use usmpool_clients::abi::Header;
 use usmpool_clients::{bindings, installed};
 use usmpool_providers::abi::Declarations;
 use usmpool_providers::{ErrorKind, cuda, hip, open_backend};
+use usmpool_test_support::Alone;
 use usmpool_tests::Sandbox;
 
 /// Debian's folder of libraries, or conda's folder of CUDA: the one whose name has the CPU's.
@@ -131,15 +131,7 @@ fn the_cuda_stub_has_every_function_and_is_recognised() {
 
 /// Runs `body` in a child that looks for libraries in `folder` first, and sees no AMD GPU.
 fn with_libraries(folder: &Path, body: impl FnOnce()) {
-    if env::var_os("LD_LIBRARY_PATH").is_some_and(|path| path == folder) {
-        return body();
-    }
-    let mut child = Command::new(env::current_exe().unwrap());
-    child.args([std::thread::current().name().unwrap(), "--exact"]);
-    let output =
-        child.env("LD_LIBRARY_PATH", folder).env("HIP_VISIBLE_DEVICES", "-1").output().unwrap();
-    let text = String::from_utf8_lossy(&output.stdout);
-    assert!(output.status.success() && text.contains("1 passed"), "{}\n{text}", output.status);
+    Alone::new().env("LD_LIBRARY_PATH", folder).env("HIP_VISIBLE_DEVICES", "-1").run(body);
 }
 
 #[test]

@@ -3,6 +3,7 @@
 use std::thread;
 
 use usmpool_providers::cuda::Cuda;
+use usmpool_tests::in_forked_child;
 
 use crate::*;
 
@@ -97,7 +98,9 @@ fn a_forked_child_gets_errors_and_makes_no_call() {
     on_both(|gpu| unsafe {
         let (provider, stream) = (gpu.provider(MemoryKind::Device), gpu.stream());
         let (block, event) = (provider.alloc(100, 0).unwrap(), stream.record().unwrap());
-        if libc::fork() == 0 {
+        let mut objects = Some((gpu, provider, stream, event));
+        in_forked_child(|| {
+            let (gpu, provider, stream, event) = objects.take().unwrap();
             let errors = [
                 kind_of(provider.alloc(100, 0)),
                 kind_of(provider.free(block)),
@@ -105,12 +108,8 @@ fn a_forked_child_gets_errors_and_makes_no_call() {
                 kind_of(event.is_complete()),
                 kind_of(open_backend(gpu.vendor.name())),
             ];
-            drop((gpu, provider, stream, event));
-            libc::_exit(i32::from(errors != [Some(ErrorKind::Forked); 5]));
-        }
-        let mut status = -1;
-        libc::wait(&raw mut status);
-        assert_eq!(status, 0);
-        provider.free(block).unwrap();
+            assert_eq!(errors, [Some(ErrorKind::Forked); 5]);
+        });
+        objects.unwrap().1.free(block).unwrap();
     });
 }

@@ -1,10 +1,10 @@
 //! What the tests share.
 
-mod alone;
 mod model;
 mod spy;
 mod subject;
 
+use std::process::{Command, Output};
 use std::sync::Arc;
 
 use usmpool_pools::{OutOfMemory, Pool, PoolError, PoolOptions, PoolParams};
@@ -12,10 +12,10 @@ use usmpool_providers::sim::{Sim, SimOptions};
 use usmpool_providers::system::System;
 use usmpool_providers::{AllocFlags, Backend, MemoryKind, MemoryProvider};
 
-pub(crate) use alone::{alone, run_alone, succeeds_in_child};
 pub(crate) use model::{Model, random_size};
 pub(crate) use spy::{Spy, stacked_on};
 pub(crate) use subject::Subject;
+pub(crate) use usmpool_test_support::{Alone, alone, succeeds_in_child};
 
 pub(crate) const KIB: usize = 1 << 10;
 pub(crate) const MIB: usize = 1 << 20;
@@ -104,4 +104,12 @@ pub(crate) fn assert_clean(sim: &Sim) {
     assert_eq!(sim.violations(), [""; 0]);
     let left = sim.outstanding();
     assert_eq!((left.bytes, left.reservations), (0, 0), "{left:?}");
+}
+
+/// Runs the test's one `program` in a fresh process, which `prepare` sets up.
+pub(crate) fn run_alone(
+    prepare: impl FnOnce(&mut Command),
+    program: impl FnOnce(),
+) -> Option<Output> {
+    Alone::new().prepare(prepare).at_first_call().output(program)
 }

@@ -20,7 +20,7 @@ pub struct Link {
 
 /// Runs `first` here and `second` in a new process, which has to exit with 0 unless it is killed.
 ///
-/// Call this at most once in the body of a [`Sandbox::run`](crate::Sandbox::run). The new process
+/// Call this at most once in the body of an [`Alone`](crate::Alone). The new process
 /// runs that body up to this call too, and exits after `second`.
 pub fn with_peer(first: impl FnOnce(&mut Link), second: impl FnOnce(&mut Link)) {
     if env::var_os(PEER_VARIABLE).is_some() {
