@@ -54,6 +54,7 @@ test-install:
 test-python:
 	tests/clients/install.sh "$(CLIENTS)" python-tools
 	$(MAKE) -C bindings/python CLIENTS="$(abspath $(CLIENTS))" lint test
+	$(MAKE) -C benches TOOLS="$(abspath $(CLIENTS))/python-tools/bin" lint
 
 # Runs the page of `usmpool report` in a browser. Needs Node.js 20, and Chromium on PATH or in CHROMIUM.
 test-report:

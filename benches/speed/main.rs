@@ -29,6 +29,7 @@ const UMF: &str = "umf";
 const MIMALLOC: &str = "mimalloc";
 const PLAIN: &str = "plain";
 const EXPORTABLE: &str = "exportable";
+const ON_STREAM: &str = "on_stream";
 
 const LIVE_COUNTS: [usize; 4] = [100, 1_000, 10_000, 100_000];
 
@@ -76,7 +77,9 @@ impl Suite {
         if self.takes_turns(name) {
             rounds::compare(&mut self.summary, name, workload);
         }
-        self.run((name, UMF), workload, Umf::new);
+        if Umf::is_wanted() {
+            self.run((name, UMF), workload, Umf::new);
+        }
         self.run((name, MIMALLOC), workload, || Mimalloc);
         self.run((name, UR), workload, || Usmpool::on_untouchable_pages(Defaults::Ur));
         self.run((name, TUNED), workload, || Usmpool::on_untouchable_pages(Defaults::Tuned));
@@ -114,6 +117,12 @@ fn main() -> anyhow::Result<()> {
     let rounds = rest.next().map(|_| rest.next().unwrap_or_default());
     let criterion = if rounds.is_some() { criterion } else { criterion.configure_from_args() };
     let mut suite = Suite { criterion, summary: Summary::default(), rounds };
+
+    if suite.rounds.is_none() && !Umf::is_wanted() {
+        eprintln!(
+            "UMF is left out, since UMF_LIBRARY is not set. `make -C benches speed` sets it."
+        );
+    }
 
     let small = Sizes(8, 4096);
     let mixed = Churn { threads: 1, live: 10_000, sizes: small, by_pointer: false };
@@ -153,6 +162,14 @@ fn main() -> anyhow::Result<()> {
 
     for (label, resident, size) in [("512", small, 512), ("1m", large, 1 << 20)] {
         let (sim, pair) = (|| Usmpool::on_sim(""), Action::Pair(size));
+        let (name, pairs) =
+            (format!("same_stream_{label}"), Crowded { live: 100, resident, action: pair });
+        if suite.takes_turns(&name) {
+            rounds::compare_streams(&mut suite.summary, &name, &pairs);
+        }
+        suite.run((&name, PLAIN), &pairs, sim);
+        suite.run((&name, ON_STREAM), &pairs, on_stream);
+
         suite.scale(&format!("owner_pair_{label}"), || Owned::<false>(sim()), resident, pair);
         suite.scale(&format!("owner_lent_{label}"), || Owned::<true>(sim()), resident, pair);
     }

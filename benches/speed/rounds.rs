@@ -6,11 +6,11 @@ use std::time::Duration;
 
 use usmpool::Defaults;
 
-use crate::allocators::{Mimalloc, Usmpool};
+use crate::allocators::{Mimalloc, OnStream, Usmpool};
 use crate::summary::{Sample, Summary};
 use crate::umf::Umf;
 use crate::workloads::Workload;
-use crate::{EXPORTABLE, MIMALLOC, PLAIN, TUNED, UMF, UR};
+use crate::{EXPORTABLE, MIMALLOC, ON_STREAM, PLAIN, TUNED, UMF, UR};
 
 const ROUNDS: usize = 15;
 
@@ -39,6 +39,19 @@ pub(crate) fn compare_sharing(summary: &mut Summary, group: &str, workload: &imp
         &mut [
             (PLAIN, &mut workload.prepare(&plain)),
             (EXPORTABLE, &mut workload.prepare(&exportable)),
+        ],
+    );
+}
+
+pub(crate) fn compare_streams(summary: &mut Summary, group: &str, workload: &impl Workload) {
+    let (plain, on_stream) = (Usmpool::on_sim(""), OnStream::on_sim(""));
+    take_turns(
+        summary,
+        group,
+        workload.pairs(),
+        &mut [
+            (PLAIN, &mut workload.prepare(&plain)),
+            (ON_STREAM, &mut workload.prepare(&on_stream)),
         ],
     );
 }

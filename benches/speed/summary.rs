@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use usmpool_benches::{Table, geometric_mean};
 
-use crate::{EXPORTABLE, LIVE_COUNTS, MIMALLOC, PLAIN, TUNED, UMF, UR, allocators};
+use crate::{EXPORTABLE, LIVE_COUNTS, MIMALLOC, ON_STREAM, PLAIN, TUNED, UMF, UR, allocators};
 
 pub(crate) const SAMPLES: usize = 10;
 
@@ -66,7 +66,9 @@ impl Summary {
         if cfg!(debug_assertions) {
             println!("This is a debug build: its figures say nothing.\n");
         }
-        print!("{}{}{}", self.comparison(small_on_one_thread), self.scaling(), self.sharing());
+        print!("{}{}", self.comparison(small_on_one_thread), self.scaling());
+        print!("{}", self.against_plain("sim", ON_STREAM, "On one stream"));
+        print!("{}", self.against_plain("system", EXPORTABLE, "Exportable"));
     }
 
     fn ns(&self, group: &str, name: &str) -> Option<f64> {
@@ -94,13 +96,16 @@ impl Summary {
         table
     }
 
-    fn sharing(&self) -> Table {
-        let headings = ["Plain", "Exportable", "Exportable ÷ plain"];
-        let mut table = Table::new("usmpool `tuned` on `system`", headings);
+    /// The groups that have the benchmark `name`, each beside its plain one.
+    fn against_plain(&self, backend: &str, name: &str, heading: &str) -> Table {
+        let headings = ["Plain", heading, &format!("{heading} ÷ plain")];
+        let mut table = Table::new(&format!("usmpool `tuned` on `{backend}`"), headings);
         for Group { name: group, .. } in &self.groups {
-            let [plain, exportable] = [PLAIN, EXPORTABLE].map(|name| self.ns(group, name));
-            let times = [plain, exportable].map(|ns| ns.map(|ns| format!("{ns:.1}")));
-            let ratio = exportable.zip(plain).map(|(it, plain)| format!("{:.2}", it / plain));
+            let (plain, Some(other)) = (self.ns(group, PLAIN), self.ns(group, name)) else {
+                continue;
+            };
+            let times = [plain, Some(other)].map(|ns| ns.map(|ns| format!("{ns:.1}")));
+            let ratio = plain.map(|plain| format!("{:.2}", other / plain));
             table.row(&format!("`{group}`"), times.into_iter().chain([ratio]));
         }
         table

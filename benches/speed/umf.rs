@@ -63,6 +63,11 @@ pub(crate) struct Umf {
 unsafe impl Sync for Umf {}
 
 impl Umf {
+    /// Whether `UMF_LIBRARY` is set. If not, criterion leaves UMF out.
+    pub(crate) fn is_wanted() -> bool {
+        env::var_os("UMF_LIBRARY").is_some()
+    }
+
     /// A pool with the parameters that the `ur` defaults give device memory.
     pub(crate) fn new() -> Self {
         let ur = Config::new(Defaults::Ur).params(PoolKind::Device);
