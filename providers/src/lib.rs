@@ -12,53 +12,27 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("usmpool needs 64-bit Linux");
 
+// Each folder imports only from those before it. `tests/layers.rs` checks that.
+mod traits;
+
+mod backends;
+
+pub mod sharing;
+
+pub mod conformance;
+
 #[cfg(feature = "abi")]
 #[doc(hidden)]
-pub mod abi;
-mod backend;
-mod callback;
-mod capability;
-pub mod conformance;
+pub use backends::abi;
 #[cfg(feature = "cuda")]
-pub mod cuda;
-#[cfg(feature = "driver")]
-mod driver;
-mod error;
-mod export;
-pub mod file;
-#[cfg(any(feature = "cuda", feature = "hip"))]
-mod gpu;
+pub use backends::cuda;
 #[cfg(feature = "hip")]
-pub mod hip;
-mod leftover;
+pub use backends::hip;
 #[cfg(feature = "level-zero")]
-pub mod level_zero;
+pub use backends::level_zero;
 #[cfg(feature = "neuron")]
-pub mod neuron;
+pub use backends::neuron;
 #[cfg(feature = "opencl")]
-pub mod opencl;
-mod os;
-mod os_memory;
-mod provider;
-mod registry;
-pub mod sharing;
-pub mod sim;
-mod stream;
-pub mod system;
-
-pub use backend::{AllocFlags, Backend, DeviceInfo, MemoryUsage, Placement};
-pub use callback::NoDriverCalls;
-pub use capability::{
-    Advice, Granule, Hints, Purge, PurgeMode, SplitMerge, Transfer, VirtualMemory,
-};
-pub use error::{ErrorKind, ProviderError, Result};
-pub use export::{DmaBuf, DmaBufs, Ipc, Piece, Ticket};
-// For usmpool's other crates, and no part of the released API.
-#[doc(hidden)]
-pub use leftover::Leftover;
-pub use provider::{AddressSpace, Allocation, Location, MemoryKind, MemoryProvider, ProviderInfo};
-pub use registry::{BACKEND_NAMES, open_backend};
-pub use stream::{
-    Callback, DeviceWait, DriverEvent, DriverStream, GraphCapture, StreamOrder, Streams,
-    wait_for_all,
-};
+pub use backends::opencl;
+pub use backends::{BACKEND_NAMES, file, open_backend, sim, system};
+pub use traits::*;

@@ -2,7 +2,7 @@
 
 use super::subject::{Span, Subject};
 use super::tally::{Step, ensure, expect_invalid};
-use crate::ProviderInfo;
+use crate::traits::ProviderInfo;
 
 const LARGEST_ALIGNMENT_TRIED: usize = 2 << 20;
 

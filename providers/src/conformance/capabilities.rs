@@ -2,7 +2,7 @@
 
 use super::subject::{Span, Subject};
 use super::tally::{Step, Stop, ensure, offered};
-use crate::{Advice, Granule, Placement, PurgeMode, VirtualMemory};
+use crate::traits::{Advice, Granule, Placement, PurgeMode, VirtualMemory};
 
 /// A whole number of the provider's pages and of any OS's, of which three fit in one allocation.
 fn third(subject: &Subject<'_>) -> Step<usize> {

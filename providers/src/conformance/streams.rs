@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use super::subject::{Span, Subject, compare, noise};
 use super::tally::{Step, Stop, ensure, offered};
 use super::transfer::{SMALL, fill_model, fills};
-use crate::{Backend, DriverEvent, DriverStream, NoDriverCalls, StreamOrder, Streams};
+use crate::traits::{Backend, DriverEvent, DriverStream, NoDriverCalls, StreamOrder, Streams};
 
 /// Turns work that never completes into a failure.
 const PATIENCE: Duration = Duration::from_secs(30);

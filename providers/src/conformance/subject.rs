@@ -3,8 +3,10 @@
 use std::cell::RefCell;
 
 use super::tally::{Step, Stop, Tally, ensure};
-use crate::os_memory::CpuTransfer;
-use crate::{AddressSpace, Allocation, ErrorKind, MemoryProvider, ProviderInfo, Result, Transfer};
+use crate::backends::cpu_transfer::CpuTransfer;
+use crate::traits::{
+    AddressSpace, Allocation, ErrorKind, MemoryProvider, ProviderInfo, Result, Transfer,
+};
 
 pub(super) struct Subject<'a> {
     pub(super) provider: &'a dyn MemoryProvider,

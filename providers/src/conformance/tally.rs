@@ -4,7 +4,7 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use super::subject::Subject;
 use super::{Check, Outcome};
-use crate::{ErrorKind, ProviderError, Result};
+use crate::traits::{ErrorKind, ProviderError, Result};
 
 pub(super) type Step<T = ()> = std::result::Result<T, Stop>;
 

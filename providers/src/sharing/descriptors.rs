@@ -12,7 +12,7 @@ use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open}
 
 use super::IpcHandle;
 use super::error::{IpcError, Result};
-use crate::os::failed;
+use crate::backends::os::failed;
 
 /// Those that came with a handle, or else the exporter's own, each fetched when it is first needed.
 ///

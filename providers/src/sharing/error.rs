@@ -1,6 +1,6 @@
 //! Why a handle could not be made, passed or opened.
 
-use crate::ProviderError;
+use crate::traits::ProviderError;
 
 pub(super) type Result<T> = std::result::Result<T, IpcError>;
 

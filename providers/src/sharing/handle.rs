@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use super::error::{IpcError, Result};
 use super::lease::{LeaseId, Token};
-use crate::MemoryKind;
+use crate::traits::MemoryKind;
 
 const MAGIC: [u8; 6] = *b"USMIPC";
 const VERSION: u16 = 1;

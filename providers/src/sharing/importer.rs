@@ -14,7 +14,7 @@ use super::descriptors::Descriptors;
 use super::error::{IpcError, Result};
 use super::lease::{Board, LeaseId, Token, View};
 use super::peer::{Opened, Peer, ipc};
-use crate::{MemoryProvider, NoDriverCalls};
+use crate::traits::{MemoryProvider, NoDriverCalls};
 
 /// Opens handles for one provider's device. Imports of one driver allocation share one opening,
 /// which closes with the last of them.

@@ -16,8 +16,8 @@ use rustix::mm::ProtFlags;
 use rustix::pipe::{PipeFlags, pipe_with};
 
 use super::error::{IpcError, Result};
-use crate::os::{self, failed};
-use crate::{ErrorKind, ProviderError};
+use crate::backends::os::{self, failed};
+use crate::traits::{ErrorKind, ProviderError};
 
 const TOKEN_WORDS: usize = 2;
 /// The file is sparse, so only the words in use take memory.

@@ -14,7 +14,7 @@ use super::error::{IpcError, Result};
 use super::handle::{IpcHandle, Part, covers};
 use super::lease::{LeaseId, View};
 use super::range::lacks;
-use crate::{Allocation, Granule, Ipc, MemoryProvider, Ticket, VirtualMemory};
+use crate::traits::{Allocation, Granule, Ipc, MemoryProvider, Ticket, VirtualMemory};
 
 type Provider = Arc<dyn MemoryProvider>;
 

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use super::error::IpcError;
 use super::handle::{IpcHandle, Part};
 use super::lease::{Board, Lease};
-use crate::{DmaBuf, ErrorKind, MemoryProvider, Piece, ProviderError, Ticket};
+use crate::traits::{DmaBuf, ErrorKind, MemoryProvider, Piece, ProviderError, Ticket};
 
 type Result<T, E = ProviderError> = std::result::Result<T, E>;
 

@@ -19,8 +19,8 @@ use rustix::net::{
 
 use super::IpcHandle;
 use super::error::{IpcError, Result};
-use crate::os::failed;
-use crate::{ErrorKind, ProviderError};
+use crate::backends::os::failed;
+use crate::traits::{ErrorKind, ProviderError};
 
 /// The kernel takes at most 253 at a time.
 const BATCH: usize = 128;

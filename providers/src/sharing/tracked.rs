@@ -8,11 +8,9 @@ use parking_lot::{Mutex, RwLock};
 
 use super::range::{lacks, not_backed};
 use super::{BackingRange, DmaBufSegment, Export, IpcError};
-use crate::callback::contain_panic;
-use crate::leftover::StuckGranules;
-use crate::{
+use crate::traits::{
     Allocation, DmaBufs, ErrorKind, Granule, Hints, Ipc, MemoryProvider, Piece, ProviderError,
-    ProviderInfo, Result, Transfer, VirtualMemory,
+    ProviderInfo, Result, StuckGranules, Transfer, VirtualMemory, contain_panic,
 };
 
 /// Is told of ranges, on the thread that calls the provider and with no lock of [`Tracked`] held.

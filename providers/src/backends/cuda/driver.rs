@@ -1,0 +1,234 @@
+//! Finding the CUDA driver, and the calls that HIP does not share.
+//!
+//! Functions are looked up in the library that `cudarc` loads, but not called through its wrappers:
+//! those panic on a missing symbol, and return an enum that a newer driver's codes do not fit.
+
+use std::ffi::{c_char, c_void};
+use std::os::fd::RawFd;
+use std::ptr::{self, NonNull};
+
+use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
+
+use crate::backends::driver::{
+    Handle, Library, Symbols, adopt_descriptor, c_constants, c_functions, optional,
+};
+use crate::backends::gpu::api::{self, CUmemLocation, Status, output};
+use crate::backends::gpu::{Dialect, Driver, Feature, Loader, Vendor};
+use crate::traits::{DmaBuf, ErrorKind, ProviderError, Result};
+
+c_constants! {
+    const CUDA_ERROR_STUB_LIBRARY: Status = 34;
+    const CUDA_ERROR_CONTAINED: Status = 226;
+    const CUDA_ERROR_HARDWARE_STACK_ERROR: Status = 714;
+    const CUDA_ERROR_INVALID_PC: Status = 718;
+    const CUDA_ERROR_TENSOR_MEMORY_LEAK: Status = 721;
+    const CUDA_ERROR_MPS_CLIENT_TERMINATED: Status = 810;
+    const CUDA_ERROR_EXTERNAL_DEVICE: Status = 911;
+    const CU_MEM_LOCATION_TYPE_HOST: i32 = 2;
+    const CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD: i32 = 1;
+    const CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: i32 = 103;
+    const CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: i32 = 124;
+    const CU_DEVICE_ATTRIBUTE_HOST_ALLOC_DMA_BUF_SUPPORTED: i32 = 146;
+}
+
+c_functions! {
+    struct Functions {
+        required {
+            fn cuDevicePrimaryCtxRetain(context: *mut Handle, device: i32) -> Status;
+            fn cuCtxPushCurrent_v2(context: Handle) -> Status;
+            fn cuCtxPopCurrent_v2(context: *mut Handle) -> Status;
+        }
+        optional {
+            fn cuDevicePrimaryCtxRelease_v2(device: i32) -> Status;
+            fn cuCtxGetDevice(device: *mut i32) -> Status;
+            fn cuGetErrorString(status: Status, text: *mut *const c_char) -> Status;
+            fn cuMemcpyAsync(dst: u64, src: u64, len: usize, stream: Handle) -> Status;
+            fn cuMemAdvise(address: u64, len: usize, advice: i32, device: i32) -> Status;
+            fn cuMemAdvise_v2(address: u64, len: usize, advice: i32, at: CUmemLocation) -> Status;
+            fn cuMemPrefetchAsync(address: u64, len: usize, device: i32, stream: Handle) -> Status;
+            fn cuMemPrefetchAsync_v2(
+                address: u64, len: usize, to: CUmemLocation, flags: u32, stream: Handle,
+            ) -> Status;
+            fn cuMemGetHandleForAddressRange(
+                out: Handle, address: u64, len: usize, kind: i32, flags: u64,
+            ) -> Status;
+        }
+    }
+}
+
+/// Every CUDA declaration that is written by hand.
+#[cfg(feature = "abi")]
+pub fn declarations() -> crate::backends::abi::Declarations {
+    api::declarations(Dialect::Cuda, constants(), Functions::functions())
+}
+
+pub(super) fn load() -> Result<&'static Driver> {
+    static LOADER: Loader = Loader::new(Dialect::Cuda);
+    // SAFETY: both ways of finding the library keep it loaded.
+    unsafe { LOADER.load(find_library, Functions::load) }
+}
+
+/// `cudarc`'s library, unless that is the toolkit's stub and there is a real driver too.
+fn find_library() -> Result<Box<dyn Symbols>> {
+    // This comes first. `cudarc` tries `libcuda.so`, and once a stub of that name is loaded it also
+    // answers to the driver's name.
+    // SAFETY: these are the driver's names.
+    let (driver, cudarc) = unsafe {
+        (Library::load(&["libcuda.so.1"]), sys::is_culib_present().then(|| Cudarc(sys::culib())))
+    };
+    match (driver, cudarc) {
+        (Ok(driver), Some(cudarc)) if driver.find("cuInit") != cudarc.find("cuInit") => {
+            Ok(Box::new(driver))
+        }
+        (_, Some(cudarc)) => Ok(Box::new(cudarc)),
+        (driver, None) => Ok(Box::new(driver?)),
+    }
+}
+
+struct Cudarc(&'static libloading::Library);
+
+impl Symbols for Cudarc {
+    fn find(&self, name: &str) -> Option<NonNull<c_void>> {
+        // SAFETY: the symbol is only read as an address.
+        NonNull::new(*unsafe { self.0.get::<*mut c_void>(name) }.ok()?)
+    }
+
+    fn missing(&self, name: &str) -> ProviderError {
+        ProviderError::new(ErrorKind::Unavailable, format!("libcuda has no symbol {name}"))
+    }
+}
+
+fn location(place: i32) -> CUmemLocation {
+    match place {
+        api::CPU_DEVICE => CUmemLocation { r#type: CU_MEM_LOCATION_TYPE_HOST, id: 0 },
+        id => CUmemLocation { r#type: api::ON_DEVICE, id },
+    }
+}
+
+impl Vendor for Functions {
+    fn explain_failure(&self, status: Status) -> *const c_char {
+        // The stub cannot explain itself.
+        if status == CUDA_ERROR_STUB_LIBRARY {
+            return c"the library is the toolkit's stub, and not the driver's libcuda.so.1"
+                .as_ptr();
+        }
+        let mut text = ptr::null();
+        // SAFETY: it only writes the pointer.
+        self.cuGetErrorString.map(|explain| unsafe { explain(status, &raw mut text) });
+        text
+    }
+
+    fn is_fatal(&self, status: Status) -> bool {
+        matches!(
+            status,
+            CUDA_ERROR_CONTAINED | CUDA_ERROR_HARDWARE_STACK_ERROR
+                ..=CUDA_ERROR_INVALID_PC
+                    | CUDA_ERROR_TENSOR_MEMORY_LEAK
+                    | CUDA_ERROR_MPS_CLIENT_TERMINATED
+                    | CUDA_ERROR_EXTERNAL_DEVICE
+        )
+    }
+
+    fn attribute(&self, feature: Feature) -> Option<i32> {
+        let has_hints = self.cuMemAdvise.is_some() || self.cuMemAdvise_v2.is_some();
+        let has_dma_bufs = self.cuMemGetHandleForAddressRange.is_some();
+        Some(match feature {
+            Feature::GranuleDescriptors => {
+                return Some(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
+            }
+            Feature::DeviceDmaBuf => {
+                return has_dma_bufs.then_some(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
+            }
+            Feature::HostDmaBuf => {
+                return has_dma_bufs.then_some(CU_DEVICE_ATTRIBUTE_HOST_ALLOC_DMA_BUF_SUPPORTED);
+            }
+            Feature::ManagedMemory => Attribute::CU_DEVICE_ATTRIBUTE_MANAGED_MEMORY,
+            Feature::Hints if !has_hints => return None,
+            Feature::Hints | Feature::ConcurrentManagedAccess => {
+                Attribute::CU_DEVICE_ATTRIBUTE_CONCURRENT_MANAGED_ACCESS
+            }
+            Feature::VirtualMemory => {
+                Attribute::CU_DEVICE_ATTRIBUTE_VIRTUAL_ADDRESS_MANAGEMENT_SUPPORTED
+            }
+            Feature::AsyncAllocation => Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED,
+        } as i32)
+    }
+
+    fn retain_context(&self, device: i32) -> Result<Handle> {
+        // SAFETY: it only writes the handle.
+        let retain = |context| unsafe { (self.cuDevicePrimaryCtxRetain)(context, device) };
+        output(|context| self.check("cuDevicePrimaryCtxRetain", retain(context)))
+    }
+
+    fn release_context(&self, device: i32) {
+        // SAFETY: it undoes our own retain.
+        self.cuDevicePrimaryCtxRelease_v2.map(|release| unsafe { release(device) });
+    }
+
+    unsafe fn enter(&self, context: Handle) -> Result<Option<Handle>> {
+        // SAFETY: the caller promises a live context.
+        self.check("cuCtxPushCurrent_v2", unsafe { (self.cuCtxPushCurrent_v2)(context) })?;
+        Ok(Some(context))
+    }
+
+    fn leave(&self, context: Handle) {
+        let mut popped = Handle::NULL;
+        // SAFETY: it pops what `enter` pushed, or puts back what was there.
+        unsafe {
+            (self.cuCtxPopCurrent_v2)(&raw mut popped);
+            // Destroying a context pops it, and then this was the caller's.
+            if popped != context && !popped.is_null() {
+                (self.cuCtxPushCurrent_v2)(popped);
+            }
+        }
+    }
+
+    fn current_device(&self) -> Result<i32> {
+        let get = optional(self.cuCtxGetDevice, "cuCtxGetDevice")?;
+        // SAFETY: it only writes the device.
+        output(|device| self.check("cuCtxGetDevice", unsafe { get(device) }))
+    }
+
+    fn can_copy(&self) -> bool {
+        self.cuMemcpyAsync.is_some()
+    }
+
+    unsafe fn copy(&self, dst: usize, src: usize, len: usize, stream: Handle) -> Result<()> {
+        let copy = optional(self.cuMemcpyAsync, "cuMemcpyAsync")?;
+        // SAFETY: the caller's promise is the same.
+        self.check("cuMemcpyAsync", unsafe { copy(dst as u64, src as u64, len, stream) })
+    }
+
+    unsafe fn prefetch(&self, at: usize, len: usize, place: i32, stream: Handle) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        self.check("cuMemPrefetchAsync", unsafe {
+            match self.cuMemPrefetchAsync_v2 {
+                Some(prefetch) => prefetch(at as u64, len, location(place), 0, stream),
+                None => optional(self.cuMemPrefetchAsync, "cuMemPrefetchAsync")?(
+                    at as u64, len, place, stream,
+                ),
+            }
+        })
+    }
+
+    unsafe fn dma_buf(&self, address: usize, len: usize) -> Result<DmaBuf> {
+        const NAME: &str = "cuMemGetHandleForAddressRange";
+        let export = optional(self.cuMemGetHandleForAddressRange, NAME)?;
+        let (mut number, kind): (RawFd, _) = (-1, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
+        // SAFETY: the caller vouches for the range, and the new descriptor is ours.
+        unsafe {
+            self.check(NAME, export(Handle::of(&raw mut number), address as u64, len, kind, 0))?;
+            Ok(DmaBuf { descriptor: adopt_descriptor(number)?, offset: 0 })
+        }
+    }
+
+    unsafe fn advise(&self, at: usize, len: usize, advice: i32, place: i32) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        self.check("cuMemAdvise", unsafe {
+            match self.cuMemAdvise_v2 {
+                Some(advise) => advise(at as u64, len, advice, location(place)),
+                None => optional(self.cuMemAdvise, "cuMemAdvise")?(at as u64, len, advice, place),
+            }
+        })
+    }
+}

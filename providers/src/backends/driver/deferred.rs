@@ -1,0 +1,73 @@
+//! Destroying a driver's handles later, when they are dropped where it may not be called.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+use crate::traits::NoDriverCalls;
+
+type Task = Box<dyn FnOnce() + Send>;
+
+/// Driver calls that wait for the end of a [`NoDriverCalls`] section. Each back end keeps one in a
+/// `static`, since the handle that is dropped may be the last one of its context.
+pub(crate) struct Deferred {
+    tasks: Mutex<Vec<Task>>,
+    has_tasks: AtomicBool,
+}
+
+impl Deferred {
+    pub(crate) const fn new() -> Self {
+        Self { tasks: Mutex::new(Vec::new()), has_tasks: AtomicBool::new(false) }
+    }
+
+    /// Runs `task` now, after the waiting ones, or queues it inside a section.
+    pub(crate) fn run(&self, task: impl FnOnce() + Send + 'static) {
+        if NoDriverCalls::is_active() {
+            self.push(task);
+        } else {
+            self.run_pending();
+            task();
+        }
+    }
+
+    /// Queues `task` for the next [`run_pending`](Self::run_pending).
+    pub(crate) fn push(&self, task: impl FnOnce() + Send + 'static) {
+        let mut tasks = self.tasks.lock().unwrap_or_else(PoisonError::into_inner);
+        tasks.push(Box::new(task));
+        self.has_tasks.store(true, Ordering::Relaxed);
+    }
+
+    /// Runs the waiting tasks in order, except inside a section. With none, it costs one load.
+    pub(crate) fn run_pending(&self) {
+        if !self.has_tasks.load(Ordering::Relaxed) || NoDriverCalls::is_active() {
+            return;
+        }
+        let tasks = {
+            let mut tasks = self.tasks.lock().unwrap_or_else(PoisonError::into_inner);
+            self.has_tasks.store(false, Ordering::Relaxed);
+            std::mem::take(&mut *tasks)
+        };
+        tasks.into_iter().for_each(|task| task());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tasks_wait_for_the_end_of_a_section() {
+        let (sender, ran) = std::sync::mpsc::channel();
+        let task = |number| {
+            let sender = sender.clone();
+            move || sender.send(number).unwrap()
+        };
+        let deferred = Deferred::new();
+        let section = NoDriverCalls::enter();
+        deferred.run(task(1));
+        deferred.run_pending();
+        assert_eq!(ran.try_iter().count(), 0);
+        drop(section);
+        deferred.run(task(2));
+        assert_eq!(ran.try_iter().collect::<Vec<_>>(), [1, 2]);
+    }
+}

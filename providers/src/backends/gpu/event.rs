@@ -1,0 +1,80 @@
+//! Events.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use super::Driver;
+use super::api;
+use super::device::Device;
+use super::vendor::is_status;
+use crate::backends::driver::Handle;
+use crate::traits::{DriverEvent, ErrorKind, ProviderError, Result};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Origin {
+    Recorded,
+    /// Recorded during a graph capture. It marks a node of the graph, and never completes.
+    Captured,
+    Adopted,
+}
+
+pub(crate) struct Event {
+    pub(crate) device: Arc<Device>,
+    pub(crate) handle: Handle,
+    pub(crate) origin: Origin,
+    /// Saves asking the driver again.
+    complete: AtomicBool,
+}
+
+impl Event {
+    pub(crate) fn new(device: Arc<Device>, handle: Handle, origin: Origin) -> Self {
+        Self { device, handle, origin, complete: AtomicBool::new(false) }
+    }
+
+    pub(crate) fn adopt(device: Arc<Device>, handle: Handle) -> Result<Self> {
+        if handle.is_null() {
+            return Err(ProviderError::new(ErrorKind::InvalidArgument, "the event is null"));
+        }
+        Ok(Self::new(device, handle, Origin::Adopted))
+    }
+
+    /// Makes a call that succeeds only once the event is complete.
+    fn confirm(&self, call: unsafe fn(&Driver, Handle) -> Result<()>) -> Result<()> {
+        if self.origin == Origin::Captured {
+            let message = "an event of a graph capture cannot be polled or waited for";
+            return Err(ProviderError::new(ErrorKind::InvalidArgument, message));
+        }
+        if !self.complete.load(Ordering::Acquire) {
+            // SAFETY: the event is live.
+            self.device.run(|driver| unsafe { call(driver, self.handle) })?;
+            self.complete.store(true, Ordering::Release);
+        }
+        Ok(())
+    }
+}
+
+// SAFETY: completion is the driver's word, and the handle is recorded again only after the drop.
+unsafe impl DriverEvent for Event {
+    fn native_handle(&self) -> usize {
+        self.handle.0
+    }
+
+    fn is_complete(&self) -> Result<bool> {
+        match self.confirm(Driver::query_event) {
+            Err(error) if is_status(&error, api::NOT_READY) => Ok(false),
+            other => other.map(|()| true),
+        }
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        self.confirm(Driver::synchronize_event)
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        if self.origin != Origin::Adopted {
+            self.device.recycle_event(self.handle);
+        }
+    }
+}

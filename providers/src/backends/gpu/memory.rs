@@ -1,0 +1,232 @@
+//! The provider of device, managed and pinned host memory.
+
+use std::sync::Arc;
+
+use super::Feature;
+use super::api::{self, Address, has, output};
+use super::device::Device;
+use super::virtual_memory::Mapper;
+use crate::backends::driver::{Handle, alloc_aligned};
+use crate::backends::os;
+use crate::traits::{
+    Advice, AllocFlags, Allocation, DmaBufs, ErrorKind, Hints, Ipc, Location, MemoryKind,
+    MemoryProvider, NoDriverCalls, Placement, ProviderError, ProviderInfo, Result, Transfer,
+    VirtualMemory,
+};
+
+/// What both drivers promise for every kind of memory.
+const ALIGNMENT: usize = 256;
+const CACHE_LINE: usize = 128;
+/// The page size of the devices' own memory.
+pub(crate) const DEVICE_PAGE: usize = 2 << 20;
+
+pub(crate) struct Memory {
+    pub(crate) device: Arc<Device>,
+    info: ProviderInfo,
+    /// The kind that the driver is asked for.
+    backing: MemoryKind,
+    flags: AllocFlags,
+    can_transfer: bool,
+    has_hints: bool,
+    has_dma_bufs: bool,
+    pub(super) mapper: Option<Mapper>,
+}
+
+impl Memory {
+    pub(crate) fn new(
+        device: Arc<Device>,
+        kind: MemoryKind,
+        flags: AllocFlags,
+        is_always_managed: bool,
+    ) -> Result<Self> {
+        let driver = device.driver;
+        let backend = driver.dialect.name();
+        // Without concurrent access, the CPU faults on any managed byte while any kernel runs.
+        let is_pinned_instead = kind == MemoryKind::Shared
+            && !is_always_managed
+            && device.supports(Feature::ManagedMemory)? == Some(true)
+            && device.supports(Feature::ConcurrentManagedAccess)? == Some(false);
+        let backing = if is_pinned_instead { MemoryKind::Host } else { kind };
+        let exists = match backing {
+            MemoryKind::Device => true,
+            MemoryKind::Host => has!(driver, alloc_host, free_host),
+            MemoryKind::Shared => {
+                has!(driver, alloc_managed)
+                    && device.supports(Feature::ManagedMemory)? != Some(false)
+            }
+        };
+        if !exists {
+            let message = format!("{backend} device {} has no {kind} memory", device.ordinal);
+            return Err(ProviderError::new(ErrorKind::Unsupported, message));
+        }
+
+        let has_dma_bufs = flags.exportable
+            && match kind {
+                MemoryKind::Device => device.supports(Feature::DeviceDmaBuf)? == Some(true),
+                MemoryKind::Host => device.supports(Feature::HostDmaBuf)? == Some(true),
+                MemoryKind::Shared => false,
+            };
+        // A dma-buf is whole pages.
+        let alignment = if has_dma_bufs { os::page_size() } else { ALIGNMENT };
+        let mut info = ProviderInfo::new(format!("{backend}-{kind}"), kind, alignment);
+        info.survives_fork = false;
+        info.location = Some(Location::of(backing, backend, device.ordinal as usize));
+        info.cache_line = CACHE_LINE;
+        info.recommended_page_size = DEVICE_PAGE;
+        if kind != MemoryKind::Device {
+            info.min_page_size = os::page_size();
+        }
+        info.total_memory = match backing {
+            MemoryKind::Host => Some(os::total_memory()),
+            MemoryKind::Device | MemoryKind::Shared => device.total_memory()?,
+        };
+        Ok(Self {
+            info,
+            backing,
+            flags,
+            can_transfer: has!(driver, create_stream, synchronize_stream)
+                && driver.vendor.can_copy(),
+            has_hints: kind == MemoryKind::Shared && device.supports(Feature::Hints)? == Some(true),
+            has_dma_bufs,
+            mapper: match kind {
+                MemoryKind::Device => Mapper::new(&device, flags.exportable)?,
+                MemoryKind::Host | MemoryKind::Shared => None,
+            },
+            device,
+        })
+    }
+
+    fn alloc_unaligned(&self, len: usize) -> Result<usize> {
+        let mut host_flags = api::HOST_PORTABLE | api::HOST_MAPPED;
+        if self.flags.write_combined && self.info.kind == MemoryKind::Host {
+            host_flags |= api::HOST_WRITE_COMBINED;
+        }
+        // SAFETY: each call only writes the address.
+        self.device.take(|driver| unsafe {
+            Ok(match self.backing {
+                MemoryKind::Device => output(|out| driver.alloc_device(out, len))?.0,
+                MemoryKind::Host => output(|out| driver.alloc_host(out, len, host_flags))?.0,
+                MemoryKind::Shared => {
+                    output(|out| driver.alloc_managed(out, len, api::ATTACH_GLOBAL))?.0
+                }
+            })
+        })
+    }
+
+    /// Applies the flags to new managed memory. They are only hints, so failures do not count.
+    fn apply_flags(&self, Allocation { address, len, .. }: Allocation) {
+        // SAFETY: the allocation is live.
+        unsafe {
+            if self.flags.read_only {
+                let _ = self.advise(address, len, Advice::ReadMostly);
+            }
+            if let Some(placement) = self.flags.initial_placement {
+                let _ = self.prefetch(address, len, placement);
+            }
+        }
+    }
+
+    fn place(&self, placement: Placement) -> i32 {
+        match placement {
+            Placement::Host => api::CPU_DEVICE,
+            Placement::Device => self.device.ordinal,
+        }
+    }
+}
+
+/// # Safety
+///
+/// `base` is what the driver returned for a live allocation of `kind`, which nothing uses.
+unsafe fn free(device: &Device, kind: MemoryKind, base: usize) -> Result<()> {
+    // SAFETY: the caller's promise is the same.
+    device.give_back(|driver| unsafe {
+        match kind {
+            MemoryKind::Host => driver.free_host(Handle(base)),
+            MemoryKind::Device | MemoryKind::Shared => driver.free(Address(base)),
+        }
+    })
+}
+
+// SAFETY: the driver's allocations are disjoint, the CPU can reach its pinned and managed ones, and
+// the device keeps their context for as long as any is live.
+unsafe impl MemoryProvider for Memory {
+    fn info(&self) -> &ProviderInfo {
+        &self.info
+    }
+
+    fn alloc(&self, size: usize, align: usize) -> Result<Allocation> {
+        let (device, kind) = (Arc::clone(&self.device), self.backing);
+        // SAFETY: it is only passed an allocation that nobody has seen.
+        let free = move |base| unsafe { free(&device, kind, base) };
+        let allocation =
+            alloc_aligned(&self.info, size, align, |len, _| self.alloc_unaligned(len), free)?;
+        if self.has_hints {
+            self.apply_flags(allocation);
+        }
+        Ok(allocation)
+    }
+
+    unsafe fn free(&self, allocation: Allocation) -> Result<()> {
+        let (device, kind) = (Arc::clone(&self.device), self.backing);
+        // SAFETY: the handle is the driver's pointer, and the caller promises the rest.
+        let free = move || unsafe { free(&device, kind, allocation.handle) };
+        if !NoDriverCalls::is_active() {
+            return free();
+        }
+        self.device.driver.fork.check()?;
+        self.device.driver.deferred.push(move || _ = free());
+        Ok(())
+    }
+
+    fn transfer(&self) -> Option<&dyn Transfer> {
+        self.can_transfer.then_some(self)
+    }
+
+    fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
+        self.mapper.as_ref().map(|mapper| mapper as _)
+    }
+
+    fn hints(&self) -> Option<&dyn Hints> {
+        self.has_hints.then_some(self)
+    }
+
+    fn ipc(&self) -> Option<&dyn Ipc> {
+        let driver = self.device.driver;
+        let has_calls = has!(driver, export_allocation, open_allocation, close_allocation);
+        (has_calls && self.info.kind == MemoryKind::Device).then_some(self)
+    }
+
+    fn dma_bufs(&self) -> Option<&dyn DmaBufs> {
+        self.has_dma_bufs.then_some(self)
+    }
+}
+
+impl Hints for Memory {
+    unsafe fn prefetch(&self, address: usize, len: usize, to: Placement) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller promises a live range of managed memory.
+        self.device.run_blocking(|driver, stream| unsafe {
+            driver.vendor.prefetch(address, len, self.place(to), stream)
+        })
+    }
+
+    unsafe fn advise(&self, address: usize, len: usize, advice: Advice) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        let (advice, placement) = match advice {
+            Advice::ReadMostly => (api::SET_READ_MOSTLY, Placement::Device),
+            Advice::ClearReadMostly => (api::UNSET_READ_MOSTLY, Placement::Device),
+            Advice::PreferDevice => (api::SET_PREFERRED, Placement::Device),
+            Advice::PreferHost => (api::SET_PREFERRED, Placement::Host),
+            Advice::ClearPreference => (api::UNSET_PREFERRED, Placement::Device),
+            Advice::AccessedByDevice => (api::SET_ACCESSED_BY, Placement::Device),
+            Advice::ClearAccessedByDevice => (api::UNSET_ACCESSED_BY, Placement::Device),
+        };
+        let place = self.place(placement);
+        // SAFETY: the caller promises a live range of managed memory.
+        self.device.run(|driver| unsafe { driver.vendor.advise(address, len, advice, place) })
+    }
+}

@@ -1,0 +1,142 @@
+//! Reserving device addresses and mapping physical memory at them.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex};
+
+use super::Feature;
+use super::api::{self, Address, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation, has, output};
+use super::device::{Device, if_present, lock, unless_gone};
+use super::memory::DEVICE_PAGE;
+use crate::backends::driver::check_granules;
+use crate::traits::{Granule, Result, StuckGranules, VirtualMemory};
+
+pub(crate) struct Mapper {
+    device: Arc<Device>,
+    properties: CUmemAllocationProp,
+    granularity: usize,
+    /// How far a reservation may start from a multiple of our granularity. HIP's own is 4 KiB,
+    /// which would cost the device its large pages.
+    padding: usize,
+    /// Where the driver's reservations start, by the address handed out.
+    bases: Mutex<BTreeMap<usize, Address>>,
+    stuck: StuckGranules,
+}
+
+fn location(device: &Device) -> CUmemLocation {
+    CUmemLocation { r#type: api::ON_DEVICE, id: device.ordinal }
+}
+
+impl Mapper {
+    /// `None` if the driver or the device has no virtual memory, or none that is exportable.
+    pub(crate) fn new(device: &Arc<Device>, exportable: bool) -> Result<Option<Self>> {
+        let driver = device.driver;
+        if !has!(driver, reserve, unreserve, create, release, map, unmap, set_access)
+            || device.supports(Feature::VirtualMemory)? != Some(true)
+        {
+            return Ok(None);
+        }
+        if exportable
+            && (!has!(driver, export_granule, import_granule)
+                || device.supports(Feature::GranuleDescriptors)? != Some(true))
+        {
+            return Ok(None);
+        }
+        let properties = CUmemAllocationProp {
+            r#type: api::PINNED,
+            requestedHandleTypes: if exportable { api::AS_DESCRIPTOR } else { 0 },
+            location: location(device),
+            ..Default::default()
+        };
+        // SAFETY: it reads the properties and writes the value.
+        let minimum = output(|out| unsafe { driver.granularity(out, &properties, api::MINIMUM) });
+        Ok(if_present(minimum)?.filter(|it| it.is_power_of_two()).map(|minimum| {
+            let granularity = minimum.max(DEVICE_PAGE);
+            let padding = granularity - minimum;
+            Self {
+                device: Arc::clone(device),
+                properties,
+                granularity,
+                padding,
+                bases: Mutex::default(),
+                stuck: StuckGranules::default(),
+            }
+        }))
+    }
+
+    pub(crate) fn is_exportable(&self) -> bool {
+        self.properties.requestedHandleTypes == api::AS_DESCRIPTOR
+    }
+}
+
+impl VirtualMemory for Mapper {
+    fn granularity(&self) -> usize {
+        self.granularity
+    }
+
+    fn reserve(&self, len: usize) -> Result<usize> {
+        check_granules(len, self.granularity)?;
+        let (padded, align) = (len + self.padding, self.granularity - self.padding);
+        let base = self.device.take(|driver| {
+            // SAFETY: it only writes the address.
+            output(|out| unsafe { driver.reserve(out, padded, align, Address(0), 0) })
+        })?;
+        let address = base.0.next_multiple_of(self.granularity);
+        lock(&self.bases).insert(address, base);
+        Ok(address)
+    }
+
+    unsafe fn unreserve(&self, address: usize, len: usize) -> Result<()> {
+        // SAFETY: they are this mapper's.
+        unsafe { self.stuck.clear(self, address, len) }?;
+        self.device.give_back(|driver| {
+            // Held throughout, since the address may be reserved again at once.
+            let mut bases = lock(&self.bases);
+            let base = bases.get(&address).copied().unwrap_or(Address(address));
+            // SAFETY: this is the whole reservation, and the caller promises that it is empty.
+            unsafe { driver.unreserve(base, len + self.padding) }?;
+            bases.remove(&address);
+            Ok(())
+        })
+    }
+
+    fn create(&self, len: usize) -> Result<Granule> {
+        check_granules(len, self.granularity)?;
+        let properties = self.properties;
+        // SAFETY: it reads the properties and writes the handle.
+        let handle =
+            self.device.take(|it| output(|out| unsafe { it.create(out, len, &properties, 0) }));
+        Ok(Granule { len, handle: handle?.0 })
+    }
+
+    unsafe fn map(&self, granule: &mut Granule, address: usize) -> Result<()> {
+        // SAFETY: they are this mapper's.
+        unsafe { self.stuck.before_map(self, granule, address) }?;
+        let (address, len) = (Address(address), granule.len);
+        let access = CUmemAccessDesc { location: location(&self.device), flags: api::READ_WRITE };
+        // SAFETY: the caller promises a reserved, unmapped range and an unmapped granule.
+        self.device.run(|driver| unsafe {
+            driver.map(address, len, 0, Address(granule.handle), 0)?;
+            driver.set_access(address, len, &access, 1).inspect_err(|_| {
+                if driver.unmap(address, len).is_err() {
+                    self.stuck.add(granule, address.0);
+                }
+            })
+        })
+    }
+
+    unsafe fn unmap(&self, granule: &mut Granule, address: usize) -> Result<()> {
+        // SAFETY: this is one whole mapping, which the caller promises is idle.
+        unless_gone(
+            self.device.run(|driver| unsafe { driver.unmap(Address(address), granule.len) }),
+        )
+    }
+
+    unsafe fn release(&self, granule: &Granule) -> Result<()> {
+        // SAFETY: the caller promises that the handle is live and is not used again.
+        unsafe {
+            self.stuck.release(self, granule, |granule| {
+                self.device.give_back(|driver| driver.release(Address(granule.handle)))
+            })
+        }
+    }
+}

@@ -1,0 +1,242 @@
+//! Command queues, as streams and for blocking calls.
+
+use std::any::Any;
+use std::ptr::{null, null_mut};
+use std::sync::Arc;
+
+use super::api::{self, call};
+use super::context::{Context, Object};
+use super::event::Event;
+use super::platform::{Device, enter};
+use crate::backends::driver::{Handle, fill_by_copies, if_supported, native_pattern, optional};
+use crate::traits::{
+    Advice, Callback, DriverEvent, DriverStream, ErrorKind, Hints, Placement, ProviderError,
+    Result, StreamOrder, Transfer, check_pattern, fill_by_writing,
+};
+
+pub(super) struct Queue {
+    object: Object,
+    context: Arc<Context>,
+    order: StreamOrder,
+    max_pattern: usize,
+}
+
+impl Queue {
+    pub(super) fn create(
+        context: Arc<Context>,
+        device: &Device,
+        order: StreamOrder,
+    ) -> Result<Self> {
+        let (order, properties) = match order {
+            StreamOrder::OutOfOrder if device.has_out_of_order_queues => {
+                (order, api::CL_QUEUE_OUT_OF_ORDER_EXEC_MODE_ENABLE)
+            }
+            _ => (StreamOrder::InOrder, 0),
+        };
+        let api = &context.platform.api;
+        let create = optional(api.clCreateCommandQueue, "clCreateCommandQueue")?;
+        // SAFETY: the device belongs to the live context, and the new queue is ours.
+        let object = unsafe {
+            let handle = api::create("clCreateCommandQueue", |status| {
+                create(context.object.handle, device.handle, properties, status)
+            })?;
+            Object::owned(handle, api.clReleaseCommandQueue)
+        };
+        Ok(Self::new(object, context, device, order))
+    }
+
+    /// Wraps a queue of `device` that runs in `order`.
+    pub(super) fn new(
+        object: Object,
+        context: Arc<Context>,
+        device: &Device,
+        order: StreamOrder,
+    ) -> Self {
+        Self { object, context, order, max_pattern: device.largest_type }
+    }
+
+    /// Queues a command, and returns the event that `enqueue` has written.
+    fn enqueue(&self, enqueue: impl FnOnce(Handle, *mut Handle) -> Result<()>) -> Result<Event> {
+        enter()?;
+        let mut event = Handle::NULL;
+        enqueue(self.object.handle, &raw mut event)?;
+        // SAFETY: the driver has given us a reference to the event.
+        let object = unsafe { Object::owned(event, self.context.platform.api.clReleaseEvent) };
+        Ok(Event { object, context: Arc::clone(&self.context) })
+    }
+
+    fn marker(&self) -> Result<Event> {
+        let api = &self.context.platform.api;
+        // SAFETY: the queue is live.
+        self.enqueue(|queue, event| unsafe {
+            call!(api, clEnqueueMarkerWithWaitList(queue, 0, null(), event))
+        })
+        .and_then(|event| self.flush().map(|()| event))
+    }
+
+    fn flush(&self) -> Result<()> {
+        // SAFETY: the queue is live.
+        unsafe { call!(self.context.platform.api, clFlush(self.object.handle)) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`DriverStream::copy`], and `len` is not 0.
+    unsafe fn enqueue_copy(&self, dst: usize, src: usize, len: usize) -> Result<Event> {
+        let (usm, dst, src) = (&self.context.platform.usm, Handle(dst), Handle(src));
+        // SAFETY: the caller's promise.
+        self.enqueue(|queue, event| unsafe {
+            call!(usm, clEnqueueMemcpyINTEL(queue, api::CL_FALSE, dst, src, len, 0, null(), event))
+        })
+    }
+
+    /// `None` if the driver cannot fill with that pattern there.
+    ///
+    /// # Safety
+    ///
+    /// As for [`DriverStream::fill`], and `pattern` divides `len`, which is not 0.
+    unsafe fn enqueue_fill(&self, dst: usize, len: usize, pattern: &[u8]) -> Result<Option<Event>> {
+        let Some(native) = native_pattern(dst, pattern, self.max_pattern) else { return Ok(None) };
+        let (usm, dst) = (&self.context.platform.usm, Handle(dst));
+        let (pattern, size) = (native.as_ptr().cast(), native.len());
+        // SAFETY: the caller's promise. The driver copies the pattern before it returns.
+        if_supported(self.enqueue(|queue, event| unsafe {
+            call!(usm, clEnqueueMemFillINTEL(queue, dst, pattern, size, len, 0, null(), event))
+        }))
+    }
+}
+
+// SAFETY: a marker with no wait list follows all earlier commands, and a barrier precedes all
+// later ones.
+unsafe impl DriverStream for Queue {
+    fn order(&self) -> StreamOrder {
+        self.order
+    }
+
+    fn native_handle(&self) -> usize {
+        self.object.handle.0
+    }
+
+    fn record(&self) -> Result<Arc<dyn DriverEvent>> {
+        Ok(Arc::new(self.marker()?))
+    }
+
+    fn wait(&self, event: &Arc<dyn DriverEvent>) -> Result<()> {
+        let ours = (&**event as &dyn Any).downcast_ref::<Event>();
+        let Some(event) = ours.filter(|event| Arc::ptr_eq(&event.context, &self.context)) else {
+            return event.synchronize();
+        };
+        enter()?;
+        let (queue, event) = (self.object.handle, event.object.handle);
+        // SAFETY: both are live, and the driver keeps the event while it waits.
+        unsafe {
+            call!(
+                self.context.platform.api,
+                clEnqueueBarrierWithWaitList(queue, 1, &event, null_mut())
+            )
+        }
+    }
+
+    unsafe fn copy(&self, dst: usize, src: usize, len: usize) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe { self.enqueue_copy(dst, src, len) }.map(drop)
+    }
+
+    unsafe fn fill(&self, dst: usize, len: usize, pattern: &[u8]) -> Result<()> {
+        check_pattern(len, pattern)?;
+        // SAFETY: the caller's promise.
+        if len == 0 || unsafe { self.enqueue_fill(dst, len, pattern) }?.is_some() {
+            return Ok(());
+        }
+        fill_by_copies(len, pattern, |offset, len, staging| {
+            // SAFETY: the caller's promise, and the source is kept until the copy has finished.
+            let copied = unsafe { self.enqueue_copy(dst + offset, Handle::of(&*staging).0, len) }?;
+            let kept = Arc::clone(&staging);
+            let registered = copied.on_completion(Box::new(move |_| drop(kept)));
+            registered.inspect_err(|_| std::mem::forget(staging))
+        })
+    }
+
+    fn on_completion(&self, callback: Callback) -> Result<()> {
+        self.marker()?.on_completion(callback)
+    }
+}
+
+/// A queue that no user sees, so that nothing stalls it, whose commands are waited for.
+pub(super) struct Blocking(Queue);
+
+impl Blocking {
+    pub(super) fn new(context: Arc<Context>, device: &Device) -> Result<Self> {
+        optional(context.platform.usm.clEnqueueMemcpyINTEL, "clEnqueueMemcpyINTEL")?;
+        optional(context.platform.api.clWaitForEvents, "clWaitForEvents")?;
+        Queue::create(context, device, StreamOrder::InOrder).map(Self)
+    }
+}
+
+/// The caller's memory is about to be reused, so an interrupted wait is made again.
+fn finish(command: &Event) -> Result<()> {
+    command.synchronize().inspect_err(|_| _ = command.synchronize())
+}
+
+impl Transfer for Blocking {
+    unsafe fn write(&self, dst: usize, src: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise, and the driver reads plain host memory too.
+        unsafe { self.copy(dst, Handle::of(src).0, src.len()) }
+    }
+
+    unsafe fn read(&self, dst: &mut [u8], src: usize) -> Result<()> {
+        // SAFETY: the caller's promise, and the driver writes plain host memory too.
+        unsafe { self.copy(dst.as_mut_ptr().expose_provenance(), src, dst.len()) }
+    }
+
+    unsafe fn copy(&self, dst: usize, src: usize, len: usize) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's ranges are valid until this returns, when the copy has finished.
+        finish(&unsafe { self.0.enqueue_copy(dst, src, len) }?)
+    }
+
+    unsafe fn fill(&self, dst: usize, len: usize, pattern: &[u8]) -> Result<()> {
+        check_pattern(len, pattern)?;
+        if len == 0 {
+            return Ok(());
+        }
+        // SAFETY: as for `copy`.
+        unsafe {
+            match self.0.enqueue_fill(dst, len, pattern)? {
+                Some(filled) => finish(&filled),
+                None => fill_by_writing(self, dst, len, pattern),
+            }
+        }
+    }
+}
+
+impl Hints for Blocking {
+    unsafe fn prefetch(&self, address: usize, len: usize, to: Placement) -> Result<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        let (usm, address) = (&self.0.context.platform.usm, Handle(address));
+        let flags = if to == Placement::Host { api::CL_MIGRATE_MEM_OBJECT_HOST } else { 0 };
+        // SAFETY: the caller vouches for the range.
+        let migrated = self.0.enqueue(|queue, event| unsafe {
+            call!(usm, clEnqueueMigrateMemINTEL(queue, address, len, flags, 0, null(), event))
+        });
+        match migrated {
+            // The range is valid, so it is the direction that the driver refuses.
+            Err(error) if error.kind() == ErrorKind::InvalidArgument => {
+                let refused = ProviderError::new(ErrorKind::Unsupported, error.message());
+                Err(refused.with_code(api::CL_INVALID_VALUE))
+            }
+            migrated => migrated?.synchronize(),
+        }
+    }
+
+    unsafe fn advise(&self, _: usize, _: usize, _: Advice) -> Result<()> {
+        Err(ProviderError::new(ErrorKind::Unsupported, "OpenCL USM defines no advice"))
+    }
+}

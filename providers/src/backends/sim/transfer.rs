@@ -1,0 +1,141 @@
+//! Checking ranges, and moving bytes between the sparse device memory and real memory.
+
+use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
+use std::slice;
+
+use super::POISON;
+use super::memory::{Memory, Owner, enclosing};
+use super::refusal::{Checked, Refusal};
+use crate::backends::cpu_transfer::CpuTransfer;
+use crate::backends::os;
+use crate::traits::{PurgeMode, Transfer};
+
+/// How much of fresh shared and host memory is poisoned. More would make it all resident.
+const POISONED_PREFIX: usize = 1024;
+/// Smaller runs of shared and host memory keep their pages when they are freed.
+const MIN_DISCARD: usize = 64 << 10;
+
+/// A checked address.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Place {
+    Device(usize),
+    Cpu(usize),
+}
+
+impl Place {
+    pub(super) fn new(owner: Owner, address: usize) -> Self {
+        if owner.is_device() { Self::Device(address) } else { Self::Cpu(address) }
+    }
+
+    pub(super) fn address(self) -> usize {
+        let (Self::Device(address) | Self::Cpu(address)) = self;
+        address
+    }
+}
+
+pub(super) fn overlap(first: usize, first_len: usize, second: usize, second_len: usize) -> bool {
+    first.max(second) < first.saturating_add(first_len).min(second.saturating_add(second_len))
+}
+
+pub(super) fn check_disjoint(dst: usize, src: usize, len: usize) -> Checked<()> {
+    if overlap(dst, len, src, len) {
+        return Err(Refusal::misuse(format!("{len} bytes at {dst:#x} and {src:#x} overlap")));
+    }
+    Ok(())
+}
+
+impl Memory {
+    /// The owner of a live range that is not empty.
+    pub(super) fn owner_of(&self, address: usize, len: usize) -> Checked<Owner> {
+        let allocated = enclosing(&self.allocations, address, len).map(|region| region.owner);
+        allocated
+            .or_else(|| self.mapped_owner(address, len))
+            .ok_or_else(|| Refusal::misuse(format!("{address:#x} ({len} bytes) is not live")))
+    }
+
+    /// Checks a range that may be plain host memory, of which sim knows nothing.
+    pub(super) fn locate(&self, address: usize, len: usize) -> Checked<Place> {
+        if len != 0 && (self.device_arena.contains(address) || self.host_arena.contains(address)) {
+            return Ok(Place::new(self.owner_of(address, len)?, address));
+        }
+        Ok(Place::Cpu(address))
+    }
+
+    /// Fails if a range that was checked earlier has gone back to sim since.
+    pub(super) fn check_again(&self, place: Place, len: usize) -> Checked<()> {
+        match place {
+            Place::Device(address) if len != 0 => self.owner_of(address, len).map(drop),
+            place => self.locate(place.address(), len).map(drop),
+        }
+    }
+
+    /// Fails unless a range is empty, or live and `owner`'s.
+    pub(super) fn check_owned(&self, owner: Owner, address: usize, len: usize) -> Checked<Place> {
+        if len != 0 && self.owner_of(address, len)? != owner {
+            let why = format!("{address:#x} ({len} bytes) belongs to another provider");
+            return Err(Refusal::misuse(why));
+        }
+        Ok(Place::new(owner, address))
+    }
+
+    /// # Safety
+    ///
+    /// The ranges do not overlap. The CPU may use those of [`Place::Cpu`], and nothing else does.
+    pub(super) unsafe fn copy(&mut self, dst: Place, src: Place, len: usize) -> Checked<()> {
+        if len == 0 {
+            return Ok(());
+        }
+        // SAFETY: the caller's promise.
+        unsafe {
+            match (dst, src) {
+                (Place::Device(dst), Place::Device(src)) => self.contents.copy(dst, src, len),
+                (Place::Cpu(dst), Place::Cpu(src)) => CpuTransfer.copy(dst, src, len)?,
+                (Place::Device(dst), Place::Cpu(src)) => {
+                    let bytes = slice::from_raw_parts(with_exposed_provenance(src), len);
+                    self.contents.write(dst, bytes);
+                }
+                (Place::Cpu(dst), Place::Device(src)) => {
+                    let bytes = slice::from_raw_parts_mut(with_exposed_provenance_mut(dst), len);
+                    self.contents.read(bytes, src);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills with a pattern that has been checked against `len`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`copy`](Self::copy).
+    pub(super) unsafe fn fill(&mut self, dst: Place, len: usize, pattern: &[u8]) -> Checked<()> {
+        match dst {
+            Place::Device(dst) => self.contents.fill(dst, len, pattern),
+            // SAFETY: the caller's promise.
+            Place::Cpu(dst) => unsafe { CpuTransfer.fill(dst, len, pattern) }?,
+        }
+        Ok(())
+    }
+
+    /// Gives back the RAM behind an unused range of `owner`'s arena.
+    pub(super) fn discard(&mut self, owner: Owner, address: usize, len: usize) {
+        if owner.is_device() {
+            return self.contents.clear(address, len);
+        }
+        let page = os::page_size();
+        let (start, end) = (address.next_multiple_of(page), (address + len) / page * page);
+        if end >= start + MIN_DISCARD {
+            // SAFETY: the pages lie inside the range. If this fails, they only stay resident.
+            let _ = unsafe { os::purge(start, end - start, PurgeMode::Forced) };
+        }
+    }
+
+    /// Makes an unused range of `owner`'s arena start with something other than zero.
+    pub(super) fn poison(&mut self, owner: Owner, address: usize, len: usize) {
+        if !owner.is_device() {
+            let start = with_exposed_provenance_mut::<u8>(address);
+            // SAFETY: the host arena is writable, and nothing uses the range.
+            unsafe { start.write_bytes(POISON, len.min(POISONED_PREFIX)) };
+        }
+    }
+}

@@ -1,0 +1,115 @@
+//! Reservations and granules.
+
+use super::memory::{Memory, Owner, Region, check_units, enclosing};
+use super::refusal::{Checked, Refusal};
+use crate::backends::os;
+use crate::traits::Granule;
+
+pub(super) const GRANULARITY: usize = 2 << 20;
+
+pub(super) struct GranuleState {
+    len: usize,
+    owner: Owner,
+    mapped_at: Option<usize>,
+}
+
+impl Memory {
+    pub(super) fn reserve(&mut self, owner: Owner, len: usize) -> Checked<usize> {
+        os::check_units(0, len, GRANULARITY)?;
+        let address = self.device_arena.reserve(len, GRANULARITY)?;
+        let handle = self.new_handle();
+        self.reservations.insert(address, Region { len, owner, handle });
+        Ok(address)
+    }
+
+    pub(super) fn unreserve(&mut self, owner: Owner, address: usize, len: usize) -> Checked<()> {
+        let found = self.reservations.get(&address);
+        if found.is_none_or(|region| (region.len, region.owner) != (len, owner)) {
+            let why = format!("{address:#x} ({len} bytes) is not a reservation of this provider");
+            return Err(Refusal::misuse(why));
+        }
+        self.check_unmapped(address, len)?;
+        self.device_arena.unreserve(address, len)?;
+        self.reservations.remove(&address);
+        Ok(())
+    }
+
+    pub(super) fn create(&mut self, owner: Owner, len: usize) -> Checked<Granule> {
+        os::check_units(0, len, GRANULARITY)?;
+        self.check_room(owner, len)?;
+        self.charge(owner, len);
+        let handle = self.new_handle();
+        self.granules.insert(handle, GranuleState { len, owner, mapped_at: None });
+        Ok(Granule { len, handle })
+    }
+
+    pub(super) fn map(&mut self, owner: Owner, granule: &Granule, address: usize) -> Checked<()> {
+        let Granule { len, handle } = *granule;
+        check_units(address, len, GRANULARITY)?;
+        if enclosing(&self.reservations, address, len).is_none_or(|region| region.owner != owner) {
+            let why = format!("{address:#x} ({len} bytes) is not reserved by this provider");
+            return Err(Refusal::misuse(why));
+        }
+        self.check_unmapped(address, len)?;
+        self.granule(owner, granule, None)?.mapped_at = Some(address);
+        self.mappings.insert(address, Region { len, owner, handle });
+        Ok(())
+    }
+
+    pub(super) fn unmap(&mut self, owner: Owner, granule: &Granule, address: usize) -> Checked<()> {
+        self.granule(owner, granule, Some(address))?.mapped_at = None;
+        self.mappings.remove(&address);
+        self.contents.clear(address, granule.len);
+        Ok(())
+    }
+
+    pub(super) fn release(&mut self, owner: Owner, granule: &Granule) -> Checked<()> {
+        self.granule(owner, granule, None)?;
+        self.granules.remove(&granule.handle);
+        self.refund(owner, granule.len);
+        Ok(())
+    }
+
+    /// The owner of a range that lies in mapped granules of one reservation.
+    pub(super) fn mapped_owner(&self, address: usize, len: usize) -> Option<Owner> {
+        let owner = enclosing(&self.reservations, address, len)?.owner;
+        let mut unchecked_end = address + len;
+        for (&start, mapping) in self.mappings.range(..unchecked_end).rev() {
+            if start + mapping.len < unchecked_end {
+                break;
+            }
+            if start <= address {
+                return Some(owner);
+            }
+            unchecked_end = start;
+        }
+        None
+    }
+
+    fn check_unmapped(&self, address: usize, len: usize) -> Checked<()> {
+        match self.mappings.range(..address + len).next_back() {
+            Some((start, mapping)) if start + mapping.len > address => {
+                Err(Refusal::misuse(format!("a granule is mapped at {start:#x}")))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Finds a granule that has to be mapped at `expected`.
+    fn granule(
+        &mut self,
+        owner: Owner,
+        granule: &Granule,
+        expected: Option<usize>,
+    ) -> Checked<&mut GranuleState> {
+        let Granule { len, handle } = *granule;
+        let found = self.granules.get_mut(&handle);
+        let problem = match found.filter(|state| (state.len, state.owner) == (len, owner)) {
+            Some(state) if state.mapped_at == expected => return Ok(state),
+            Some(GranuleState { mapped_at: Some(at), .. }) => format!("is mapped at {at:#x}"),
+            Some(_) => "is not mapped".to_owned(),
+            None => "is not a live one of this provider".to_owned(),
+        };
+        Err(Refusal::misuse(format!("granule {handle} ({len} bytes) {problem}")))
+    }
+}

@@ -1,0 +1,213 @@
+//! What a provider may offer beyond allocating and freeing.
+//!
+//! In the safety sections, a range is *live* if it lies inside one allocation, or inside mapped
+//! granules of one reservation.
+
+use super::{Allocation, ErrorKind, ProviderError, Result};
+
+/// How soon purged pages go.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PurgeMode {
+    /// When the system needs them.
+    Lazy,
+    /// At once.
+    Forced,
+}
+
+/// Dropping the pages of memory that stays allocated.
+pub trait Purge {
+    /// Gives up the pages of a range of whole minimum pages. Its contents become unspecified.
+    ///
+    /// # Safety
+    ///
+    /// The range is live, and nothing is using it.
+    unsafe fn purge(&self, address: usize, len: usize, mode: PurgeMode) -> Result<()>;
+}
+
+/// Cutting an allocation in two, and joining neighbours. After an error nothing has changed.
+pub trait SplitMerge {
+    /// Replaces `whole` by two allocations, the first of `first_len` bytes: a whole number of
+    /// minimum pages.
+    ///
+    /// # Safety
+    ///
+    /// `whole` is a live allocation of this provider.
+    unsafe fn split(&self, whole: Allocation, first_len: usize)
+    -> Result<(Allocation, Allocation)>;
+
+    /// Replaces two allocations by one. `high` has to start where `low` ends.
+    ///
+    /// # Safety
+    ///
+    /// Both are live allocations of this provider.
+    unsafe fn merge(&self, low: Allocation, high: Allocation) -> Result<Allocation>;
+}
+
+/// Copying and filling any part of an allocation. Every call has finished when it returns, even
+/// with an error.
+pub trait Transfer {
+    /// Copies host bytes to `dst`.
+    ///
+    /// # Safety
+    ///
+    /// The destination is a live range of this provider that nothing else is using.
+    unsafe fn write(&self, dst: usize, src: &[u8]) -> Result<()>;
+
+    /// Copies from `src` to host bytes.
+    ///
+    /// # Safety
+    ///
+    /// The source is a live range of this provider that nothing is writing.
+    unsafe fn read(&self, dst: &mut [u8], src: usize) -> Result<()>;
+
+    /// Copies inside the back end. One range is this provider's, and the other may belong to any
+    /// provider of the same [`Backend`](crate::Backend).
+    ///
+    /// # Errors
+    ///
+    /// [`ErrorKind::Unsupported`] if the driver cannot copy between the two. The caller then goes
+    /// through host memory.
+    ///
+    /// # Safety
+    ///
+    /// The ranges are live and do not overlap. Nothing else is using the destination or writing
+    /// the source.
+    unsafe fn copy(&self, dst: usize, src: usize, len: usize) -> Result<()> {
+        let _ = (dst, src, len);
+        Err(ProviderError::new(ErrorKind::Unsupported, "no copy inside the device"))
+    }
+
+    /// Repeats `pattern`, of any length that divides `len`, over a range at any address.
+    ///
+    /// # Safety
+    ///
+    /// As for [`write`](Self::write).
+    unsafe fn fill(&self, dst: usize, len: usize, pattern: &[u8]) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { fill_by_writing(self, dst, len, pattern) }
+    }
+}
+
+/// Fails unless `pattern` fills `len` bytes exactly.
+pub(crate) fn check_pattern(len: usize, pattern: &[u8]) -> Result<()> {
+    if !pattern.is_empty() && len.is_multiple_of(pattern.len()) {
+        return Ok(());
+    }
+    let message = format!("a pattern of {} bytes does not fill {len} bytes", pattern.len());
+    Err(ProviderError::new(ErrorKind::InvalidArgument, message))
+}
+
+/// Fills through a bounded staging buffer, for drivers and patterns with no native fill.
+///
+/// # Safety
+///
+/// As for [`Transfer::write`].
+pub(crate) unsafe fn fill_by_writing<T: Transfer + ?Sized>(
+    transfer: &T,
+    dst: usize,
+    len: usize,
+    pattern: &[u8],
+) -> Result<()> {
+    const STAGING_BYTES: usize = 1 << 20;
+    check_pattern(len, pattern)?;
+    let staging = pattern.repeat((len.min(STAGING_BYTES) / pattern.len()).max(1));
+    (0..len).step_by(staging.len()).try_for_each(|done| {
+        let piece = &staging[..staging.len().min(len - done)];
+        // SAFETY: the piece lies inside the caller's range.
+        unsafe { transfer.write(dst + done, piece) }
+    })
+}
+
+/// Physical memory that can be mapped at any address of a reservation, one at a time.
+#[derive(Debug, PartialEq, Eq)]
+pub struct Granule {
+    /// The length: a multiple of [`VirtualMemory::granularity`].
+    pub len: usize,
+    /// The provider's name for it, which mapping and unmapping may change.
+    pub handle: usize,
+}
+
+/// Reserving addresses and backing them piece by piece. After an error nothing has changed.
+///
+/// Addresses and lengths are multiples of the granularity.
+pub trait VirtualMemory {
+    /// The unit of addresses and lengths: a power of two.
+    fn granularity(&self) -> usize;
+
+    /// Reserves `len` addresses with no memory behind them, and returns the first.
+    fn reserve(&self, len: usize) -> Result<usize>;
+
+    /// Gives a reservation back.
+    ///
+    /// # Safety
+    ///
+    /// The range is exactly one reservation of this provider, with nothing mapped in it.
+    unsafe fn unreserve(&self, address: usize, len: usize) -> Result<()>;
+
+    /// Creates `len` bytes of physical memory.
+    fn create(&self, len: usize) -> Result<Granule>;
+
+    /// Maps all of `granule` at `address`, readable and writable, with unspecified contents.
+    ///
+    /// # Safety
+    ///
+    /// The granule is this provider's and is not mapped. The range is reserved and unmapped.
+    unsafe fn map(&self, granule: &mut Granule, address: usize) -> Result<()>;
+
+    /// Unmaps all of `granule`. The addresses stay reserved.
+    ///
+    /// # Safety
+    ///
+    /// The granule is mapped at `address`, and nothing uses its memory any more.
+    unsafe fn unmap(&self, granule: &mut Granule, address: usize) -> Result<()>;
+
+    /// Gives the physical memory back.
+    ///
+    /// # Safety
+    ///
+    /// The granule is this provider's and is not mapped. After success it is not used again.
+    unsafe fn release(&self, granule: &Granule) -> Result<()>;
+}
+
+/// How shared memory will be used. "The device" is the provider's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Advice {
+    /// It is mostly read, so each reader may keep a copy.
+    ReadMostly,
+    /// Undoes [`ReadMostly`](Self::ReadMostly).
+    ClearReadMostly,
+    /// It should stay on the device.
+    PreferDevice,
+    /// It should stay on the host.
+    PreferHost,
+    /// Undoes [`PreferDevice`](Self::PreferDevice) and [`PreferHost`](Self::PreferHost).
+    ClearPreference,
+    /// The device will use it, so it should stay mapped there wherever it lives.
+    AccessedByDevice,
+    /// Undoes [`AccessedByDevice`](Self::AccessedByDevice).
+    ClearAccessedByDevice,
+}
+
+/// Prefetch and advice for shared memory. Neither changes its contents. A driver that has no
+/// counterpart of a hint answers [`ErrorKind::Unsupported`].
+pub trait Hints {
+    /// Migrates a range, and waits until that is done.
+    ///
+    /// # Safety
+    ///
+    /// The range is a live one of this provider.
+    unsafe fn prefetch(
+        &self,
+        address: usize,
+        len: usize,
+        to: crate::traits::Placement,
+    ) -> Result<()>;
+
+    /// Tells the driver how a range will be used.
+    ///
+    /// # Safety
+    ///
+    /// The range is a live one of this provider.
+    unsafe fn advise(&self, address: usize, len: usize, advice: Advice) -> Result<()>;
+}
