@@ -8,22 +8,22 @@ use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
-use crate::traits::{Allocation, ErrorKind, ProviderError, PurgeMode, Result, Ticket};
+use crate::traits::{Allocation, DriverIpcHandle, ErrorKind, ProviderError, PurgeMode, Result};
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 pub(crate) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// What stands behind a new private mapping.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Backing {
+pub(crate) enum PageKind {
     /// Nothing: the CPU faults on the addresses.
     None,
     /// Ordinary pages.
-    Pages,
+    Ordinary,
     /// Ordinary pages that the kernel does not count against its limit until they are touched.
     Overcommitted,
     /// Pages of [`HUGE_PAGE`] bytes from the kernel's reserved pool.
-    HugePages,
+    Huge,
 }
 
 pub(crate) fn page_size() -> usize {
@@ -80,12 +80,12 @@ fn last_errno() -> Errno {
 }
 
 /// Maps `len` private bytes at a multiple of `align`.
-pub(crate) fn map(len: usize, align: usize, backing: Backing) -> Result<usize> {
-    let (protection, flags, page) = match backing {
-        Backing::None => (ProtFlags::empty(), MapFlags::NORESERVE, page_size()),
-        Backing::Pages => (READ_WRITE, MapFlags::empty(), page_size()),
-        Backing::Overcommitted => (READ_WRITE, MapFlags::NORESERVE, page_size()),
-        Backing::HugePages => (READ_WRITE, MapFlags::HUGETLB | MapFlags::HUGE_2MB, HUGE_PAGE),
+pub(crate) fn map(len: usize, align: usize, pages: PageKind) -> Result<usize> {
+    let (protection, flags, page) = match pages {
+        PageKind::None => (ProtFlags::empty(), MapFlags::NORESERVE, page_size()),
+        PageKind::Ordinary => (READ_WRITE, MapFlags::empty(), page_size()),
+        PageKind::Overcommitted => (READ_WRITE, MapFlags::NORESERVE, page_size()),
+        PageKind::Huge => (READ_WRITE, MapFlags::HUGETLB | MapFlags::HUGE_2MB, HUGE_PAGE),
     };
     let padded = len.checked_add(align.saturating_sub(page)).ok_or(Errno::NOMEM);
     let padded = padded.map_err(failed("mmap"))?;
@@ -129,7 +129,7 @@ pub(crate) fn map_file(
     align: usize,
     protection: ProtFlags,
 ) -> Result<usize> {
-    let address = map(len, align, Backing::None)?;
+    let address = map(len, align, PageKind::None)?;
     // SAFETY: the addresses were reserved just now, and nobody else knows of them.
     unsafe {
         map_file_at(file, offset, address, len, protection).inspect_err(|_| _ = unmap(address, len))
@@ -154,8 +154,8 @@ pub(crate) unsafe fn map_file_at(
 }
 
 /// Maps what another process has exported as a file and an offset.
-pub(crate) fn map_ticket(ticket: &Ticket, len: usize) -> Result<Allocation> {
-    let (file, offset) = (ticket.required_descriptor()?, ticket.offset);
+pub(crate) fn map_exported(driver_handle: &DriverIpcHandle, len: usize) -> Result<Allocation> {
+    let (file, offset) = (driver_handle.required_descriptor()?, driver_handle.offset);
     check_units(offset, len, page_size())?;
     if (rustix::fs::fstat(file).map_err(failed("fstat"))?.st_size as usize)
         < offset.saturating_add(len)

@@ -70,13 +70,13 @@ pub(super) fn split_merge(subject: &Subject<'_>) -> Step {
 }
 
 /// A reservation and its granules, each with the address where it is mapped.
-struct Layout<'a> {
+struct Reservation<'a> {
     memory: &'a dyn VirtualMemory,
     reservation: Span,
     granules: Vec<(Granule, Option<usize>)>,
 }
 
-impl Layout<'_> {
+impl Reservation<'_> {
     fn create(&mut self, len: usize) -> Step<usize> {
         let granule = self.memory.create(len)?;
         let given = granule.len;
@@ -121,32 +121,32 @@ pub(super) fn virtual_memory(subject: &Subject<'_>) -> Step {
     }
     let len = unit.saturating_mul(64);
     let reservation = Span { address: memory.reserve(len)?, len };
-    let mut layout = Layout { memory, reservation, granules: Vec::new() };
-    let result = move_granules(subject, &mut layout, unit);
-    layout.dismantle().and(result)
+    let mut reserved = Reservation { memory, reservation, granules: Vec::new() };
+    let result = move_granules(subject, &mut reserved, unit);
+    reserved.dismantle().and(result)
 }
 
-fn move_granules(subject: &Subject<'_>, layout: &mut Layout<'_>, unit: usize) -> Step {
-    let range = layout.reservation;
+fn move_granules(subject: &Subject<'_>, reserved: &mut Reservation<'_>, unit: usize) -> Step {
+    let range = reserved.reservation;
     ensure!(range.address.is_multiple_of(unit), "{:#x} is not aligned to {unit}", range.address);
-    ensure!(layout.memory.reserve(0).is_err(), "0 addresses were reserved");
-    ensure!(layout.memory.create(0).is_err(), "a granule of 0 bytes was created");
+    ensure!(reserved.memory.reserve(0).is_err(), "0 addresses were reserved");
+    ensure!(reserved.memory.create(0).is_err(), "a granule of 0 bytes was created");
 
     let fixed_len = if subject.info.max_allocation / 2 >= unit { 2 * unit } else { unit };
-    let (moving, fixed) = (layout.create(unit)?, layout.create(fixed_len)?);
-    layout.place(moving, Some(0))?;
-    layout.place(fixed, Some(unit))?;
+    let (moving, fixed) = (reserved.create(unit)?, reserved.create(fixed_len)?);
+    reserved.place(moving, Some(0))?;
+    reserved.place(fixed, Some(unit))?;
     let both = range.part(0, unit + fixed_len);
     let before = subject.scribble(both, 1)?;
     subject.expect(both, &before, "in two adjacent granules")?;
 
-    layout.place(moving, Some(unit + fixed_len))?;
+    reserved.place(moving, Some(unit + fixed_len))?;
     let moved = subject.scribble(range.part(unit + fixed_len, unit), 2)?;
     let after = [&before[unit..], &moved].concat();
     subject.expect(range.part(unit, after.len()), &after, "after moving a granule")?;
 
-    let fresh = layout.create(unit)?;
-    layout.place(fresh, Some(0))?;
+    let fresh = reserved.create(unit)?;
+    reserved.place(fresh, Some(0))?;
     let all = [subject.scribble(range.part(0, unit), 3)?, after].concat();
     subject.expect(range.part(0, all.len()), &all, "after mapping where a granule had been")
 }

@@ -19,7 +19,7 @@ pub(super) fn order_name(order: StreamOrder) -> &'static str {
     }
 }
 
-struct Bench<'a> {
+struct Fixture<'a> {
     subject: &'a Subject<'a>,
     streams: &'a dyn Streams,
     device: usize,
@@ -46,19 +46,20 @@ pub(super) fn check<'a>(
     ensure!(!first.is_capturing()?, "a new stream is capturing");
     let (span, model) = subject.alloc_noise(SMALL, 0)?;
     let staging = ManuallyDrop::new(vec![0; span.len]);
-    let mut bench = Bench { subject, streams, device, order, first, second, span, model, staging };
+    let mut fixture =
+        Fixture { subject, streams, device, order, first, second, span, model, staging };
 
     let steps = [
-        Bench::upload_fill_download,
-        Bench::call_back,
-        Bench::adopt,
-        Bench::outlive,
-        Bench::wait_for_devices,
+        Fixture::upload_fill_download,
+        Fixture::call_back,
+        Fixture::adopt,
+        Fixture::outlive,
+        Fixture::wait_for_devices,
     ];
-    let result = steps.iter().try_for_each(|step| step(&mut bench));
-    let drained = bench.first.synchronize().and_then(|()| bench.second.synchronize());
+    let result = steps.iter().try_for_each(|step| step(&mut fixture));
+    let drained = fixture.first.synchronize().and_then(|()| fixture.second.synchronize());
     match drained {
-        Ok(()) => drop(ManuallyDrop::into_inner(bench.staging)),
+        Ok(()) => drop(ManuallyDrop::into_inner(fixture.staging)),
         Err(_) => subject.abandon_all(),
     }
     result.and(drained.map_err(Stop::from))
@@ -81,7 +82,7 @@ fn poll(event: &dyn DriverEvent) -> Step {
     Ok(())
 }
 
-impl Bench<'_> {
+impl Fixture<'_> {
     /// Queues a fill of the whole span on a stream while nothing else is queued.
     fn fill_all(&mut self, stream: &dyn DriverStream, byte: u8) -> Step {
         // SAFETY: the span is freed only once the streams have drained.

@@ -77,20 +77,20 @@ mod tests {
     use std::os::unix::net::UnixStream;
 
     use super::*;
-    use crate::sharing::lease::{Board, View};
+    use crate::sharing::export_table::{ExportTable, MappedTable};
 
     fn again(descriptor: &impl AsRawFd) -> Result<OwnedFd> {
         reopen(std::process::id(), descriptor.as_raw_fd())
     }
 
     #[test]
-    fn a_board_can_be_opened_anew_and_other_things_cannot() {
-        let board = Board::current_or_new().unwrap();
-        let (file, lifeline) =
-            (again(&*board.file).unwrap(), again(&*board.view.lifeline).unwrap());
-        let view = View::open(&file, lifeline.into(), board.view.token).unwrap();
-        let lease = board.lease().unwrap();
-        assert_eq!(view.check(lease.id), Ok(()));
+    fn a_table_can_be_opened_anew_and_other_things_cannot() {
+        let table = ExportTable::current_or_new().unwrap();
+        let (file, liveness_pipe) =
+            (again(&*table.file).unwrap(), again(&*table.mapped.liveness_pipe).unwrap());
+        let mapped = MappedTable::open(&file, liveness_pipe.into(), table.mapped.token).unwrap();
+        let lease = table.lease().unwrap();
+        assert_eq!(mapped.check(lease.id), Ok(()));
 
         let (socket, _) = UnixStream::pair().unwrap();
         assert_eq!(again(&socket).err(), Some(IpcError::Denied(std::process::id())));

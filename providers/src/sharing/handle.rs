@@ -12,7 +12,7 @@ use std::os::fd::{OwnedFd, RawFd};
 use std::sync::Arc;
 
 use super::error::{IpcError, Result};
-use super::lease::{LeaseId, Token};
+use super::export_table::{LeaseId, Token};
 use crate::traits::MemoryKind;
 
 const MAGIC: [u8; 6] = *b"USMIPC";
@@ -30,9 +30,9 @@ pub struct IpcHandle {
     pub(super) kind: MemoryKind,
     pub(super) process: u32,
     pub(super) token: Token,
-    /// The exporter's numbers for the two descriptors of its board.
-    pub(super) board: RawFd,
-    pub(super) lifeline: RawFd,
+    /// The exporter's numbers for the two descriptors of its table.
+    pub(super) table: RawFd,
+    pub(super) liveness_pipe: RawFd,
     pub(super) lease: LeaseId,
     /// All ranges are the exporter's addresses.
     pub(super) bytes: Range<usize>,
@@ -86,21 +86,21 @@ impl IpcHandle {
     /// The identities of the driver allocations that hold the bytes. Memory that is given back
     /// and allocated again has a new one, whatever its address.
     pub fn identities(&self) -> impl ExactSizeIterator<Item = u128> {
-        let board = u128::from(self.token[0]) << 64;
-        self.parts.iter().map(move |part| board | u128::from(part.lease.serial))
+        let table = u128::from(self.token[0]) << 64;
+        self.parts.iter().map(move |part| table | u128::from(part.lease.serial))
     }
 
     pub(super) fn descriptor_numbers(&self) -> BTreeSet<RawFd> {
         let parts = self.parts.iter().filter_map(|part| part.descriptor);
-        parts.chain([self.board, self.lifeline]).collect()
+        parts.chain([self.table, self.liveness_pipe]).collect()
     }
 
     /// The length of the handle of one allocation, from the lengths of its provider's name and of
-    /// its [ticket's bytes](crate::Ticket::bytes).
+    /// the [driver's bytes](crate::DriverIpcHandle::bytes).
     #[doc(hidden)] // For the UMF drop-in.
-    pub const fn len_for(name_len: usize, ticket_len: usize) -> usize {
+    pub const fn len_for(name_len: usize, driver_len: usize) -> usize {
         const FIXED_FIELDS: usize = 145;
-        FIXED_FIELDS + name_len + ticket_len
+        FIXED_FIELDS + name_len + driver_len
     }
 
     /// Serialises it. Whoever opens these bytes takes the descriptors from the exporter itself.
@@ -110,7 +110,7 @@ impl IpcHandle {
         out.0.push(MemoryKind::ALL.iter().position(|kind| *kind == self.kind).unwrap_or(0) as u8);
         out.u32(self.process);
         self.token.into_iter().for_each(|word| out.u64(word));
-        [self.board, self.lifeline].into_iter().for_each(|number| out.u32(number as u32));
+        [self.table, self.liveness_pipe].into_iter().for_each(|number| out.u32(number as u32));
         out.lease(self.lease);
         out.range(&self.bytes);
         out.range(&self.reservation);
@@ -155,8 +155,8 @@ impl IpcHandle {
             kind: *MemoryKind::ALL.get(from.take(1)?[0] as usize).ok_or(IpcError::Corrupt)?,
             process: from.u32()?,
             token: [from.u64()?, from.u64()?],
-            board: from.u32()? as RawFd,
-            lifeline: from.u32()? as RawFd,
+            table: from.u32()? as RawFd,
+            liveness_pipe: from.u32()? as RawFd,
             lease: from.lease()?,
             bytes: from.range()?,
             reservation: from.range()?,
@@ -293,8 +293,8 @@ mod tests {
             kind: MemoryKind::Device,
             process: 1,
             token: [3, 4],
-            board: 5,
-            lifeline: 6,
+            table: 5,
+            liveness_pipe: 6,
             lease,
             bytes: 5120..5632,
             reservation: 0..0,

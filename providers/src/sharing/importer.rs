@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use super::IpcHandle;
 use super::descriptors::Descriptors;
 use super::error::{IpcError, Result};
-use super::lease::{Board, LeaseId, Token, View};
+use super::export_table::{ExportTable, LeaseId, MappedTable, Token};
 use super::peer::{Opened, Peer, ipc};
 use crate::traits::{MemoryProvider, NoDriverCalls};
 
@@ -75,34 +75,34 @@ impl Importer {
             return Err(IpcError::Foreign { exporter, importer });
         }
         ipc(self.provider())?;
-        let own = if self.opens_own { None } else { Board::current() };
-        let (board, parts) = match own.filter(|own| own.view.token == handle.token) {
-            Some(own) => (Arc::clone(&own.view), Vec::new()),
+        let own = if self.opens_own { None } else { ExportTable::current() };
+        let (table, parts) = match own.filter(|own| own.mapped.token == handle.token) {
+            Some(own) => (Arc::clone(&own.mapped), Vec::new()),
             None => self.open_parts(handle).inspect_err(|_| self.open.close_unused_if_allowed())?,
         };
         let theirs = handle.bytes.start;
         let address = parts.first().map_or(theirs, |first| first.ours(theirs));
         let leases = handle.parts.iter().map(|part| part.lease).chain([handle.lease]).collect();
         let open = Arc::clone(&self.open);
-        let import = Import { address, size: handle.size(), board, leases, parts, open };
+        let import = Import { address, size: handle.size(), table, leases, parts, open };
         import.check().map(|()| import)
     }
 
-    fn open_parts(&self, handle: &IpcHandle) -> Result<(Arc<View>, Vec<Arc<Opened>>)> {
+    fn open_parts(&self, handle: &IpcHandle) -> Result<(Arc<MappedTable>, Vec<Arc<Opened>>)> {
         let mut peers = self.open.peers.lock();
         if let Some(peer) = peers.get(&handle.token)
             && let Some(parts) = peer.find(handle)
         {
-            return Ok((Arc::clone(&peer.board), parts));
+            return Ok((Arc::clone(&peer.table), parts));
         }
         self.open.close_unused(&mut peers);
         let mut descriptors = Descriptors::of(handle);
         let peer = match peers.entry(handle.token) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => place.insert(Peer::meet(handle, &mut descriptors)?),
+            Entry::Vacant(place) => place.insert(Peer::connect(handle, &mut descriptors)?),
         };
-        peer.board.check_open().and_then(|()| peer.board.check(handle.lease))?;
-        Ok((Arc::clone(&peer.board), peer.open(self.provider(), handle, &mut descriptors)?))
+        peer.table.check_open().and_then(|()| peer.table.check(handle.lease))?;
+        Ok((Arc::clone(&peer.table), peer.open(self.provider(), handle, &mut descriptors)?))
     }
 
     /// Tries again to close what the driver has refused to, and returns how many driver allocations
@@ -123,7 +123,7 @@ impl fmt::Debug for Importer {
 pub struct Import {
     address: usize,
     size: usize,
-    board: Arc<View>,
+    table: Arc<MappedTable>,
     leases: Vec<LeaseId>,
     parts: Vec<Arc<Opened>>,
     open: Arc<OpenMemory>,
@@ -149,8 +149,8 @@ impl Import {
 
     /// Fails once the export has ended or the exporter has died. It makes no driver call.
     pub fn check(&self) -> Result<()> {
-        self.board.check_open()?;
-        self.leases.iter().try_for_each(|&lease| self.board.check(lease))
+        self.table.check_open()?;
+        self.leases.iter().try_for_each(|&lease| self.table.check(lease))
     }
 }
 

@@ -11,10 +11,10 @@ use std::sync::Arc;
 
 use super::descriptors::Descriptors;
 use super::error::{IpcError, Result};
+use super::export_table::{LeaseId, MappedTable};
 use super::handle::{IpcHandle, Part, covers};
-use super::lease::{LeaseId, View};
 use super::range::lacks;
-use crate::traits::{Allocation, Granule, Ipc, MemoryProvider, Ticket, VirtualMemory};
+use crate::traits::{Allocation, DriverIpcHandle, Granule, Ipc, MemoryProvider, VirtualMemory};
 
 type Provider = Arc<dyn MemoryProvider>;
 
@@ -81,14 +81,19 @@ impl Mirror {
             && last.is_none_or(|(_, (it, _))| it.theirs.end <= part.range.start || it.is(part))
     }
 
-    fn map(&mut self, provider: &Provider, part: &Part, ticket: &Ticket) -> Result<Arc<Opened>> {
+    fn map(
+        &mut self,
+        provider: &Provider,
+        part: &Part,
+        driver_handle: &DriverIpcHandle,
+    ) -> Result<Arc<Opened>> {
         let ours = self.base + (part.range.start - self.theirs.start);
         let memory = virtual_memory(provider)?;
         if !(ours | part.range.len()).is_multiple_of(memory.granularity()) {
             return Err(IpcError::Corrupt);
         }
         // SAFETY: whoever uses the memory vouches for the handle.
-        let mut granule = unsafe { ipc(provider)?.import(ticket, part.range.len()) }?;
+        let mut granule = unsafe { ipc(provider)?.import(driver_handle, part.range.len()) }?;
         // SAFETY: the mirror accepts the part, so its place is free.
         if let Err(error) = unsafe { memory.map(&mut granule, ours) } {
             self.unmapped.push(granule);
@@ -119,16 +124,17 @@ impl Mirror {
 }
 
 pub(super) struct Peer {
-    pub(super) board: Arc<View>,
+    pub(super) table: Arc<MappedTable>,
     allocations: HashMap<(LeaseId, Range<usize>), (Arc<Opened>, Allocation)>,
     mirrors: Vec<Mirror>,
 }
 
 impl Peer {
-    pub(super) fn meet(handle: &IpcHandle, descriptors: &mut Descriptors<'_>) -> Result<Self> {
-        let (file, lifeline) = (descriptors.get(handle.board)?, descriptors.get(handle.lifeline)?);
-        let board = Arc::new(View::open(&file, lifeline, handle.token)?);
-        Ok(Self { board, allocations: HashMap::new(), mirrors: Vec::new() })
+    pub(super) fn connect(handle: &IpcHandle, descriptors: &mut Descriptors<'_>) -> Result<Self> {
+        let (file, liveness_pipe) =
+            (descriptors.get(handle.table)?, descriptors.get(handle.liveness_pipe)?);
+        let table = Arc::new(MappedTable::open(&file, liveness_pipe, handle.token)?);
+        Ok(Self { table, allocations: HashMap::new(), mirrors: Vec::new() })
     }
 
     /// The handle's parts, if all of them are open.
@@ -151,23 +157,25 @@ impl Peer {
         handle: &IpcHandle,
         descriptors: &mut Descriptors<'_>,
     ) -> Result<Vec<Arc<Opened>>> {
-        let board = Arc::clone(&self.board);
-        let mut ticket = |part: &Part| -> Result<Ticket> {
+        let table = Arc::clone(&self.table);
+        let mut driver_handle = |part: &Part| -> Result<DriverIpcHandle> {
             let descriptor = part.descriptor.map(|number| descriptors.get(number)).transpose()?;
-            board.check(part.lease)?;
-            Ok(Ticket { bytes: part.bytes.clone(), descriptor, offset: part.offset })
+            table.check(part.lease)?;
+            Ok(DriverIpcHandle { bytes: part.bytes.clone(), descriptor, offset: part.offset })
         };
         if let ([part], true) = (&handle.parts[..], handle.reservation.is_empty()) {
             // SAFETY: whoever uses the memory vouches for the handle.
-            let allocation = unsafe { ipc(provider)?.open(&ticket(part)?, part.range.len()) }?;
+            let allocation =
+                unsafe { ipc(provider)?.open(&driver_handle(part)?, part.range.len()) }?;
             let opened = Opened::new(part, allocation.address);
             self.allocations
                 .insert((part.lease, part.range.clone()), (Arc::clone(&opened), allocation));
             return Ok(vec![opened]);
         }
         let mirror = self.mirror_for(provider, handle)?;
-        let open =
-            |part| mirror.find(part).map_or_else(|| mirror.map(provider, part, &ticket(part)?), Ok);
+        let open = |part| {
+            mirror.find(part).map_or_else(|| mirror.map(provider, part, &driver_handle(part)?), Ok)
+        };
         handle.parts.iter().map(open).collect()
     }
 

@@ -9,9 +9,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use parking_lot::Mutex;
 
 use super::error::IpcError;
+use super::export_table::{ExportTable, Lease};
 use super::handle::{IpcHandle, Part};
-use super::lease::{Board, Lease};
-use crate::traits::{DmaBuf, ErrorKind, MemoryProvider, Piece, ProviderError, Ticket};
+use crate::traits::{DmaBuf, DriverIpcHandle, ErrorKind, MemoryProvider, Piece, ProviderError};
 
 type Result<T, E = ProviderError> = std::result::Result<T, E>;
 
@@ -28,7 +28,7 @@ pub struct BackingRange {
 
 #[derive(Default)]
 struct Cached {
-    ipc: Option<(Lease, Ticket)>,
+    ipc: Option<(Lease, DriverIpcHandle)>,
     dma_buf: Option<DmaBuf>,
 }
 
@@ -85,35 +85,35 @@ impl BackingRange {
     }
 
     /// Exports it if that has not been done.
-    fn published(&self) -> Result<(Part, Ticket, Arc<Board>), IpcError> {
+    fn exported(&self) -> Result<(Part, DriverIpcHandle, Arc<ExportTable>), IpcError> {
         let driver = self.provider.ipc().ok_or_else(|| lacks(&*self.provider, "IPC"))?;
         let mut exports = self.exports.lock();
         let cached = &mut exports.as_mut().ok_or_else(not_backed)?.ipc;
-        let (lease, ticket) = match cached {
+        let (lease, driver_handle) = match cached {
             Some(known) => known,
             None => {
-                let lease = Board::current_or_new()?.lease()?;
-                // SAFETY: the piece stays as it is until `retire`, which retracts the ticket.
+                let lease = ExportTable::current_or_new()?.lease()?;
+                // SAFETY: the piece stays as it is until `retire`, which retracts the driver handle.
                 cached.insert((lease, unsafe { driver.export(self.piece) }?))
             }
         };
         let part = Part {
             lease: lease.id,
             range: self.addresses(),
-            offset: ticket.offset,
-            descriptor: ticket.descriptor.as_ref().map(AsRawFd::as_raw_fd),
-            bytes: ticket.bytes.clone(),
+            offset: driver_handle.offset,
+            descriptor: driver_handle.descriptor.as_ref().map(AsRawFd::as_raw_fd),
+            bytes: driver_handle.bytes.clone(),
         };
-        Ok((part, ticket.clone(), Arc::clone(&lease.board)))
+        Ok((part, driver_handle.clone(), Arc::clone(&lease.table)))
     }
 
     /// Ends its exports, before the memory goes or moves. Their handles become stale.
     pub fn retire(&self) {
-        let published = self.exports.lock().take().and_then(|cached| cached.ipc);
-        if let (Some((lease, ticket)), Some(driver)) = (published, self.provider.ipc()) {
+        let exported = self.exports.lock().take().and_then(|cached| cached.ipc);
+        if let (Some((lease, driver_handle)), Some(driver)) = (exported, self.provider.ipc()) {
             drop(lease);
-            // SAFETY: the ticket is this provider's, and has left the cache.
-            unsafe { driver.retract(&ticket) };
+            // SAFETY: the driver handle is this provider's, and has left the cache.
+            unsafe { driver.retract(&driver_handle) };
         }
     }
 }
@@ -175,16 +175,16 @@ impl Export {
     /// Exports `bytes`, which lie in `ranges`: one allocation, or a run of granules.
     pub fn new(ranges: &[Arc<BackingRange>], bytes: Range<usize>) -> Result<Self, IpcError> {
         let first = ranges.first().ok_or_else(not_backed)?;
-        let (board, info) = (first.published()?.2, first.provider.info());
-        let lease = board.lease()?;
-        let own = [&board.file, &board.view.lifeline];
+        let (table, info) = (first.exported()?.2, first.provider.info());
+        let lease = table.lease()?;
+        let own = [&table.file, &table.mapped.liveness_pipe];
         let mut handle = IpcHandle {
             provider: info.name.clone(),
             kind: info.kind,
-            process: board.process,
-            token: board.view.token,
-            board: board.file.as_raw_fd(),
-            lifeline: board.view.lifeline.as_raw_fd(),
+            process: table.process,
+            token: table.mapped.token,
+            table: table.file.as_raw_fd(),
+            liveness_pipe: table.mapped.liveness_pipe.as_raw_fd(),
             lease: lease.id,
             bytes,
             reservation: first.reservation.clone(),
@@ -192,8 +192,8 @@ impl Export {
             attached: own.into_iter().map(|it| (it.as_raw_fd(), Arc::clone(it))).collect(),
         };
         for range in ranges {
-            let (part, ticket, _) = range.published()?;
-            handle.attached.extend(part.descriptor.zip(ticket.descriptor));
+            let (part, driver_handle, _) = range.exported()?;
+            handle.attached.extend(part.descriptor.zip(driver_handle.descriptor));
             handle.parts.push(part);
         }
         if !handle.is_coherent() {

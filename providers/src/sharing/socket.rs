@@ -34,11 +34,11 @@ impl IpcHandle {
     ///
     /// After an error, part of the message may be in the socket, so close it.
     pub fn send(&self, socket: impl AsFd, timeout: Duration) -> Result<()> {
-        let link = Link::new(socket.as_fd(), timeout)?;
-        link.send(&self.to_bytes(), &[])?;
+        let socket = TimedSocket::new(socket.as_fd(), timeout)?;
+        socket.send(&self.to_bytes(), &[])?;
         let descriptors: Vec<_> = self.attached.values().map(AsFd::as_fd).collect();
-        descriptors.chunks(BATCH).try_for_each(|batch| link.send(&[MORE], batch))?;
-        link.send(&[END], &[])
+        descriptors.chunks(BATCH).try_for_each(|batch| socket.send(&[MORE], batch))?;
+        socket.send(&[END], &[])
     }
 
     /// Receives what [`send`](Self::send) sent, and not a byte more. The handle keeps the
@@ -46,16 +46,16 @@ impl IpcHandle {
     ///
     /// After an error, part of a message may have been read, so close the socket.
     pub fn receive(socket: impl AsFd, timeout: Duration) -> Result<Self> {
-        let (link, mut descriptors) = (Link::new(socket.as_fd(), timeout)?, Vec::new());
+        let (socket, mut descriptors) = (TimedSocket::new(socket.as_fd(), timeout)?, Vec::new());
         let mut bytes = vec![0; Self::PREFIX_LEN];
-        link.receive(&mut bytes, &mut descriptors)?;
+        socket.receive(&mut bytes, &mut descriptors)?;
         bytes.resize(Self::encoded_len(&bytes)?, 0);
-        link.receive(&mut bytes[Self::PREFIX_LEN..], &mut descriptors)?;
+        socket.receive(&mut bytes[Self::PREFIX_LEN..], &mut descriptors)?;
         let mut handle = Self::from_bytes(&bytes)?;
         let (numbers, mut mark) = (handle.descriptor_numbers(), [MORE]);
         for _ in 0..=numbers.len().div_ceil(BATCH) {
             if mark == [MORE] {
-                link.receive(&mut mark, &mut descriptors)?;
+                socket.receive(&mut mark, &mut descriptors)?;
             }
         }
         if mark != [END] || ![0, numbers.len()].contains(&descriptors.len()) {
@@ -67,13 +67,13 @@ impl IpcHandle {
 }
 
 /// A socket, used without blocking whatever its own mode.
-struct Link<'a> {
+struct TimedSocket<'a> {
     socket: BorrowedFd<'a>,
     start: Instant,
     timeout: Duration,
 }
 
-impl<'a> Link<'a> {
+impl<'a> TimedSocket<'a> {
     fn new(socket: BorrowedFd<'a>, timeout: Duration) -> Result<Self> {
         let sort = (sockopt::socket_domain(socket), sockopt::socket_type(socket));
         if sort != (Ok(AddressFamily::UNIX), Ok(SocketType::STREAM)) {

@@ -36,8 +36,8 @@ impl Piece {
 /// What another process needs to open a [`Piece`].
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
-pub struct Ticket {
-    /// The driver's handle, if it has one.
+pub struct DriverIpcHandle {
+    /// The driver's own bytes, if it has any.
     pub bytes: Vec<u8>,
     /// A close-on-exec descriptor, of which the other process gets a duplicate.
     pub descriptor: Option<Arc<OwnedFd>>,
@@ -45,19 +45,19 @@ pub struct Ticket {
     pub offset: usize,
 }
 
-impl Ticket {
-    /// A ticket with the driver's handle, no descriptor and offset 0. Change those as needed.
+impl DriverIpcHandle {
+    /// A handle with these bytes, no descriptor and offset 0. Change those as needed.
     pub fn new(bytes: Vec<u8>) -> Self {
         Self { bytes, ..Self::default() }
     }
 
-    /// The descriptor, or an error for a ticket that has none.
+    /// The descriptor, or an error if there is none.
     pub(crate) fn required_descriptor(&self) -> Result<&OwnedFd> {
         let missing = || ProviderError::new(ErrorKind::InvalidArgument, "no descriptor to open");
         self.descriptor.as_deref().ok_or_else(missing)
     }
 
-    /// The driver's handle, or an error if it is not `N` bytes long.
+    /// The bytes, or an error unless there are `N`.
     #[cfg(any(feature = "cuda", feature = "hip", feature = "level-zero"))]
     pub(crate) fn required_bytes<const N: usize>(&self) -> Result<[u8; N]> {
         let wrong = |_| ProviderError::new(ErrorKind::InvalidArgument, "not this driver's handle");
@@ -79,27 +79,27 @@ pub trait Ipc {
     ///
     /// # Safety
     ///
-    /// The piece is this provider's. It stays as it is until the ticket is retracted.
-    unsafe fn export(&self, piece: Piece) -> Result<Ticket>;
+    /// The piece is this provider's. It stays as it is until the driver handle is retracted.
+    unsafe fn export(&self, piece: Piece) -> Result<DriverIpcHandle>;
 
     /// Gives back what the driver keeps for an export.
     ///
     /// # Safety
     ///
-    /// The ticket is from [`export`](Self::export) of this provider, and is retracted once.
-    unsafe fn retract(&self, ticket: &Ticket) {
-        let _ = ticket;
+    /// The driver handle is from [`export`](Self::export) of this provider, and is retracted once.
+    unsafe fn retract(&self, driver_handle: &DriverIpcHandle) {
+        let _ = driver_handle;
     }
 
-    /// Maps an allocation of `len` bytes. The ticket may be dropped afterwards.
+    /// Maps an allocation of `len` bytes. The driver handle may be dropped afterwards.
     ///
-    /// Safe code can make up a handle, so any ticket has to give an error or a mapping that
+    /// Safe code can make up a handle, so any handle has to give an error or a mapping that
     /// disturbs no other.
     ///
     /// # Safety
     ///
-    /// The memory is used only if a provider of the same name made the ticket, for `len` bytes.
-    unsafe fn open(&self, ticket: &Ticket, len: usize) -> Result<Allocation>;
+    /// The memory is used only if a provider of the same name made the driver handle, for `len` bytes.
+    unsafe fn open(&self, driver_handle: &DriverIpcHandle, len: usize) -> Result<Allocation>;
 
     /// Undoes [`open`](Self::open).
     ///
@@ -114,8 +114,8 @@ pub trait Ipc {
     /// # Safety
     ///
     /// As for [`open`](Self::open).
-    unsafe fn import(&self, ticket: &Ticket, len: usize) -> Result<Granule> {
-        let _ = (ticket, len);
+    unsafe fn import(&self, driver_handle: &DriverIpcHandle, len: usize) -> Result<Granule> {
+        let _ = (driver_handle, len);
         Err(ProviderError::new(ErrorKind::Unsupported, "granules cannot be imported"))
     }
 }

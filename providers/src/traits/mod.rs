@@ -20,7 +20,10 @@ pub use capability::{
     Advice, Granule, Hints, Purge, PurgeMode, SplitMerge, Transfer, VirtualMemory,
 };
 pub use error::{ErrorKind, ProviderError, Result};
-pub use export::{DmaBuf, DmaBufs, Ipc, Piece, Ticket};
+// The drop-in's name for it.
+#[doc(hidden)]
+pub use export::DriverIpcHandle as Ticket;
+pub use export::{DmaBuf, DmaBufs, DriverIpcHandle, Ipc, Piece};
 // For usmpool's other crates, and no part of the released API.
 #[doc(hidden)]
 pub use leftover::Leftover;

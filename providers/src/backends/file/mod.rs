@@ -32,10 +32,10 @@ use rustix::fs::FlockOperation::{NonBlockingLockExclusive, NonBlockingLockShared
 use rustix::mm::{self, MapFlags};
 
 use crate::backends::cpu_transfer::CpuTransfer;
-use crate::backends::os::{self, Backing, check_units};
+use crate::backends::os::{self, PageKind, check_units};
 use crate::traits::{
-    Allocation, ErrorKind, Ipc, MemoryKind, MemoryProvider, Piece, ProviderError, ProviderInfo,
-    Purge, PurgeMode, Result, SplitMerge, Ticket, Transfer, check_request,
+    Allocation, DriverIpcHandle, ErrorKind, Ipc, MemoryKind, MemoryProvider, Piece, ProviderError,
+    ProviderInfo, Purge, PurgeMode, Result, SplitMerge, Transfer, check_request,
 };
 use space::Space;
 
@@ -179,7 +179,7 @@ impl FileProvider {
     fn map_private(&self, offset: usize, len: usize, align: usize) -> Result<usize> {
         let file_len = if self.is_persistent { disk::len(&self.file, UNNAMED)? } else { 0 };
         let in_file = file_len.saturating_sub(offset).min(len);
-        let address = os::map(len, align, Backing::Pages)?;
+        let address = os::map(len, align, PageKind::Ordinary)?;
         if in_file > 0 {
             let start = std::ptr::with_exposed_provenance_mut(address);
             let flags = MapFlags::PRIVATE | MapFlags::FIXED;
@@ -262,13 +262,17 @@ unsafe impl MemoryProvider for FileProvider {
 }
 
 impl Ipc for FileProvider {
-    unsafe fn export(&self, piece: Piece) -> Result<Ticket> {
+    unsafe fn export(&self, piece: Piece) -> Result<DriverIpcHandle> {
         let (Piece::Allocation(Allocation { handle, .. }) | Piece::Granule { handle, .. }) = piece;
-        Ok(Ticket { bytes: Vec::new(), descriptor: Some(self.file.clone()), offset: handle })
+        Ok(DriverIpcHandle {
+            bytes: Vec::new(),
+            descriptor: Some(self.file.clone()),
+            offset: handle,
+        })
     }
 
-    unsafe fn open(&self, ticket: &Ticket, len: usize) -> Result<Allocation> {
-        os::map_ticket(ticket, len)
+    unsafe fn open(&self, driver_handle: &DriverIpcHandle, len: usize) -> Result<Allocation> {
+        os::map_exported(driver_handle, len)
     }
 
     unsafe fn close(&self, opened: Allocation) -> Result<()> {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::api::{has, output};
 use super::device::{Device, handle_of, in_context};
 use super::event::Event;
-use super::memory::Memory;
+use super::memory::GpuProvider;
 use super::stream::Stream;
 use super::vendor::reword;
 use super::{Adopted, Driver};
@@ -126,7 +126,7 @@ impl Gpu {
         device: usize,
         flags: AllocFlags,
     ) -> Result<Arc<dyn MemoryProvider>> {
-        Ok(Arc::new(Memory::new(self.device(device)?, kind, flags, self.is_always_managed)?))
+        Ok(Arc::new(GpuProvider::new(self.device(device)?, kind, flags, self.is_always_managed)?))
     }
 
     pub(crate) fn streams(&self) -> Option<&dyn Streams> {

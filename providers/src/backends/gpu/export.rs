@@ -6,15 +6,16 @@ use std::os::fd::{AsRawFd, OwnedFd, RawFd};
 use std::sync::Arc;
 
 use super::api::{self, Address, CUipcMemHandle, output};
-use super::memory::{DEVICE_PAGE, Memory};
+use super::memory::{DEVICE_PAGE, GpuProvider};
 use super::vendor::is_status;
 use super::virtual_memory::Mapper;
 use crate::backends::driver::{Handle, adopt_descriptor};
 use crate::traits::{
-    Allocation, DmaBuf, DmaBufs, ErrorKind, Granule, Ipc, Piece, ProviderError, Result, Ticket,
+    Allocation, DmaBuf, DmaBufs, DriverIpcHandle, ErrorKind, Granule, Ipc, Piece, ProviderError,
+    Result,
 };
 
-impl Memory {
+impl GpuProvider {
     fn check_exportable_granules(&self) -> Result<()> {
         if self.mapper.as_ref().is_some_and(Mapper::is_exportable) {
             return Ok(());
@@ -37,20 +38,20 @@ impl Memory {
     }
 }
 
-impl Ipc for Memory {
+impl Ipc for GpuProvider {
     /// The drivers pack smaller allocations into one page, and share all of it.
     fn isolation(&self) -> Option<usize> {
         Some(DEVICE_PAGE)
     }
 
-    unsafe fn export(&self, piece: Piece) -> Result<Ticket> {
+    unsafe fn export(&self, piece: Piece) -> Result<DriverIpcHandle> {
         match piece {
             Piece::Allocation(Allocation { address, handle: base, .. }) => {
                 // SAFETY: the caller promises a live allocation, whose handle is its base.
                 let handle = self.device.run(|driver| unsafe {
                     output(|out| driver.export_allocation(out, Address(base)))
                 })?;
-                Ok(Ticket {
+                Ok(DriverIpcHandle {
                     bytes: handle.reserved.into(),
                     descriptor: None,
                     offset: address - base,
@@ -59,13 +60,13 @@ impl Ipc for Memory {
             Piece::Granule { handle, .. } => {
                 // SAFETY: the caller promises a live granule.
                 let descriptor = Some(unsafe { self.descriptor_of(handle) }?);
-                Ok(Ticket { descriptor, ..Ticket::default() })
+                Ok(DriverIpcHandle { descriptor, ..DriverIpcHandle::default() })
             }
         }
     }
 
-    unsafe fn open(&self, ticket: &Ticket, len: usize) -> Result<Allocation> {
-        let handle = CUipcMemHandle { reserved: ticket.required_bytes()? };
+    unsafe fn open(&self, driver_handle: &DriverIpcHandle, len: usize) -> Result<Allocation> {
+        let handle = CUipcMemHandle { reserved: driver_handle.required_bytes()? };
         let base = self.device.take(|driver| {
             // SAFETY: the handle is plain bytes, which the driver checks.
             let open = |flags| output(|out| unsafe { driver.open_allocation(out, handle, flags) });
@@ -74,7 +75,7 @@ impl Ipc for Memory {
                 (outcome, _) => outcome,
             }
         })?;
-        Ok(Allocation { address: base.0.wrapping_add(ticket.offset), len, handle: base.0 })
+        Ok(Allocation { address: base.0.wrapping_add(driver_handle.offset), len, handle: base.0 })
     }
 
     unsafe fn close(&self, opened: Allocation) -> Result<()> {
@@ -82,9 +83,9 @@ impl Ipc for Memory {
         self.device.give_back(|driver| unsafe { driver.close_allocation(Address(opened.handle)) })
     }
 
-    unsafe fn import(&self, ticket: &Ticket, len: usize) -> Result<Granule> {
+    unsafe fn import(&self, driver_handle: &DriverIpcHandle, len: usize) -> Result<Granule> {
         self.check_exportable_granules()?;
-        let number = ticket.required_descriptor()?.as_raw_fd();
+        let number = driver_handle.required_descriptor()?.as_raw_fd();
         let handle = self.device.take(|driver| {
             let descriptor = driver.vendor.descriptor_argument(&number);
             // SAFETY: the descriptor is open, and stays ours.
@@ -94,7 +95,7 @@ impl Ipc for Memory {
     }
 }
 
-impl DmaBufs for Memory {
+impl DmaBufs for GpuProvider {
     unsafe fn export(&self, piece: Piece) -> Result<DmaBuf> {
         let range = piece.range();
         // SAFETY: the piece is live, and whole pages, as all of this provider's are.

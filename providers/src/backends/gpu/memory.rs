@@ -20,7 +20,7 @@ const CACHE_LINE: usize = 128;
 /// The page size of the devices' own memory.
 pub(crate) const DEVICE_PAGE: usize = 2 << 20;
 
-pub(crate) struct Memory {
+pub(crate) struct GpuProvider {
     pub(crate) device: Arc<Device>,
     info: ProviderInfo,
     /// The kind that the driver is asked for.
@@ -32,7 +32,7 @@ pub(crate) struct Memory {
     pub(super) mapper: Option<Mapper>,
 }
 
-impl Memory {
+impl GpuProvider {
     pub(crate) fn new(
         device: Arc<Device>,
         kind: MemoryKind,
@@ -149,7 +149,7 @@ unsafe fn free(device: &Device, kind: MemoryKind, base: usize) -> Result<()> {
 
 // SAFETY: the driver's allocations are disjoint, the CPU can reach its pinned and managed ones, and
 // the device keeps their context for as long as any is live.
-unsafe impl MemoryProvider for Memory {
+unsafe impl MemoryProvider for GpuProvider {
     fn info(&self) -> &ProviderInfo {
         &self.info
     }
@@ -201,7 +201,7 @@ unsafe impl MemoryProvider for Memory {
     }
 }
 
-impl Hints for Memory {
+impl Hints for GpuProvider {
     unsafe fn prefetch(&self, address: usize, len: usize, to: Placement) -> Result<()> {
         if len == 0 {
             return Ok(());

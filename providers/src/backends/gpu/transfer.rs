@@ -5,12 +5,12 @@
 
 use super::Driver;
 use super::api::{self, Address, has};
-use super::memory::Memory;
+use super::memory::GpuProvider;
 use super::vendor::{is_status, reword};
 use crate::backends::driver::Handle;
 use crate::traits::{ErrorKind, Result, Transfer, check_pattern};
 
-impl Memory {
+impl GpuProvider {
     /// # Safety
     ///
     /// Both ranges are valid and do not overlap.
@@ -23,7 +23,7 @@ impl Memory {
     }
 }
 
-impl Transfer for Memory {
+impl Transfer for GpuProvider {
     unsafe fn write(&self, dst: usize, src: &[u8]) -> Result<()> {
         // SAFETY: the caller vouches for the destination.
         unsafe { self.copy_now(dst, src.as_ptr().expose_provenance(), src.len()) }

@@ -7,12 +7,12 @@ use parking_lot::Mutex;
 
 use crate::traits::{Callback, DriverEvent, ErrorKind, ProviderError, Result, run_callback};
 
-type Pending = (Arc<dyn DriverEvent>, Callback);
+type PendingCallback = (Arc<dyn DriverEvent>, Callback);
 
 /// The callbacks of one stream, in order. Their thread starts with the first, and ends after the
 /// last once this is dropped.
 #[derive(Default)]
-pub(super) struct Callbacks(Mutex<Option<Sender<Pending>>>);
+pub(super) struct Callbacks(Mutex<Option<Sender<PendingCallback>>>);
 
 impl Callbacks {
     pub(super) fn push(&self, event: Arc<dyn DriverEvent>, callback: Callback) -> Result<()> {
@@ -26,8 +26,8 @@ impl Callbacks {
     }
 }
 
-fn start_thread() -> Result<Sender<Pending>> {
-    let (sender, receiver) = channel::<Pending>();
+fn start_thread() -> Result<Sender<PendingCallback>> {
+    let (sender, receiver) = channel::<PendingCallback>();
     let thread = std::thread::Builder::new().name("usmpool-ze".to_owned()).spawn(move || {
         for (event, callback) in receiver {
             let outcome = event.synchronize();

@@ -62,7 +62,7 @@ impl Signal {
 }
 
 #[derive(Default)]
-struct Stock {
+struct Allocated {
     pools: Vec<Handle>,
     /// How many events the last pool has room for.
     room: u32,
@@ -73,21 +73,21 @@ struct Stock {
 /// The events of a context. Drop it only after [`drain`](Self::drain) has succeeded.
 pub(super) struct EventPool {
     context: Arc<NativeContext>,
-    stock: Mutex<Stock>,
+    allocated: Mutex<Allocated>,
     /// Every signal handed out, so that dropping one takes no driver call.
     busy: Mutex<VecDeque<Arc<Signal>>>,
 }
 
 impl EventPool {
     pub(super) fn new(context: Arc<NativeContext>) -> Self {
-        Self { context, stock: Mutex::default(), busy: Mutex::default() }
+        Self { context, allocated: Mutex::default(), busy: Mutex::default() }
     }
 
     /// Fails unless the driver can make events.
     pub(super) fn prepare(&self) -> Result<()> {
         optional(self.context.driver.api.zeEventHostSynchronize, "zeEventHostSynchronize")?;
         let event = self.take()?;
-        self.stock.lock().unsignalled.push(event);
+        self.allocated.lock().unsignalled.push(event);
         Ok(())
     }
 
@@ -99,7 +99,7 @@ impl EventPool {
     ) -> Result<Arc<Signal>> {
         self.recycle();
         let event = self.take()?;
-        append(event).inspect_err(|_| self.stock.lock().unsignalled.push(event))?;
+        append(event).inspect_err(|_| self.allocated.lock().unsignalled.push(event))?;
         // SAFETY: the event is reset or destroyed only when `busy` holds the last reference.
         let signal = unsafe { Signal::new(event, in_use) };
         self.busy.lock().push_back(Arc::clone(&signal));
@@ -118,37 +118,37 @@ impl EventPool {
             }
             // SAFETY: it is signalled, and a command that waits for it would hold a reference.
             if unsafe { call!(self.context.driver.api, zeEventHostReset?(signal.event)) }.is_ok() {
-                self.stock.lock().unsignalled.push(signal.event);
+                self.allocated.lock().unsignalled.push(signal.event);
             }
         }
     }
 
     fn take(&self) -> Result<Handle> {
-        let mut stock = self.stock.lock();
-        if let Some(event) = stock.unsignalled.pop() {
+        let mut allocated = self.allocated.lock();
+        if let Some(event) = allocated.unsignalled.pop() {
             return Ok(event);
         }
-        let pool = match stock.pools.last() {
-            Some(pool) if stock.room != 0 => *pool,
+        let pool = match allocated.pools.last() {
+            Some(pool) if allocated.room != 0 => *pool,
             _ => {
                 let pool = self.create_pool()?;
-                stock.pools.push(pool);
-                stock.room = EVENTS_PER_POOL;
+                allocated.pools.push(pool);
+                allocated.room = EVENTS_PER_POOL;
                 pool
             }
         };
         let desc = api::ze_event_desc_t {
             stype: api::ZE_STRUCTURE_TYPE_EVENT_DESC,
             pNext: Handle::NULL,
-            index: EVENTS_PER_POOL - stock.room,
+            index: EVENTS_PER_POOL - allocated.room,
             signal: api::ZE_EVENT_SCOPE_FLAG_HOST,
             wait: api::ZE_EVENT_SCOPE_FLAG_HOST,
         };
         let mut event = Handle::NULL;
         // SAFETY: the pool is live, and the index is unused.
         unsafe { call!(self.context.driver.api, zeEventCreate?(pool, &desc, &raw mut event)) }?;
-        stock.room -= 1;
-        stock.all.push(event);
+        allocated.room -= 1;
+        allocated.all.push(event);
         Ok(event)
     }
 
@@ -191,13 +191,13 @@ impl Drop for EventPool {
     fn drop(&mut self) {
         // The lists that these keep go before their events.
         self.busy.get_mut().clear();
-        let (api, stock) = (&self.context.driver.api, self.stock.get_mut());
+        let (api, allocated) = (&self.context.driver.api, self.allocated.get_mut());
         // SAFETY: no command uses the events any more, and each pool goes after its events.
         unsafe {
-            for event in &stock.all {
+            for event in &allocated.all {
                 let _ = call!(api, zeEventDestroy?(*event));
             }
-            for pool in &stock.pools {
+            for pool in &allocated.pools {
                 let _ = call!(api, zeEventPoolDestroy?(*pool));
             }
         }

@@ -10,7 +10,7 @@ use super::driver::{enter, properties};
 use super::provider::Target;
 use crate::backends::driver::{Handle, copy_descriptor, if_supported, optional};
 use crate::traits::{
-    Allocation, DmaBuf, DmaBufs, ErrorKind, Ipc, Piece, ProviderError, Result, Ticket,
+    Allocation, DmaBuf, DmaBufs, DriverIpcHandle, ErrorKind, Ipc, Piece, ProviderError, Result,
 };
 
 /// Its drivers' IPC handles start with a descriptor of the exporter. No specification says so.
@@ -70,7 +70,7 @@ impl Ipc for Handles {
         Some(ISOLATION)
     }
 
-    unsafe fn export(&self, piece: Piece) -> Result<Ticket> {
+    unsafe fn export(&self, piece: Piece) -> Result<DriverIpcHandle> {
         let Allocation { address, handle: base, .. } = allocation(piece)?;
         enter()?;
         let mut handle = ze_ipc_mem_handle_t::default();
@@ -81,20 +81,20 @@ impl Ipc for Handles {
             let copy = || copy_descriptor(RawFd::from_ne_bytes([a, b, c, d]));
             self.has_descriptor.then(copy).transpose().inspect_err(|_| self.put(handle))?
         };
-        Ok(Ticket { bytes: handle.data.into(), descriptor, offset: address - base })
+        Ok(DriverIpcHandle { bytes: handle.data.into(), descriptor, offset: address - base })
     }
 
-    unsafe fn retract(&self, ticket: &Ticket) {
-        if let Ok(data) = ticket.required_bytes() {
+    unsafe fn retract(&self, driver_handle: &DriverIpcHandle) {
+        if let Ok(data) = driver_handle.required_bytes() {
             // SAFETY: the caller's promise is the same.
             unsafe { self.put(ze_ipc_mem_handle_t { data }) };
         }
     }
 
-    unsafe fn open(&self, ticket: &Ticket, len: usize) -> Result<Allocation> {
-        let mut handle = ze_ipc_mem_handle_t { data: ticket.required_bytes()? };
+    unsafe fn open(&self, driver_handle: &DriverIpcHandle, len: usize) -> Result<Allocation> {
+        let mut handle = ze_ipc_mem_handle_t { data: driver_handle.required_bytes()? };
         if self.has_descriptor {
-            let ours = ticket.required_descriptor()?.as_raw_fd().to_ne_bytes();
+            let ours = driver_handle.required_descriptor()?.as_raw_fd().to_ne_bytes();
             handle.data[..ours.len()].copy_from_slice(&ours);
         }
         enter()?;
@@ -106,7 +106,7 @@ impl Ipc for Handles {
                 zeMemOpenIpcHandle?(self.context, self.device, handle, 0, &raw mut base)
             )
         }?;
-        Ok(Allocation { address: base.0.wrapping_add(ticket.offset), len, handle: base.0 })
+        Ok(Allocation { address: base.0.wrapping_add(driver_handle.offset), len, handle: base.0 })
     }
 
     unsafe fn close(&self, opened: Allocation) -> Result<()> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::api::{NRT_INVALID, check};
-use super::runtime::{DEFERRED, FORK, Owner, Runtime, enter, not_allocated};
+use super::runtime::{DEFERRED, FORK, ProviderId, Runtime, enter, not_allocated};
 use crate::backends::cpu_transfer::CpuTransfer;
 use crate::backends::driver::{adopt_descriptor, alloc_aligned, optional};
 use crate::backends::system::System;
@@ -19,7 +19,7 @@ const PAGE_SIZE: usize = 4096;
 pub(super) struct DeviceProvider {
     runtime: Arc<Runtime>,
     core: usize,
-    owner: Owner,
+    owner: ProviderId,
     info: ProviderInfo,
 }
 

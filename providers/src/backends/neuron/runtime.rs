@@ -23,13 +23,13 @@ pub(super) fn enter() -> Result<()> {
 }
 
 /// Tells apart the providers that share a runtime.
-pub(super) type Owner = u64;
+pub(super) type ProviderId = u64;
 
 struct Tensor {
     handle: Handle,
     len: usize,
     core: usize,
-    owner: Owner,
+    owner: ProviderId,
 }
 
 pub(super) struct Runtime {
@@ -100,7 +100,7 @@ impl Runtime {
     }
 
     /// Allocates a tensor on a core of the initialised runtime, and returns its address.
-    pub(super) fn allocate(&self, owner: Owner, core: usize, len: usize) -> Result<usize> {
+    pub(super) fn allocate(&self, owner: ProviderId, core: usize, len: usize) -> Result<usize> {
         let (placement, name) = (api::NRT_TENSOR_PLACEMENT_DEVICE, c"usmpool".as_ptr());
         let mut handle = Handle::NULL;
         // SAFETY: the name is a C string, and only the fresh tensor is passed back.
@@ -122,7 +122,7 @@ impl Runtime {
     }
 
     /// Frees the tensor of `owner` that holds `address`.
-    pub(super) fn free(&self, owner: Owner, address: usize) -> Result<()> {
+    pub(super) fn free(&self, owner: ProviderId, address: usize) -> Result<()> {
         let start = address - self.locate(address).map_or(0, |location| location.offset);
         let mut tensors = self.tensors.write();
         let tensor = tensors.extract_if(start..=start, |_, tensor| tensor.owner == owner).next();
@@ -130,7 +130,7 @@ impl Runtime {
         tensor.map(|(_, tensor)| self.destroy(tensor)).ok_or_else(|| not_allocated(address))
     }
 
-    pub(super) fn free_all(&self, owner: Owner) {
+    pub(super) fn free_all(&self, owner: ProviderId) {
         let tensors: Vec<_> =
             self.tensors.write().extract_if(.., |_, tensor| tensor.owner == owner).collect();
         tensors.into_iter().for_each(|(_, tensor)| self.destroy(tensor));

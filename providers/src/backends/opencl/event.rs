@@ -41,7 +41,8 @@ impl Event {
     /// Runs `callback` when the event has completed or failed. After an error it never runs.
     pub(super) fn on_completion(&self, callback: Callback) -> Result<()> {
         let (platform, event) = (&self.context.platform, self.object.handle);
-        let pending: *mut Pending = Box::into_raw(Box::new((Arc::clone(platform), callback)));
+        let pending: *mut PendingCallback =
+            Box::into_raw(Box::new((Arc::clone(platform), callback)));
         // SAFETY: the event is live, and after an error the driver does not use the box.
         unsafe {
             call!(platform.api, clSetEventCallback(event, api::CL_COMPLETE, notify, pending.cast()))
@@ -50,15 +51,15 @@ impl Event {
     }
 }
 
-type Pending = (Arc<Platform>, Callback);
+type PendingCallback = (Arc<Platform>, Callback);
 
 /// # Safety
 ///
-/// `pending` is a leaked [`Pending`], which is passed only once, with its live event.
+/// `pending` is a leaked [`PendingCallback`], which is passed only once, with its live event.
 unsafe extern "C" fn notify(event: Handle, status: i32, pending: *mut c_void) {
     // SAFETY: the caller's promise. OpenCL lets a callback query its event.
     let (callback, stored) = unsafe {
-        let (platform, callback) = *Box::from_raw(pending.cast::<Pending>());
+        let (platform, callback) = *Box::from_raw(pending.cast::<PendingCallback>());
         (callback, event_info(&platform.api, event, api::CL_EVENT_COMMAND_EXECUTION_STATUS))
     };
     // PoCL passes `CL_COMPLETE` for a command that has failed, too.

@@ -3,14 +3,14 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::refusal::{Checked, Refusal};
-use crate::backends::os::{self, Backing};
+use crate::backends::os::{self, PageKind};
 use crate::traits::ErrorKind;
 
 const MIN_CHUNK: usize = 256 << 20;
 const MAX_CHUNK: usize = 16 << 30;
 
 enum Source {
-    Os(Backing),
+    Os(PageKind),
     /// Everything from this address up, with no mapping behind it.
     Above(usize),
 }
@@ -26,8 +26,8 @@ pub(super) struct Arena {
 }
 
 impl Arena {
-    pub(super) fn mapped(backing: Backing) -> Self {
-        Self::new(Source::Os(backing))
+    pub(super) fn mapped(pages: PageKind) -> Self {
+        Self::new(Source::Os(pages))
     }
 
     pub(super) fn above(base: usize) -> Self {
@@ -89,8 +89,8 @@ impl Arena {
 
     /// Like [`take`](Self::take), for ranges so large that the process needs them back afterwards.
     pub(super) fn reserve(&mut self, len: usize, align: usize) -> Checked<usize> {
-        let Source::Os(backing) = self.source else { return self.take(len, align) };
-        let address = os::map(len, align, backing)?;
+        let Source::Os(pages) = self.source else { return self.take(len, align) };
+        let address = os::map(len, align, pages)?;
         self.mappings.insert(address, len);
         self.taken += len;
         Ok(address)
@@ -110,9 +110,9 @@ impl Arena {
     }
 
     fn grow(&mut self, at_least: usize) -> Checked<()> {
-        if let Source::Os(backing) = self.source {
+        if let Source::Os(pages) = self.source {
             let len = at_least.checked_next_multiple_of(self.next_chunk).unwrap_or(at_least);
-            let address = os::map(len, 1, backing)?;
+            let address = os::map(len, 1, pages)?;
             self.mappings.insert(address, len);
             self.add_free(address, len);
             self.next_chunk = MAX_CHUNK.min(2 * self.next_chunk);

@@ -119,8 +119,8 @@ impl Sim {
             if state.queues.live(id)?.order != StreamOrder::InOrder {
                 return Err(Refusal::misuse("a graph needs an in-order stream"));
             }
-            for (place, len) in graph.work.iter().flat_map(Work::ranges) {
-                state.memory.check_again(place, len)?;
+            for (address, len) in graph.work.iter().flat_map(Work::ranges) {
+                state.memory.check_again(address, len)?;
             }
             graph.work.iter().try_for_each(|work| state.submit(id, work.clone()))?;
             let kept = graph.user_objects.clone();

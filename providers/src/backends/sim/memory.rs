@@ -7,7 +7,7 @@ use super::contents::Contents;
 use super::refusal::{Checked, Refusal};
 use super::virtual_memory::GranuleState;
 use super::{Outstanding, SimOptions};
-use crate::backends::os::{self, Backing};
+use crate::backends::os::{self, PageKind};
 use crate::traits::{Allocation, ErrorKind, MemoryKind, MemoryUsage};
 
 /// The providers that may use each other's allocations as their own.
@@ -55,7 +55,7 @@ struct Budget {
     capacity: usize,
 }
 
-pub(super) struct Memory {
+pub(super) struct SimMemory {
     options: SimOptions,
     pub(super) device_arena: Arena,
     pub(super) host_arena: Arena,
@@ -71,13 +71,13 @@ pub(super) struct Memory {
     last_handle: usize,
 }
 
-impl Memory {
+impl SimMemory {
     pub(super) fn new(options: SimOptions) -> Self {
-        let faulting = || Arena::mapped(Backing::None);
+        let faulting = || Arena::mapped(PageKind::None);
         Self {
             options,
             device_arena: options.device_base.map_or_else(faulting, Arena::above),
-            host_arena: Arena::mapped(Backing::Overcommitted),
+            host_arena: Arena::mapped(PageKind::Overcommitted),
             contents: Contents::default(),
             allocations: Regions::new(),
             reservations: Regions::new(),

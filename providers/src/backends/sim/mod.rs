@@ -51,12 +51,12 @@ use calls::CallLog;
 pub use calls::{Call, CallCounts, Fault};
 use capture::Captures;
 pub use capture::Graph;
-use memory::Memory;
+use memory::SimMemory;
 pub use options::SimOptions;
 use provider::SimProvider;
 use queue::Queues;
 use refusal::{Checked, Refusal, error};
-use stream::Mark;
+use stream::EventPosition;
 
 /// What unwritten device memory reads as, and what fresh shared and host memory starts with.
 pub const POISON: u8 = 0xA5;
@@ -98,9 +98,9 @@ struct State {
     log: CallLog,
     violations: Vec<String>,
     lost: Vec<bool>,
-    memory: Memory,
+    memory: SimMemory,
     queues: Queues,
-    events: BTreeMap<usize, Mark>,
+    events: BTreeMap<usize, EventPosition>,
     captures: Captures,
 }
 
@@ -127,7 +127,7 @@ impl Sim {
             log: CallLog::default(),
             violations: Vec::new(),
             lost: vec![false; options.devices],
-            memory: Memory::new(options),
+            memory: SimMemory::new(options),
             queues: Queues::default(),
             events: BTreeMap::new(),
             captures: Captures::default(),
@@ -237,7 +237,7 @@ impl fmt::Debug for Sim {
     }
 }
 
-// SAFETY: all providers take their addresses from one `Memory`, which checks every copy.
+// SAFETY: all providers take their addresses from one `SimMemory`, which checks every copy.
 unsafe impl Backend for Sim {
     fn name(&self) -> &str {
         "sim"

@@ -2,7 +2,7 @@
 
 use super::memory::Owner;
 use super::refusal::{Checked, Refusal};
-use super::transfer::{Place, check_disjoint};
+use super::transfer::{CheckedAddress, check_disjoint};
 use super::virtual_memory::GRANULARITY;
 use super::{Call, Sim, State};
 use crate::traits::{
@@ -112,7 +112,9 @@ impl Transfer for SimProvider {
         self.call(Call::Write, |State { memory, .. }| {
             let dst = memory.check_owned(self.owner, dst, src.len())?;
             // SAFETY: the destination is live and the caller's alone, and the source is a slice.
-            unsafe { memory.copy(dst, Place::Cpu(src.as_ptr().expose_provenance()), src.len()) }
+            unsafe {
+                memory.copy(dst, CheckedAddress::Cpu(src.as_ptr().expose_provenance()), src.len())
+            }
         })
     }
 
@@ -121,7 +123,9 @@ impl Transfer for SimProvider {
             let len = dst.len();
             let src = memory.check_owned(self.owner, src, len)?;
             // SAFETY: the source is live and nothing writes it, and the destination is a slice.
-            unsafe { memory.copy(Place::Cpu(dst.as_mut_ptr().expose_provenance()), src, len) }
+            unsafe {
+                memory.copy(CheckedAddress::Cpu(dst.as_mut_ptr().expose_provenance()), src, len)
+            }
         })
     }
 
@@ -137,7 +141,9 @@ impl Transfer for SimProvider {
             }
             check_disjoint(dst, src, len)?;
             // SAFETY: the ranges are live and disjoint, and the caller keeps others off them.
-            unsafe { memory.copy(Place::new(to, dst), Place::new(from, src), len) }
+            unsafe {
+                memory.copy(CheckedAddress::new(to, dst), CheckedAddress::new(from, src), len)
+            }
         })
     }
 

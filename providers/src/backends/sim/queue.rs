@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use super::refusal::{Checked, Refusal};
-use super::transfer::{Place, overlap};
+use super::transfer::{CheckedAddress, overlap};
 use crate::traits::{Callback, ErrorKind, StreamOrder};
 
 /// How far an operation of an out-of-order stream can overtake.
@@ -25,17 +25,17 @@ pub(super) struct Point {
 /// An operation on memory.
 #[derive(Clone, Debug)]
 pub(super) enum Work {
-    Copy { dst: Place, src: Place, len: usize },
-    Fill { dst: Place, len: usize, pattern: Arc<[u8]> },
+    Copy { dst: CheckedAddress, src: CheckedAddress, len: usize },
+    Fill { dst: CheckedAddress, len: usize, pattern: Arc<[u8]> },
 }
 
 impl Work {
-    pub(super) fn ranges(&self) -> impl Iterator<Item = (Place, usize)> {
+    pub(super) fn ranges(&self) -> impl Iterator<Item = (CheckedAddress, usize)> {
         let (dst, src, len) = match *self {
             Self::Copy { dst, src, len } => (dst, Some(src), len),
             Self::Fill { dst, len, .. } => (dst, None, len),
         };
-        [dst].into_iter().chain(src).map(move |place| (place, len))
+        [dst].into_iter().chain(src).map(move |address| (address, len))
     }
 }
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::queue::{Operation, Point, StreamId, Work};
 use super::refusal::{Checked, Refusal};
-use super::transfer::{Place, check_disjoint};
+use super::transfer::{CheckedAddress, check_disjoint};
 use super::{Call, Locked, Sim, State};
 use crate::traits::{
     Callback, DeviceWait, DriverEvent, DriverStream, ErrorKind, GraphCapture, Result, StreamOrder,
@@ -14,7 +14,7 @@ use crate::traits::{
 
 /// Where an event was recorded.
 #[derive(Clone, Copy)]
-pub(super) enum Mark {
+pub(super) enum EventPosition {
     Queued(Point),
     /// In the capture that this stream began. Such an event never completes.
     Captured {
@@ -68,7 +68,7 @@ impl Streams for Sim {
     }
 
     unsafe fn adopt_event(&self, device: usize, handle: usize) -> Result<Arc<dyn DriverEvent>> {
-        self.call(Call::AdoptEvent, device, |state| state.mark(handle))?;
+        self.call(Call::AdoptEvent, device, |state| state.position(handle))?;
         Ok(Arc::new(SimEvent { sim: self.clone(), handle, device, is_owned: false }))
     }
 
@@ -94,26 +94,28 @@ impl DeviceWait for Sim {
 }
 
 impl State {
-    fn mark(&self, event: usize) -> Checked<Mark> {
-        let mark = self.events.get(&event).copied();
-        mark.ok_or_else(|| Refusal::misuse(format!("{event:#x} is not a live event")))
+    fn position(&self, event: usize) -> Checked<EventPosition> {
+        let position = self.events.get(&event).copied();
+        position.ok_or_else(|| Refusal::misuse(format!("{event:#x} is not a live event")))
     }
 
     /// The point of an event that the host may wait for.
     fn point(&self, event: usize) -> Checked<Point> {
-        match self.mark(event)? {
-            Mark::Queued(point) => Ok(point),
-            Mark::Captured { .. } => Err(Refusal::forbidden("the event was recorded in a capture")),
+        match self.position(event)? {
+            EventPosition::Queued(point) => Ok(point),
+            EventPosition::Captured { .. } => {
+                Err(Refusal::forbidden("the event was recorded in a capture"))
+            }
         }
     }
 
     fn wait(&mut self, id: StreamId, event: usize) -> Checked<()> {
-        match (self.mark(event)?, self.queues.live(id)?.capture) {
-            (Mark::Queued(point), None) => {
+        match (self.position(event)?, self.queues.live(id)?.capture) {
+            (EventPosition::Queued(point), None) => {
                 self.queues.is_reached(point)?;
                 self.queues.push(id, || Operation::Wait(point)).map(drop)
             }
-            (Mark::Captured { origin, capture }, joined)
+            (EventPosition::Captured { origin, capture }, joined)
                 if self.captures.number(origin) == Some(capture)
                     && joined.is_none_or(|joined| joined == origin) =>
             {
@@ -153,12 +155,12 @@ unsafe impl DriverStream for SimStream {
     fn record(&self) -> Result<Arc<dyn DriverEvent>> {
         let handle = self.call(Call::Record, |state| {
             let origin = state.queues.live(self.id)?.capture;
-            let mark = match origin.and_then(|id| Some((id, state.captures.number(id)?))) {
-                Some((origin, capture)) => Mark::Captured { origin, capture },
-                None => Mark::Queued(state.queues.push(self.id, || Operation::Record)?),
+            let position = match origin.and_then(|id| Some((id, state.captures.number(id)?))) {
+                Some((origin, capture)) => EventPosition::Captured { origin, capture },
+                None => EventPosition::Queued(state.queues.push(self.id, || Operation::Record)?),
             };
             let handle = state.memory.new_handle();
-            state.events.insert(handle, mark);
+            state.events.insert(handle, position);
             Ok(handle)
         })?;
         Ok(Arc::new(SimEvent {
@@ -200,8 +202,8 @@ unsafe impl DriverStream for SimStream {
         self.call(Call::QueueFill, |state| {
             check_pattern(len, pattern)?;
             let dst = match len {
-                0 => Place::Device(dst),
-                _ => Place::new(state.memory.owner_of(dst, len)?, dst),
+                0 => CheckedAddress::Device(dst),
+                _ => CheckedAddress::new(state.memory.owner_of(dst, len)?, dst),
             };
             state.submit(self.id, Work::Fill { dst, len, pattern: pattern.into() })
         })

@@ -4,7 +4,7 @@ use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::slice;
 
 use super::POISON;
-use super::memory::{Memory, Owner, enclosing};
+use super::memory::{Owner, SimMemory, enclosing};
 use super::refusal::{Checked, Refusal};
 use crate::backends::cpu_transfer::CpuTransfer;
 use crate::backends::os;
@@ -17,12 +17,12 @@ const MIN_DISCARD: usize = 64 << 10;
 
 /// A checked address.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Place {
+pub(super) enum CheckedAddress {
     Device(usize),
     Cpu(usize),
 }
 
-impl Place {
+impl CheckedAddress {
     pub(super) fn new(owner: Owner, address: usize) -> Self {
         if owner.is_device() { Self::Device(address) } else { Self::Cpu(address) }
     }
@@ -44,7 +44,7 @@ pub(super) fn check_disjoint(dst: usize, src: usize, len: usize) -> Checked<()> 
     Ok(())
 }
 
-impl Memory {
+impl SimMemory {
     /// The owner of a live range that is not empty.
     pub(super) fn owner_of(&self, address: usize, len: usize) -> Checked<Owner> {
         let allocated = enclosing(&self.allocations, address, len).map(|region| region.owner);
@@ -54,47 +54,61 @@ impl Memory {
     }
 
     /// Checks a range that may be plain host memory, of which sim knows nothing.
-    pub(super) fn locate(&self, address: usize, len: usize) -> Checked<Place> {
+    pub(super) fn locate(&self, address: usize, len: usize) -> Checked<CheckedAddress> {
         if len != 0 && (self.device_arena.contains(address) || self.host_arena.contains(address)) {
-            return Ok(Place::new(self.owner_of(address, len)?, address));
+            return Ok(CheckedAddress::new(self.owner_of(address, len)?, address));
         }
-        Ok(Place::Cpu(address))
+        Ok(CheckedAddress::Cpu(address))
     }
 
     /// Fails if a range that was checked earlier has gone back to sim since.
-    pub(super) fn check_again(&self, place: Place, len: usize) -> Checked<()> {
-        match place {
-            Place::Device(address) if len != 0 => self.owner_of(address, len).map(drop),
-            place => self.locate(place.address(), len).map(drop),
+    pub(super) fn check_again(&self, address: CheckedAddress, len: usize) -> Checked<()> {
+        match address {
+            CheckedAddress::Device(address) if len != 0 => self.owner_of(address, len).map(drop),
+            address => self.locate(address.address(), len).map(drop),
         }
     }
 
     /// Fails unless a range is empty, or live and `owner`'s.
-    pub(super) fn check_owned(&self, owner: Owner, address: usize, len: usize) -> Checked<Place> {
+    pub(super) fn check_owned(
+        &self,
+        owner: Owner,
+        address: usize,
+        len: usize,
+    ) -> Checked<CheckedAddress> {
         if len != 0 && self.owner_of(address, len)? != owner {
             let why = format!("{address:#x} ({len} bytes) belongs to another provider");
             return Err(Refusal::misuse(why));
         }
-        Ok(Place::new(owner, address))
+        Ok(CheckedAddress::new(owner, address))
     }
 
     /// # Safety
     ///
-    /// The ranges do not overlap. The CPU may use those of [`Place::Cpu`], and nothing else does.
-    pub(super) unsafe fn copy(&mut self, dst: Place, src: Place, len: usize) -> Checked<()> {
+    /// The ranges do not overlap. The CPU may use those of [`CheckedAddress::Cpu`], and nothing else does.
+    pub(super) unsafe fn copy(
+        &mut self,
+        dst: CheckedAddress,
+        src: CheckedAddress,
+        len: usize,
+    ) -> Checked<()> {
         if len == 0 {
             return Ok(());
         }
         // SAFETY: the caller's promise.
         unsafe {
             match (dst, src) {
-                (Place::Device(dst), Place::Device(src)) => self.contents.copy(dst, src, len),
-                (Place::Cpu(dst), Place::Cpu(src)) => CpuTransfer.copy(dst, src, len)?,
-                (Place::Device(dst), Place::Cpu(src)) => {
+                (CheckedAddress::Device(dst), CheckedAddress::Device(src)) => {
+                    self.contents.copy(dst, src, len)
+                }
+                (CheckedAddress::Cpu(dst), CheckedAddress::Cpu(src)) => {
+                    CpuTransfer.copy(dst, src, len)?
+                }
+                (CheckedAddress::Device(dst), CheckedAddress::Cpu(src)) => {
                     let bytes = slice::from_raw_parts(with_exposed_provenance(src), len);
                     self.contents.write(dst, bytes);
                 }
-                (Place::Cpu(dst), Place::Device(src)) => {
+                (CheckedAddress::Cpu(dst), CheckedAddress::Device(src)) => {
                     let bytes = slice::from_raw_parts_mut(with_exposed_provenance_mut(dst), len);
                     self.contents.read(bytes, src);
                 }
@@ -108,11 +122,16 @@ impl Memory {
     /// # Safety
     ///
     /// As for [`copy`](Self::copy).
-    pub(super) unsafe fn fill(&mut self, dst: Place, len: usize, pattern: &[u8]) -> Checked<()> {
+    pub(super) unsafe fn fill(
+        &mut self,
+        dst: CheckedAddress,
+        len: usize,
+        pattern: &[u8],
+    ) -> Checked<()> {
         match dst {
-            Place::Device(dst) => self.contents.fill(dst, len, pattern),
+            CheckedAddress::Device(dst) => self.contents.fill(dst, len, pattern),
             // SAFETY: the caller's promise.
-            Place::Cpu(dst) => unsafe { CpuTransfer.fill(dst, len, pattern) }?,
+            CheckedAddress::Cpu(dst) => unsafe { CpuTransfer.fill(dst, len, pattern) }?,
         }
         Ok(())
     }

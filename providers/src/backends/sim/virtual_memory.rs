@@ -1,6 +1,6 @@
 //! Reservations and granules.
 
-use super::memory::{Memory, Owner, Region, check_units, enclosing};
+use super::memory::{Owner, Region, SimMemory, check_units, enclosing};
 use super::refusal::{Checked, Refusal};
 use crate::backends::os;
 use crate::traits::Granule;
@@ -13,7 +13,7 @@ pub(super) struct GranuleState {
     mapped_at: Option<usize>,
 }
 
-impl Memory {
+impl SimMemory {
     pub(super) fn reserve(&mut self, owner: Owner, len: usize) -> Checked<usize> {
         os::check_units(0, len, GRANULARITY)?;
         let address = self.device_arena.reserve(len, GRANULARITY)?;

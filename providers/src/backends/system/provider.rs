@@ -2,7 +2,7 @@
 
 use super::{HugePages, SystemOptions};
 use crate::backends::cpu_transfer::CpuTransfer;
-use crate::backends::os::{self, Backing, HUGE_PAGE, check_units};
+use crate::backends::os::{self, HUGE_PAGE, PageKind, check_units};
 use crate::traits::{
     AddressSpace, Advice, Allocation, ErrorKind, Granule, Hints, MemoryKind, MemoryProvider,
     Placement, ProviderError, ProviderInfo, Purge, PurgeMode, Result, SplitMerge, Transfer,
@@ -40,11 +40,11 @@ impl SystemProvider {
     /// Makes a mapping with the options applied.
     fn new_mapping(&self, len: usize, align: usize) -> Result<usize> {
         let address = match self.options.huge_pages {
-            HugePages::Reserved => os::map(len, align, Backing::HugePages)?,
+            HugePages::Reserved => os::map(len, align, PageKind::Huge)?,
             HugePages::Transparent if len >= HUGE_PAGE => {
-                os::map(len, align.max(HUGE_PAGE), Backing::Pages)?
+                os::map(len, align.max(HUGE_PAGE), PageKind::Ordinary)?
             }
-            _ => os::map(len, align, Backing::Pages)?,
+            _ => os::map(len, align, PageKind::Ordinary)?,
         };
         // SAFETY: the mapping was just made, and nobody else knows of it.
         unsafe { self.configure(address, len).inspect_err(|_| _ = os::unmap(address, len)) }?;
@@ -146,7 +146,7 @@ impl VirtualMemory for SystemProvider {
 
     fn reserve(&self, len: usize) -> Result<usize> {
         check_units(0, len, GRANULARITY)?;
-        os::map(len, GRANULARITY, Backing::None)
+        os::map(len, GRANULARITY, PageKind::None)
     }
 
     unsafe fn unreserve(&self, address: usize, len: usize) -> Result<()> {

@@ -14,8 +14,8 @@ use super::HugePages;
 use super::provider::SystemProvider;
 use crate::backends::os::{self, HUGE_PAGE, check_units, failed};
 use crate::traits::{
-    Allocation, ErrorKind, Granule, Hints, Ipc, MemoryProvider, Piece, ProviderError, ProviderInfo,
-    Result, Ticket, Transfer, VirtualMemory, check_request,
+    Allocation, DriverIpcHandle, ErrorKind, Granule, Hints, Ipc, MemoryProvider, Piece,
+    ProviderError, ProviderInfo, Result, Transfer, VirtualMemory, check_request,
 };
 
 /// Marks the handle of an imported granule. The rest is where its pages wait to be mapped, or 0.
@@ -169,14 +169,18 @@ impl Ipc for SharedProvider {
         Some(self.info().min_page_size)
     }
 
-    unsafe fn export(&self, piece: Piece) -> Result<Ticket> {
+    unsafe fn export(&self, piece: Piece) -> Result<DriverIpcHandle> {
         self.check_owner()?;
         let (Piece::Allocation(Allocation { handle, .. }) | Piece::Granule { handle, .. }) = piece;
-        Ok(Ticket { bytes: Vec::new(), descriptor: Some(self.file.clone()), offset: handle })
+        Ok(DriverIpcHandle {
+            bytes: Vec::new(),
+            descriptor: Some(self.file.clone()),
+            offset: handle,
+        })
     }
 
-    unsafe fn open(&self, ticket: &Ticket, len: usize) -> Result<Allocation> {
-        os::map_ticket(ticket, len)
+    unsafe fn open(&self, driver_handle: &DriverIpcHandle, len: usize) -> Result<Allocation> {
+        os::map_exported(driver_handle, len)
     }
 
     unsafe fn close(&self, opened: Allocation) -> Result<()> {
@@ -184,7 +188,7 @@ impl Ipc for SharedProvider {
         unsafe { os::unmap(opened.address, opened.len) }
     }
 
-    unsafe fn import(&self, ticket: &Ticket, len: usize) -> Result<Granule> {
-        Ok(Granule { len, handle: os::map_ticket(ticket, len)?.address | IMPORTED })
+    unsafe fn import(&self, driver_handle: &DriverIpcHandle, len: usize) -> Result<Granule> {
+        Ok(Granule { len, handle: os::map_exported(driver_handle, len)?.address | IMPORTED })
     }
 }

@@ -6,7 +6,7 @@ use std::sync::{Condvar, Mutex, MutexGuard, Once, OnceLock};
 use std::time::{Duration, Instant};
 
 use crate::machine::log_violation;
-use crate::{Fault, Machine, SignalId, Ticket};
+use crate::{DriverError, JobId, Machine, SignalId};
 
 thread_local! {
     static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
@@ -59,22 +59,22 @@ impl Driver {
     ///
     /// # Errors
     ///
-    /// [`Fault::Forbidden`] (a violation) in a callback or a forked child, [`Fault::ShutDown`], or
-    /// an injected [`Fault::Code`].
-    pub fn enter(&'static self, function: &'static str) -> Result<Guard, Fault> {
+    /// [`DriverError::Forbidden`] (a violation) in a callback or a forked child, [`DriverError::ShutDown`], or
+    /// an injected [`DriverError::Code`].
+    pub fn enter(&'static self, function: &'static str) -> Result<Guard, DriverError> {
         // The lock may have been held at the fork, so a child never takes it.
         if self.state().0 != std::process::id() {
             log_violation(self.name, &format!("{function} in a forked child"));
-            return Err(Fault::Forbidden);
+            return Err(DriverError::Forbidden);
         }
         let mut machine = self.lock();
         let injected = machine.count_call(function);
         if IN_CALLBACK.get() {
             machine.violation(format!("{function} in a host callback"));
-            return Err(Fault::Forbidden);
+            return Err(DriverError::Forbidden);
         }
         if machine.shut_down {
-            return Err(Fault::ShutDown);
+            return Err(DriverError::ShutDown);
         }
         injected.map(|()| machine)
     }
@@ -85,11 +85,11 @@ impl Driver {
         loop {
             let next_due = machine.scheduler.want_overdue();
             machine.run_ready();
-            if let Some((ticket, callback, outcome)) = machine.start_callback() {
+            if let Some((job_id, callback, outcome)) = machine.start_callback() {
                 drop(machine);
                 callback(outcome);
                 machine = self.lock();
-                machine.scheduler.finish(ticket, outcome.is_ok());
+                machine.scheduler.finish(job_id, outcome.is_ok());
             } else {
                 machine.sleep(next_due.unwrap_or(Duration::from_millis(50)));
             }
@@ -121,7 +121,7 @@ impl Guard {
         device: usize,
         timeout: Option<Duration>,
         mut done: impl FnMut(&mut Machine) -> bool,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), DriverError> {
         let patience = Duration::from_millis(self.setting("patience-ms", 20_000) as u64);
         let start = Instant::now();
         loop {
@@ -135,7 +135,7 @@ impl Guard {
             }
             let waited = start.elapsed();
             if timeout.is_some_and(|timeout| waited >= timeout) {
-                return Err(Fault::NotReady);
+                return Err(DriverError::NotReady);
             }
             if waited >= patience {
                 self.violation("a wait for work that never finishes");
@@ -156,18 +156,18 @@ impl Guard {
 
     /// Blocks until the jobs have finished, or `device` is lost. The machine is unlocked
     /// meanwhile, so hold no lock of your own.
-    pub fn wait(&mut self, device: usize, tickets: &[Ticket]) -> Result<(), Fault> {
-        self.scheduler.want(tickets.to_vec());
-        self.wait_until(device, None, |machine| tickets.iter().rev().all(|&it| machine.is_done(it)))
+    pub fn wait(&mut self, device: usize, job_ids: &[JobId]) -> Result<(), DriverError> {
+        self.scheduler.want(job_ids.to_vec());
+        self.wait_until(device, None, |machine| job_ids.iter().rev().all(|&it| machine.is_done(it)))
     }
 
-    /// Like [`wait`](Self::wait), for a signal. After `timeout` it is [`Fault::NotReady`].
+    /// Like [`wait`](Self::wait), for a signal. After `timeout` it is [`DriverError::NotReady`].
     pub fn wait_signal(
         &mut self,
         device: usize,
         signal: SignalId,
         timeout: Option<Duration>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), DriverError> {
         self.wait_until(device, timeout, |machine| machine.poll_signal(signal))
     }
 }

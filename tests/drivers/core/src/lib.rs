@@ -4,12 +4,12 @@
 //! [`Driver::enter`] at the top of every exported function:
 //!
 //! ```
-//! use simdrv_core::{Driver, Fault, Kind};
+//! use simdrv_core::{Driver, DriverError, Kind};
 //!
 //! static DRIVER: Driver = Driver::new("acme");
 //! simdrv_core::export_control!(DRIVER);
 //!
-//! fn acme_malloc(size: usize) -> Result<usize, Fault> {
+//! fn acme_malloc(size: usize) -> Result<usize, DriverError> {
 //!     DRIVER.enter("acmeMalloc")?.allocate(Kind::Device, 0, size, 256)
 //! }
 //! assert_eq!(acme_malloc(100).unwrap() % 512, 256);
@@ -31,8 +31,8 @@ mod sharing;
 mod virtual_memory;
 
 pub use driver::{Driver, Guard};
-pub use machine::{Fault, Machine};
+pub use machine::{DriverError, Machine};
 pub use memory::{Block, Kind, Memory};
-pub use queue::{Job, Order, QueueId, SignalId, Ticket, Work};
+pub use queue::{Job, JobId, Order, QueueId, SignalId, Work};
 pub use sharing::SharedFile;
 pub use virtual_memory::PhysicalId;

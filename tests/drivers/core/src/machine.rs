@@ -9,7 +9,7 @@ use crate::queue::Scheduler;
 
 /// Why a call failed. Each vendor turns it into a status code.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fault {
+pub enum DriverError {
     /// The call fails with this status code of the vendor's. Injected failures arrive this way.
     Code(i64),
     /// The device, or the host, has no room.
@@ -67,11 +67,11 @@ impl Machine {
     }
 
     /// Fails if the device does not exist, or is lost.
-    pub fn check_device(&self, device: usize) -> Result<(), Fault> {
+    pub fn check_device(&self, device: usize) -> Result<(), DriverError> {
         if device >= self.device_count() {
-            Err(Fault::Invalid)
+            Err(DriverError::Invalid)
         } else if self.lost.contains(&device) {
-            Err(Fault::Lost)
+            Err(DriverError::Lost)
         } else {
             Ok(())
         }
@@ -88,18 +88,18 @@ impl Machine {
         *self.tallies.entry(name.to_owned()).or_default() += change;
     }
 
-    /// Records that the caller broke a rule, and returns [`Fault::Invalid`]. Unless the test
+    /// Records that the caller broke a rule, and returns [`DriverError::Invalid`]. Unless the test
     /// expects violations, it fails.
-    pub fn violation(&mut self, what: impl Into<String>) -> Fault {
+    pub fn violation(&mut self, what: impl Into<String>) -> DriverError {
         let what = what.into();
         if !self.violations_expected {
             log_violation(self.name, &what);
         }
         self.violations.push(what);
-        Fault::Invalid
+        DriverError::Invalid
     }
 
-    pub(crate) fn count_call(&mut self, function: &'static str) -> Result<(), Fault> {
+    pub(crate) fn count_call(&mut self, function: &'static str) -> Result<(), DriverError> {
         *self.calls.entry(function).or_default() += 1;
         let mut outcome = Ok(());
         for injection in &mut self.injections {
@@ -107,7 +107,7 @@ impl Machine {
                 injection.countdown = injection.countdown.saturating_sub(1);
                 if injection.countdown == 0 {
                     injection.repeats -= 1;
-                    outcome = Err(Fault::Code(injection.code));
+                    outcome = Err(DriverError::Code(injection.code));
                 }
             }
         }

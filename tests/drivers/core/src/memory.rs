@@ -6,7 +6,7 @@ use std::ptr;
 use crate::pages::{self, Pages};
 use crate::sharing::Window;
 use crate::virtual_memory::AddressRanges;
-use crate::{Fault, Machine};
+use crate::{DriverError, Machine};
 
 /// Where an allocation lives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -84,13 +84,13 @@ impl Memory {
 
     /// Where the bytes of a range really are. It lies in one allocation, in accessible mappings,
     /// or in plain host memory.
-    fn locate(&self, address: usize, len: usize) -> Result<Vec<(usize, usize)>, Fault> {
-        let end = address.checked_add(len).ok_or(Fault::Invalid)?;
+    fn locate(&self, address: usize, len: usize) -> Result<Vec<(usize, usize)>, DriverError> {
+        let end = address.checked_add(len).ok_or(DriverError::Invalid)?;
         if len == 0 {
             Ok(Vec::new())
         } else if let Some(Allocation { block, hidden, .. }) = self.allocation_around(address) {
             if address < block.address || end > block.address + block.len {
-                return Err(Fault::Invalid);
+                return Err(DriverError::Invalid);
             }
             let start = hidden.as_ref().map_or(block.address, |pages| pages.start);
             Ok(vec![(start + (address - block.address), len)])
@@ -99,7 +99,7 @@ impl Memory {
         } else if pages::is_mapped(address, len) {
             Ok(vec![(address, len)])
         } else {
-            Err(Fault::Invalid)
+            Err(DriverError::Invalid)
         }
     }
 
@@ -109,7 +109,7 @@ impl Memory {
     }
 
     /// Reads a range now.
-    pub fn read(&self, address: usize, len: usize) -> Result<Vec<u8>, Fault> {
+    pub fn read(&self, address: usize, len: usize) -> Result<Vec<u8>, DriverError> {
         let pieces = self.locate(address, len)?;
         let mut bytes = Vec::with_capacity(len);
         for (start, len) in pieces {
@@ -120,7 +120,7 @@ impl Memory {
     }
 
     /// Writes a range now.
-    pub fn write(&self, address: usize, mut bytes: &[u8]) -> Result<(), Fault> {
+    pub fn write(&self, address: usize, mut bytes: &[u8]) -> Result<(), DriverError> {
         let pieces = self.locate(address, bytes.len())?;
         self.windows.iter().for_each(|window| window.show(address, bytes));
         for (start, len) in pieces {
@@ -154,7 +154,12 @@ impl Machine {
         self.capacity().saturating_sub(used(Kind::Device) + used(Kind::Shared))
     }
 
-    pub(crate) fn check_room(&self, kind: Kind, device: usize, len: usize) -> Result<(), Fault> {
+    pub(crate) fn check_room(
+        &self,
+        kind: Kind,
+        device: usize,
+        len: usize,
+    ) -> Result<(), DriverError> {
         self.check_device(device)?;
         let room = match kind {
             Kind::Device | Kind::Shared => self.free_bytes(device),
@@ -162,8 +167,8 @@ impl Machine {
                 .saturating_sub(self.memory.total(Kind::Host)),
         };
         match len {
-            0 => Err(Fault::Invalid),
-            _ if len > room => Err(Fault::OutOfMemory),
+            0 => Err(DriverError::Invalid),
+            _ if len > room => Err(DriverError::OutOfMemory),
             _ => Ok(()),
         }
     }
@@ -175,19 +180,19 @@ impl Machine {
         device: usize,
         len: usize,
         align: usize,
-    ) -> Result<usize, Fault> {
+    ) -> Result<usize, DriverError> {
         self.check_room(kind, device, len)?;
         if !align.is_power_of_two() {
-            return Err(Fault::Invalid);
+            return Err(DriverError::Invalid);
         }
         let padded = len.saturating_add(align.saturating_mul(3));
         let (addresses, hidden) = match kind {
             Kind::Device => {
-                (Pages::forbidden(padded), Some(Pages::dirty(len).ok_or(Fault::OutOfMemory)?))
+                (Pages::forbidden(padded), Some(Pages::dirty(len).ok_or(DriverError::OutOfMemory)?))
             }
             Kind::Host | Kind::Shared => (Pages::dirty(padded), None),
         };
-        let addresses = addresses.ok_or(Fault::OutOfMemory)?;
+        let addresses = addresses.ok_or(DriverError::OutOfMemory)?;
         let address = addresses.start.next_multiple_of(align) | align;
         let block = Block { address, len, kind, device };
         let allocation = Allocation { block, addresses, hidden, is_opened: false };
@@ -198,13 +203,13 @@ impl Machine {
 
     /// Frees at once, also on a lost device. It is a violation if `address` starts no allocation,
     /// or if queued work uses it.
-    pub fn free(&mut self, address: usize) -> Result<Block, Fault> {
+    pub fn free(&mut self, address: usize) -> Result<Block, DriverError> {
         let block = self.remove(address, false)?;
         self.memory.refund(block.kind, block.device, block.len);
         Ok(block)
     }
 
-    pub(crate) fn remove(&mut self, address: usize, is_opened: bool) -> Result<Block, Fault> {
+    pub(crate) fn remove(&mut self, address: usize, is_opened: bool) -> Result<Block, DriverError> {
         let found = self.memory.allocation_around(address);
         let Some((key, block)) = found
             .filter(|allocation| {

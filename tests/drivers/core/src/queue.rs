@@ -7,7 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use crate::{Fault, Machine, Memory};
+use crate::{DriverError, Machine, Memory};
 
 /// Names a queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -15,7 +15,7 @@ pub struct QueueId(u64);
 
 /// Names a submitted job. It serves as an event that is recorded once.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ticket(u64);
+pub struct JobId(u64);
 
 /// Names a flag that jobs and the host set, reset and wait for: a Level Zero event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -30,8 +30,8 @@ pub enum Order {
     OutOfOrder,
 }
 
-type Kernel = Box<dyn FnOnce(&Memory) -> Result<(), Fault> + Send>;
-pub(crate) type Callback = Box<dyn FnOnce(Result<(), Fault>) + Send>;
+type Kernel = Box<dyn FnOnce(&Memory) -> Result<(), DriverError> + Send>;
+pub(crate) type Callback = Box<dyn FnOnce(Result<(), DriverError>) + Send>;
 
 /// What a job does.
 #[derive(Default)]
@@ -69,7 +69,7 @@ pub struct Job {
     /// What it does.
     pub work: Work,
     /// Jobs of any queue that finish first.
-    pub after: Vec<Ticket>,
+    pub after: Vec<JobId>,
     /// Signals that are set first.
     pub wait_for: Vec<SignalId>,
     /// A signal that it sets when it has finished.
@@ -92,8 +92,8 @@ struct Queue {
     /// `None` once it is destroyed.
     handle: Option<usize>,
     stalled: bool,
-    jobs: BTreeSet<Ticket>,
-    barrier: Option<Ticket>,
+    jobs: BTreeSet<JobId>,
+    barrier: Option<JobId>,
 }
 
 struct Pending {
@@ -108,7 +108,7 @@ struct Pending {
 #[derive(Default)]
 pub(crate) struct Scheduler {
     queues: BTreeMap<QueueId, Queue>,
-    pending: BTreeMap<Ticket, Pending>,
+    pending: BTreeMap<JobId, Pending>,
     signals: BTreeMap<SignalId, bool>,
     all_stalled: bool,
     last_id: u64,
@@ -122,21 +122,21 @@ impl Scheduler {
         self.last_id
     }
 
-    fn setters(&self, signal: SignalId) -> impl Iterator<Item = Ticket> {
+    fn setters(&self, signal: SignalId) -> impl Iterator<Item = JobId> {
         self.pending.iter().filter(move |(_, it)| it.job.signal == Some(signal)).map(|(t, _)| *t)
     }
 
     /// Marks jobs, and all that they depend on, as wanted.
-    pub(crate) fn want(&mut self, mut tickets: Vec<Ticket>) {
-        while let Some(ticket) = tickets.pop() {
-            let Some(pending) = self.pending.get_mut(&ticket).filter(|it| !it.wanted) else {
+    pub(crate) fn want(&mut self, mut job_ids: Vec<JobId>) {
+        while let Some(job_id) = job_ids.pop() {
+            let Some(pending) = self.pending.get_mut(&job_id).filter(|it| !it.wanted) else {
                 continue;
             };
             pending.wanted = true;
             self.changes += 1;
-            tickets.extend(&pending.job.after);
+            job_ids.extend(&pending.job.after);
             for signal in pending.job.wait_for.clone() {
-                tickets.extend(self.setters(signal));
+                job_ids.extend(self.setters(signal));
             }
         }
     }
@@ -154,7 +154,7 @@ impl Scheduler {
         next
     }
 
-    pub(crate) fn all_pending(&self) -> Vec<Ticket> {
+    pub(crate) fn all_pending(&self) -> Vec<JobId> {
         self.pending.keys().copied().collect()
     }
 
@@ -172,13 +172,13 @@ impl Scheduler {
         found
     }
 
-    pub(crate) fn finish(&mut self, ticket: Ticket, succeeded: bool) {
-        let Pending { job, queue: id, .. } = self.pending.remove(&ticket).expect("a pending job");
+    pub(crate) fn finish(&mut self, job_id: JobId, succeeded: bool) {
+        let Pending { job, queue: id, .. } = self.pending.remove(&job_id).expect("a pending job");
         self.changes += 1;
         if let Some(signal) = job.signal.filter(|_| succeeded) {
             self.signals.entry(signal).and_modify(|set| *set = true);
         }
-        self.queues.entry(id).and_modify(|queue| _ = queue.jobs.remove(&ticket));
+        self.queues.entry(id).and_modify(|queue| _ = queue.jobs.remove(&job_id));
         self.collect(id);
     }
 
@@ -207,7 +207,7 @@ impl Machine {
 
     /// Queues a job. A destroyed queue, a range that is not valid and a copy between overlapping
     /// ranges are violations.
-    pub fn submit(&mut self, id: QueueId, job: impl Into<Job>) -> Result<Ticket, Fault> {
+    pub fn submit(&mut self, id: QueueId, job: impl Into<Job>) -> Result<JobId, DriverError> {
         let mut job: Job = job.into();
         let Some(queue) = self.scheduler.queues.get(&id).filter(|it| it.handle.is_some()) else {
             return Err(self.violation("work for a destroyed queue"));
@@ -228,35 +228,35 @@ impl Machine {
 
         let due = Instant::now() + Duration::from_millis(self.setting("latency-ms", 50) as u64);
         let scheduler = &mut self.scheduler;
-        let ticket = Ticket(scheduler.next_id());
+        let job_id = JobId(scheduler.next_id());
         scheduler.queues.entry(id).and_modify(|queue| {
-            queue.jobs.insert(ticket);
-            queue.barrier = job.before_later.then_some(ticket).or(queue.barrier);
+            queue.jobs.insert(job_id);
+            queue.barrier = job.before_later.then_some(job_id).or(queue.barrier);
         });
         let is_callback = matches!(job.work, Work::Callback(_));
         let pending = Pending { job, queue: id, uses, wanted: false, running: false, due };
         // The first job starts the clock of the driver's thread.
         scheduler.changes += u64::from(scheduler.pending.is_empty());
-        scheduler.pending.insert(ticket, pending);
+        scheduler.pending.insert(job_id, pending);
         if is_callback {
-            scheduler.want(vec![ticket]);
+            scheduler.want(vec![job_id]);
         }
-        Ok(ticket)
+        Ok(job_id)
     }
 
     /// The unfinished jobs of a queue.
-    pub fn jobs_of(&self, id: QueueId) -> Vec<Ticket> {
+    pub fn jobs_of(&self, id: QueueId) -> Vec<JobId> {
         self.scheduler.queues.get(&id).map_or(Vec::new(), |it| it.jobs.iter().copied().collect())
     }
 
     /// The unfinished jobs of a device.
-    pub fn jobs_on(&self, device: usize) -> Vec<Ticket> {
+    pub fn jobs_on(&self, device: usize) -> Vec<JobId> {
         let queues = self.scheduler.queues.values().filter(|queue| queue.device == device);
         queues.flat_map(|queue| queue.jobs.iter().copied()).collect()
     }
 
     /// The unfinished jobs that use any byte of a range.
-    pub fn users_of(&self, address: usize, len: usize) -> Vec<Ticket> {
+    pub fn users_of(&self, address: usize, len: usize) -> Vec<JobId> {
         let overlaps = |&(at, used): &(usize, usize)| at < address + len && address < at + used;
         // A lost device's jobs never run, though the driver's thread may not have dropped them yet.
         let may_run = |it: &Pending| !self.lost.contains(&self.scheduler.queues[&it.queue].device);
@@ -265,18 +265,18 @@ impl Machine {
             .pending
             .iter()
             .filter(|(_, it)| may_run(it) && it.uses.iter().any(overlaps));
-        users.map(|(ticket, _)| *ticket).collect()
+        users.map(|(job_id, _)| *job_id).collect()
     }
 
     /// Whether a job has finished, or was dropped with its device.
-    pub fn is_done(&self, ticket: Ticket) -> bool {
-        !self.scheduler.pending.contains_key(&ticket)
+    pub fn is_done(&self, job_id: JobId) -> bool {
+        !self.scheduler.pending.contains_key(&job_id)
     }
 
     /// Like [`is_done`](Self::is_done), but lets the job run after answering.
-    pub fn poll(&mut self, ticket: Ticket) -> bool {
-        self.scheduler.want(vec![ticket]);
-        self.is_done(ticket)
+    pub fn poll(&mut self, job_id: JobId) -> bool {
+        self.scheduler.want(vec![job_id]);
+        self.is_done(job_id)
     }
 
     /// Creates a signal that is not set.
@@ -321,11 +321,11 @@ impl Machine {
     }
 
     /// A job that can run now, and its device. Jobs of a lost device wait for nothing.
-    fn next_ready(&self, callbacks: bool) -> Option<(Ticket, usize)> {
+    fn next_ready(&self, callbacks: bool) -> Option<(JobId, usize)> {
         self.scheduler.queues.values().rev().find_map(|queue| {
             let lost = self.lost.contains(&queue.device);
-            let is_ready = |ticket: &&Ticket| {
-                let Pending { job, wanted, running, .. } = &self.scheduler.pending[ticket];
+            let is_ready = |job_id: &&JobId| {
+                let Pending { job, wanted, running, .. } = &self.scheduler.pending[job_id];
                 let unblocked = || {
                     job.after.iter().all(|&earlier| self.is_done(earlier))
                         && job.wait_for.iter().all(|&signal| self.is_set(signal))
@@ -334,25 +334,25 @@ impl Machine {
                     && matches!(job.work, Work::Callback(_)) == callbacks
                     && (lost || *wanted && !queue.stalled && unblocked())
             };
-            let ticket = match queue.order {
+            let job_id = match queue.order {
                 Order::InOrder if !lost => queue.jobs.first().filter(is_ready),
                 Order::InOrder => queue.jobs.iter().find(is_ready),
                 Order::OutOfOrder => queue.jobs.iter().rev().find(is_ready),
             };
-            Some((*ticket?, queue.device))
+            Some((*job_id?, queue.device))
         })
     }
 
-    fn start(&mut self, ticket: Ticket) -> Work {
-        let pending = self.scheduler.pending.get_mut(&ticket).expect("a pending job");
+    fn start(&mut self, job_id: JobId) -> Work {
+        let pending = self.scheduler.pending.get_mut(&job_id).expect("a pending job");
         pending.running = true;
         std::mem::take(&mut pending.job.work)
     }
 
     /// Runs every job that can run, other than callbacks.
     pub(crate) fn run_ready(&mut self) {
-        while let Some((ticket, device)) = self.next_ready(false) {
-            let outcome = match self.start(ticket) {
+        while let Some((job_id, device)) = self.next_ready(false) {
+            let outcome = match self.start(job_id) {
                 _ if self.lost.contains(&device) => Ok(()),
                 Work::Marker | Work::Callback(_) => Ok(()),
                 Work::Copy { dst, src, len } => {
@@ -367,7 +367,7 @@ impl Machine {
                 self.violation("queued work used an illegal address");
                 self.lose(device);
             }
-            self.scheduler.finish(ticket, !self.lost.contains(&device));
+            self.scheduler.finish(job_id, !self.lost.contains(&device));
         }
     }
 
@@ -376,9 +376,9 @@ impl Machine {
     }
 
     /// Takes a callback that can run. The caller finishes its job afterwards.
-    pub(crate) fn start_callback(&mut self) -> Option<(Ticket, Callback, Result<(), Fault>)> {
-        let (ticket, device) = self.next_ready(true)?;
-        let Work::Callback(callback) = self.start(ticket) else { unreachable!() };
-        Some((ticket, callback, self.check_device(device)))
+    pub(crate) fn start_callback(&mut self) -> Option<(JobId, Callback, Result<(), DriverError>)> {
+        let (job_id, device) = self.next_ready(true)?;
+        let Work::Callback(callback) = self.start(job_id) else { unreachable!() };
+        Some((job_id, callback, self.check_device(device)))
     }
 }

@@ -8,7 +8,7 @@ use std::os::fd::{AsRawFd, RawFd};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use crate::pages::{PAGE, Pages, file_with};
-use crate::{Fault, Machine, Memory, PhysicalId};
+use crate::{DriverError, Machine, Memory, PhysicalId};
 
 /// An allocation starts this far into its file, as one does that a driver packs with others.
 const LEAD: usize = 2 * PAGE;
@@ -47,7 +47,7 @@ impl SharedFile {
     }
 
     /// A new descriptor of the file. Call this in its own process.
-    pub fn duplicate(self) -> Result<RawFd, Fault> {
+    pub fn duplicate(self) -> Result<RawFd, DriverError> {
         hand_out(self.number)
     }
 }
@@ -76,9 +76,9 @@ impl Memory {
     }
 }
 
-fn hand_out(number: RawFd) -> Result<RawFd, Fault> {
+fn hand_out(number: RawFd) -> Result<RawFd, DriverError> {
     // SAFETY: it only makes a descriptor.
-    Some(unsafe { libc::dup(number) }).filter(|copy| *copy >= 0).ok_or(Fault::OutOfMemory)
+    Some(unsafe { libc::dup(number) }).filter(|copy| *copy >= 0).ok_or(DriverError::OutOfMemory)
 }
 
 /// The file, with its inode and length, if it is one that a simulated driver has made.
@@ -95,61 +95,68 @@ fn reopen(process: u32, number: RawFd) -> Option<(File, u64, usize)> {
 /// A call that breaks the rules given here fails, and is a violation.
 impl Machine {
     /// Shares device memory that this process has allocated. `base` is its very first byte.
-    pub fn share(&mut self, base: usize) -> Result<SharedFile, Fault> {
+    pub fn share(&mut self, base: usize) -> Result<SharedFile, DriverError> {
         let allocation = self.memory.allocation_mut(base).filter(|it| !it.is_opened);
         let Some(contents) = allocation.and_then(|it| it.hidden.as_mut()) else {
             return Err(self.violation(format!("export of {base:#x}, which is no base pointer")));
         };
-        let file = contents.share(LEAD).ok_or(Fault::OutOfMemory)?;
-        let inode = file.metadata().or(Err(Fault::Invalid))?.ino();
+        let file = contents.share(LEAD).ok_or(DriverError::OutOfMemory)?;
+        let inode = file.metadata().or(Err(DriverError::Invalid))?.ino();
         Ok(SharedFile { process: std::process::id(), number: file.as_raw_fd(), inode })
     }
 
     /// Maps a live allocation that has been [shared](Self::share), and returns its address.
-    pub fn open(&mut self, device: usize, shared: SharedFile) -> Result<usize, Fault> {
+    pub fn open(&mut self, device: usize, shared: SharedFile) -> Result<usize, DriverError> {
         self.check_device(device)?;
         let found = reopen(shared.process, shared.number).filter(|it| it.1 == shared.inode);
         let Some((file, _, len)) = found else {
             return Err(self.violation("an IPC handle that names no live allocation"));
         };
-        let contents = Pages::of_file(&file, LEAD, len - LEAD).ok_or(Fault::OutOfMemory)?;
-        let address = self.memory.insert_opened(device, contents).ok_or(Fault::OutOfMemory)?;
+        let contents = Pages::of_file(&file, LEAD, len - LEAD).ok_or(DriverError::OutOfMemory)?;
+        let address =
+            self.memory.insert_opened(device, contents).ok_or(DriverError::OutOfMemory)?;
         self.tally("opened", 1);
         Ok(address)
     }
 
     /// Undoes [`open`](Self::open). No queued work uses the memory.
-    pub fn close(&mut self, address: usize) -> Result<(), Fault> {
+    pub fn close(&mut self, address: usize) -> Result<(), DriverError> {
         self.remove(address, true).map(|_| self.tally("opened", -1))
     }
 
     /// A new descriptor of live physical memory, which starts at its offset 0.
-    pub fn export_physical(&mut self, id: PhysicalId) -> Result<RawFd, Fault> {
+    pub fn export_physical(&mut self, id: PhysicalId) -> Result<RawFd, DriverError> {
         match self.memory.ranges.contents_mut(id) {
-            Some(contents) => hand_out(contents.share(0).ok_or(Fault::OutOfMemory)?.as_raw_fd()),
+            Some(contents) => {
+                hand_out(contents.share(0).ok_or(DriverError::OutOfMemory)?.as_raw_fd())
+            }
             None => Err(self.violation(format!("export of the unknown handle {id:#x}"))),
         }
     }
 
     /// Names the physical memory behind a descriptor, which stays the caller's.
-    pub fn import_physical(&mut self, device: usize, number: RawFd) -> Result<PhysicalId, Fault> {
+    pub fn import_physical(
+        &mut self,
+        device: usize,
+        number: RawFd,
+    ) -> Result<PhysicalId, DriverError> {
         let Some((file, _, len)) = reopen(std::process::id(), number) else {
             return Err(self.violation(format!("import of {number}, which is no exported memory")));
         };
-        let contents = Pages::of_file(&file, 0, len).ok_or(Fault::OutOfMemory)?;
+        let contents = Pages::of_file(&file, 0, len).ok_or(DriverError::OutOfMemory)?;
         self.tally("opened", 1);
         Ok(self.memory.ranges.insert(device, contents, true))
     }
 
     /// A new descriptor whose offset 0 is `address`. The range is the driver's memory.
-    pub fn export_range(&mut self, address: usize, len: usize) -> Result<RawFd, Fault> {
+    pub fn export_range(&mut self, address: usize, len: usize) -> Result<RawFd, DriverError> {
         let known = self.memory.block_at(address).filter(|_| len != 0);
         let Some(bytes) = known.and_then(|_| self.memory.read(address, len).ok()) else {
             return Err(
                 self.violation(format!("a dma-buf of {address:#x}, which is not allocated"))
             );
         };
-        let file = file_with(&bytes, 0).ok_or(Fault::OutOfMemory)?;
+        let file = file_with(&bytes, 0).ok_or(DriverError::OutOfMemory)?;
         let number = hand_out(file.as_raw_fd())?;
         self.memory.windows.push(Window { address, len, file });
         Ok(number)

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use crate::pages::Pages;
-use crate::{Block, Fault, Kind, Machine};
+use crate::{Block, DriverError, Kind, Machine};
 
 /// Names physical memory. It is never 0.
 pub type PhysicalId = usize;
@@ -94,11 +94,15 @@ impl AddressRanges {
         Some(Block { address, len: mapping.len, kind: Kind::Device, device })
     }
 
-    pub(crate) fn locate(&self, mut at: usize, end: usize) -> Result<Vec<(usize, usize)>, Fault> {
+    pub(crate) fn locate(
+        &self,
+        mut at: usize,
+        end: usize,
+    ) -> Result<Vec<(usize, usize)>, DriverError> {
         let mut pieces = Vec::new();
         while at < end {
             let (start, mapping) =
-                self.mapping_at(at).filter(|(_, it)| it.accessible).ok_or(Fault::Invalid)?;
+                self.mapping_at(at).filter(|(_, it)| it.accessible).ok_or(DriverError::Invalid)?;
             let len = end.min(start + mapping.len) - at;
             let contents = self.physical[&mapping.physical].contents.start;
             pieces.push((contents + mapping.offset + (at - start), len));
@@ -115,7 +119,12 @@ impl Machine {
         self.setting("granularity", 2 << 20) as usize
     }
 
-    fn check_granular(&mut self, action: &str, len: usize, place: usize) -> Result<(), Fault> {
+    fn check_granular(
+        &mut self,
+        action: &str,
+        len: usize,
+        place: usize,
+    ) -> Result<(), DriverError> {
         if len != 0 && (len | place).is_multiple_of(self.granularity()) {
             return Ok(());
         }
@@ -123,17 +132,18 @@ impl Machine {
     }
 
     /// Reserves addresses, aligned to the larger of `align` and the granularity.
-    pub fn reserve(&mut self, len: usize, align: usize) -> Result<usize, Fault> {
+    pub fn reserve(&mut self, len: usize, align: usize) -> Result<usize, DriverError> {
         self.check_granular("reservation", len, 0)?;
         let align = align.max(self.granularity());
-        let addresses = Pages::forbidden(len.saturating_add(align)).ok_or(Fault::OutOfMemory)?;
+        let addresses =
+            Pages::forbidden(len.saturating_add(align)).ok_or(DriverError::OutOfMemory)?;
         let address = addresses.start.next_multiple_of(align);
         self.memory.ranges.reservations.insert(address, Reservation { len, _addresses: addresses });
         Ok(address)
     }
 
     /// Gives back exactly one reservation, with nothing mapped in it.
-    pub fn unreserve(&mut self, address: usize, len: usize) -> Result<(), Fault> {
+    pub fn unreserve(&mut self, address: usize, len: usize) -> Result<(), DriverError> {
         let ranges = &mut self.memory.ranges;
         if ranges.reservations.get(&address).is_none_or(|reservation| reservation.len != len)
             || !ranges.is_unmapped(address, address + len)
@@ -145,10 +155,14 @@ impl Machine {
     }
 
     /// Creates physical memory on a device.
-    pub fn create_physical(&mut self, device: usize, len: usize) -> Result<PhysicalId, Fault> {
+    pub fn create_physical(
+        &mut self,
+        device: usize,
+        len: usize,
+    ) -> Result<PhysicalId, DriverError> {
         self.check_granular("creation", len, 0)?;
         self.check_room(Kind::Device, device, len)?;
-        let contents = Pages::dirty(len).ok_or(Fault::OutOfMemory)?;
+        let contents = Pages::dirty(len).ok_or(DriverError::OutOfMemory)?;
         *self.memory.used.entry((Kind::Device, device)).or_default() += len;
         Ok(self.memory.ranges.insert(device, contents, false))
     }
@@ -160,7 +174,7 @@ impl Machine {
     }
 
     /// Releases the handle. The memory goes with its last mapping.
-    pub fn release_physical(&mut self, id: PhysicalId) -> Result<(), Fault> {
+    pub fn release_physical(&mut self, id: PhysicalId) -> Result<(), DriverError> {
         match self.memory.ranges.physical.get_mut(&id) {
             Some(physical) if !physical.released => physical.released = true,
             _ => return Err(self.violation(format!("release of the unknown handle {id:#x}"))),
@@ -188,7 +202,7 @@ impl Machine {
         len: usize,
         physical: PhysicalId,
         offset: usize,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), DriverError> {
         self.check_granular("mapping", len, address | offset)?;
         if self.physical_len(physical).is_none_or(|whole| offset.saturating_add(len) > whole) {
             return Err(self.violation(format!("the handle {physical:#x} has no {len} bytes")));
@@ -204,14 +218,19 @@ impl Machine {
         Ok(())
     }
 
-    fn whole_mappings(&mut self, address: usize, len: usize) -> Result<Vec<usize>, Fault> {
+    fn whole_mappings(&mut self, address: usize, len: usize) -> Result<Vec<usize>, DriverError> {
         self.memory.ranges.whole_mappings(address, len).ok_or_else(|| {
             self.violation(format!("the {len} bytes at {address:#x} are not whole mappings"))
         })
     }
 
     /// Allows or forbids access to whole mappings.
-    pub fn set_access(&mut self, address: usize, len: usize, allowed: bool) -> Result<(), Fault> {
+    pub fn set_access(
+        &mut self,
+        address: usize,
+        len: usize,
+        allowed: bool,
+    ) -> Result<(), DriverError> {
         for start in self.whole_mappings(address, len)? {
             self.memory.ranges.mappings.entry(start).and_modify(|it| it.accessible = allowed);
         }
@@ -219,7 +238,7 @@ impl Machine {
     }
 
     /// Unmaps whole mappings. It is a violation if queued work uses them.
-    pub fn unmap(&mut self, address: usize, len: usize) -> Result<(), Fault> {
+    pub fn unmap(&mut self, address: usize, len: usize) -> Result<(), DriverError> {
         let starts = self.whole_mappings(address, len)?;
         self.check_idle("unmapping", address, len);
         self.memory.close_windows(address, len);

@@ -2,7 +2,7 @@
 
 use std::sync::mpsc;
 
-use simdrv_core::{Driver, Fault, Job, Kind, Order, Work};
+use simdrv_core::{Driver, DriverError, Job, Kind, Order, Work};
 
 const GRANULE: usize = 2 << 20;
 
@@ -66,7 +66,7 @@ fn a_callback_may_not_call_and_learns_of_a_lost_device() {
     driver.command("drain").unwrap();
     assert!(receiver.try_recv().is_err());
     driver.command("lose 0").unwrap();
-    assert_eq!(receiver.recv().unwrap(), (Err(Fault::Lost), Some(Fault::Forbidden)));
+    assert_eq!(receiver.recv().unwrap(), (Err(DriverError::Lost), Some(DriverError::Forbidden)));
 }
 
 #[test]
@@ -81,8 +81,8 @@ fn physical_memory_needs_access_and_lives_until_unmapped() {
     machine.set_access(at, GRANULE, true).unwrap();
     assert!(machine.memory().is_valid(at, GRANULE) && !machine.memory().is_valid(at, GRANULE + 1));
     machine.release_physical(physical).unwrap();
-    assert_eq!(machine.create_physical(0, GRANULE), Err(Fault::OutOfMemory));
-    assert_eq!(machine.unreserve(at, 2 * GRANULE), Err(Fault::Invalid));
+    assert_eq!(machine.create_physical(0, GRANULE), Err(DriverError::OutOfMemory));
+    assert_eq!(machine.unreserve(at, 2 * GRANULE), Err(DriverError::Invalid));
     machine.unmap(at, GRANULE).unwrap();
     assert_eq!(machine.free_bytes(0), GRANULE);
 }
@@ -92,6 +92,9 @@ fn the_chosen_calls_fail() {
     let driver = driver();
     driver.command("fail alloc*|map 2 2 7").unwrap();
     let outcomes = ["allocA", "free", "map", "allocB", "map"].map(|f| driver.enter(f).err());
-    assert_eq!(outcomes, [None, None, Some(Fault::Code(7)), Some(Fault::Code(7)), None]);
+    assert_eq!(
+        outcomes,
+        [None, None, Some(DriverError::Code(7)), Some(DriverError::Code(7)), None]
+    );
     assert_eq!(driver.command("calls alloc*").unwrap(), "2");
 }

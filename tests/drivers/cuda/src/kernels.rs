@@ -10,7 +10,7 @@
 
 use std::sync::Arc;
 
-use simdrv_core::{Fault, Memory};
+use simdrv_core::{DriverError, Memory};
 use simdrv_gpu::{In, Kernel, Operation, Out, Outcome, Status};
 
 use crate::CUDA;
@@ -32,9 +32,9 @@ impl Arguments {
     }
 }
 
-fn words(memory: &Memory, address: usize, count: usize) -> Result<Vec<[u8; 4]>, Fault> {
+fn words(memory: &Memory, address: usize, count: usize) -> Result<Vec<[u8; 4]>, DriverError> {
     if count != 0 && (memory.block_at(address).is_none() || !address.is_multiple_of(4)) {
-        return Err(Fault::Invalid);
+        return Err(DriverError::Invalid);
     }
     Ok(memory.read(address, count * 4)?.as_chunks().0.to_vec())
 }

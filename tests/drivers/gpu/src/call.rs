@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::CStr;
 use std::sync::Mutex;
 
-use simdrv_core::{Driver, Fault, Guard, Ticket};
+use simdrv_core::{Driver, DriverError, Guard, JobId};
 
 use crate::capture::{Capture, Graph, UserObject};
 use crate::context::Context;
@@ -55,16 +55,16 @@ impl Status {
     }
 }
 
-impl From<Fault> for Status {
-    fn from(fault: Fault) -> Self {
+impl From<DriverError> for Status {
+    fn from(fault: DriverError) -> Self {
         Self(match fault {
-            Fault::Code(code) => code as i32,
-            Fault::Invalid => 1,
-            Fault::OutOfMemory => 2,
-            Fault::ShutDown => 4,
-            Fault::NotReady => 600,
-            Fault::Lost => 700,
-            Fault::Forbidden => 800,
+            DriverError::Code(code) => code as i32,
+            DriverError::Invalid => 1,
+            DriverError::OutOfMemory => 2,
+            DriverError::ShutDown => 4,
+            DriverError::NotReady => 600,
+            DriverError::Lost => 700,
+            DriverError::Forbidden => 800,
         })
     }
 }
@@ -208,7 +208,7 @@ impl Call {
     }
 
     /// Blocks until the jobs have finished. Other threads' calls run meanwhile.
-    pub(crate) fn wait(&mut self, device: usize, jobs: &[Ticket]) -> Outcome {
+    pub(crate) fn wait(&mut self, device: usize, jobs: &[JobId]) -> Outcome {
         self.vendor.put_state(std::mem::take(&mut self.state));
         let outcome = self.machine.wait(device, jobs);
         self.state = self.vendor.take_state();

@@ -1,6 +1,6 @@
 //! Streams, events and host callbacks.
 
-use simdrv_core::{Fault, Job, Order, QueueId, Ticket, Work};
+use simdrv_core::{DriverError, Job, JobId, Order, QueueId, Work};
 
 use crate::call::free_handle;
 use crate::{Call, Out, Outcome, Status};
@@ -24,7 +24,7 @@ pub(crate) struct Stream {
     pub(crate) role: Role,
     pub(crate) capture: Option<usize>,
     queue: QueueId,
-    last: Option<Ticket>,
+    last: Option<JobId>,
 }
 
 #[derive(Clone, Copy)]
@@ -36,7 +36,7 @@ pub(crate) struct Event {
 #[derive(Clone, Copy)]
 enum Mark {
     Never,
-    Job(Ticket),
+    Job(JobId),
     Captured(usize),
 }
 
@@ -91,7 +91,7 @@ impl Call {
     }
 
     /// Queues a job behind its stream, and behind those that the stream synchronises with.
-    pub(crate) fn submit(&mut self, key: usize, mut job: Job) -> Outcome<Ticket> {
+    pub(crate) fn submit(&mut self, key: usize, mut job: Job) -> Outcome<JobId> {
         let stream = self.state.streams[&key];
         let partners = self.state.streams.values().filter(|other| {
             let roles = [stream.role, other.role];
@@ -100,9 +100,9 @@ impl Call {
                 && roles.contains(&Role::Blocking)
         });
         job.after.extend(partners.filter_map(|other| other.last));
-        let ticket = self.machine.submit(stream.queue, job)?;
-        self.state.streams.entry(key).and_modify(|stream| stream.last = Some(ticket));
-        Ok(ticket)
+        let job_id = self.machine.submit(stream.queue, job)?;
+        self.state.streams.entry(key).and_modify(|stream| stream.last = Some(job_id));
+        Ok(job_id)
     }
 
     pub fn synchronize_stream(&mut self, handle: usize) -> Outcome {
@@ -122,7 +122,7 @@ impl Call {
     fn call_back(
         &mut self,
         handle: usize,
-        callback: impl FnOnce(Result<(), Fault>) + Send + 'static,
+        callback: impl FnOnce(Result<(), DriverError>) + Send + 'static,
     ) -> Outcome {
         let key = self.stream_outside_capture(handle)?;
         self.submit(key, Work::Callback(Box::new(callback)).into()).map(drop)
@@ -180,7 +180,7 @@ impl Call {
     }
 
     /// An event's device, and its job if it was ever recorded.
-    fn pollable(&mut self, handle: usize) -> Outcome<(usize, Option<Ticket>)> {
+    fn pollable(&mut self, handle: usize) -> Outcome<(usize, Option<JobId>)> {
         let Event { context, mark } = self.event(handle)?;
         let device = self.device_of(context)?;
         self.machine.check_device(device)?;

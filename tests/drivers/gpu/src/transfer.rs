@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use simdrv_core::{Fault, Kind, Memory, Work};
+use simdrv_core::{DriverError, Kind, Memory, Work};
 
 use crate::{Call, Outcome, Status};
 
-type Body = dyn Fn(&Memory) -> Result<(), Fault> + Send + Sync;
+type Body = dyn Fn(&Memory) -> Result<(), DriverError> + Send + Sync;
 
 /// A kernel with its arguments.
 #[derive(Clone)]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use simdrv_core::{Fault, Guard};
+use simdrv_core::{DriverError, Guard};
 
 use crate::objects::{
     Event, EventPool, check_context, find_device, find_event, find_event_pool, new_handle, objects,
@@ -26,11 +26,13 @@ fn wait(machine: &mut Guard, event: usize, nanoseconds: u64) -> Result {
     require(machine, event.is_host_visible, "the host waits for an event that it cannot see")?;
     let outcome = match nanoseconds {
         0 if machine.poll_signal(event.signal) => Ok(()),
-        0 => machine.check_device(event.device).and(Err(Fault::NotReady)),
+        0 => machine.check_device(event.device).and(Err(DriverError::NotReady)),
         _ => machine.wait_signal(event.device, event.signal, timeout(nanoseconds)),
     };
     match outcome {
-        Err(Fault::Lost) if machine.setting("silent-loss", 0) != 0 => Err(Fault::NotReady),
+        Err(DriverError::Lost) if machine.setting("silent-loss", 0) != 0 => {
+            Err(DriverError::NotReady)
+        }
         outcome => outcome,
     }
 }

@@ -1,6 +1,6 @@
 //! Allocations, residency and virtual memory.
 
-use simdrv_core::{Block, Fault, Kind, Machine};
+use simdrv_core::{Block, DriverError, Kind, Machine};
 
 use crate::devices::{
     FREE_POLICIES, OLD_RELAXED_LIMITS, RELAXED_LIMITS, extensions, has_shared_memory,
@@ -67,7 +67,7 @@ unsafe fn allocate(
     }
     let align = align.clamp(64, machine.setting("max-align", 64 << 10) as usize);
     let address = match machine.allocate(kind, device, size, align) {
-        Err(Fault::OutOfMemory) if kind == Kind::Host => Err(OUT_OF_HOST_MEMORY),
+        Err(DriverError::OutOfMemory) if kind == Kind::Host => Err(OUT_OF_HOST_MEMORY),
         address => address,
     }?;
     objects().allocations.insert(address, context);
@@ -82,7 +82,7 @@ fn take_allocation(machine: &mut Machine, context: usize, address: usize) -> Res
     require(machine, is_ours, "free of what is no allocation of that context")?;
     objects().allocations.remove(&address);
     end_exports(machine, address);
-    machine.memory().block_at(address).ok_or(Fault::Invalid)
+    machine.memory().block_at(address).ok_or(DriverError::Invalid)
 }
 
 pub(crate) fn collect_deferred(machine: &mut Machine) {

@@ -3,7 +3,7 @@
 
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd, RawFd};
 
-use simdrv_core::{Fault, Machine, SharedFile};
+use simdrv_core::{DriverError, Machine, SharedFile};
 
 use crate::objects::{check_context, find_device, objects};
 use crate::status::{Result, Tagged, chained, put, require, since, tagged};
@@ -44,7 +44,7 @@ pub(crate) unsafe fn answer_dma_buf(
         return Err(machine.violation("a dma-buf that was not asked for at allocation"));
     };
     if known.is_none() {
-        let len = machine.memory().block_at(base).ok_or(Fault::Invalid)?.len;
+        let len = machine.memory().block_at(base).ok_or(DriverError::Invalid)?.len;
         // SAFETY: the descriptor is new.
         *known = Some(unsafe { OwnedFd::from_raw_fd(machine.export_range(base, len)?) });
     }

@@ -1,17 +1,17 @@
 //! Status codes, and checking the arguments that all calls have in common.
 
-use simdrv_core::{Fault, Guard, Machine};
+use simdrv_core::{DriverError, Guard, Machine};
 
 use crate::DRIVER;
 use crate::objects::objects;
 
-pub(crate) type Result<T = ()> = std::result::Result<T, Fault>;
+pub(crate) type Result<T = ()> = std::result::Result<T, DriverError>;
 
-pub(crate) const OUT_OF_HOST_MEMORY: Fault = Fault::Code(0x7000_0002);
-pub(crate) const UNINITIALIZED: Fault = Fault::Code(0x7800_0001);
-pub(crate) const UNSUPPORTED_FEATURE: Fault = Fault::Code(0x7800_0003);
-pub(crate) const UNSUPPORTED_SIZE: Fault = Fault::Code(0x7800_0009);
-pub(crate) const UNSUPPORTED_ALIGNMENT: Fault = Fault::Code(0x7800_000a);
+pub(crate) const OUT_OF_HOST_MEMORY: DriverError = DriverError::Code(0x7000_0002);
+pub(crate) const UNINITIALIZED: DriverError = DriverError::Code(0x7800_0001);
+pub(crate) const UNSUPPORTED_FEATURE: DriverError = DriverError::Code(0x7800_0003);
+pub(crate) const UNSUPPORTED_SIZE: DriverError = DriverError::Code(0x7800_0009);
+pub(crate) const UNSUPPORTED_ALIGNMENT: DriverError = DriverError::Code(0x7800_000a);
 
 pub(crate) fn run(function: &'static str, body: impl FnOnce(&mut Guard) -> Result) -> u32 {
     let outcome = DRIVER.enter(function).and_then(|mut machine| {
@@ -23,12 +23,12 @@ pub(crate) fn run(function: &'static str, body: impl FnOnce(&mut Guard) -> Resul
     });
     match outcome {
         Ok(()) => 0,
-        Err(Fault::NotReady) => 1,
-        Err(Fault::Lost) => 0x7000_0001,
-        Err(Fault::OutOfMemory) => 0x7000_0003,
-        Err(Fault::ShutDown | Fault::Forbidden) => 0x7800_0001,
-        Err(Fault::Invalid) => 0x7800_0004,
-        Err(Fault::Code(code)) => code as u32,
+        Err(DriverError::NotReady) => 1,
+        Err(DriverError::Lost) => 0x7000_0001,
+        Err(DriverError::OutOfMemory) => 0x7000_0003,
+        Err(DriverError::ShutDown | DriverError::Forbidden) => 0x7800_0001,
+        Err(DriverError::Invalid) => 0x7800_0004,
+        Err(DriverError::Code(code)) => code as u32,
     }
 }
 

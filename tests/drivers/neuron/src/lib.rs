@@ -10,15 +10,15 @@ use std::collections::BTreeMap;
 use std::ffi::c_char;
 use std::sync::{Mutex, MutexGuard};
 
-use simdrv_core::{Block, Driver, Fault, Kind, Machine};
+use simdrv_core::{Block, Driver, DriverError, Kind, Machine};
 
 static DRIVER: Driver = Driver::new("neuron");
 simdrv_core::export_control!(DRIVER);
 
-type Result<T = ()> = std::result::Result<T, Fault>;
+type Result<T = ()> = std::result::Result<T, DriverError>;
 
-const FAILURE: Fault = Fault::Code(1);
-const UNINITIALIZED: Fault = Fault::Code(13);
+const FAILURE: DriverError = DriverError::Code(1);
+const UNINITIALIZED: DriverError = DriverError::Code(13);
 
 /// Lock it only under the machine's lock.
 struct Runtime {
@@ -42,13 +42,13 @@ fn runtime() -> MutexGuard<'static, Runtime> {
 fn run_any_time(function: &'static str, body: impl FnOnce(&mut Machine) -> Result) -> i32 {
     match DRIVER.enter(function).and_then(|mut machine| body(&mut machine)) {
         Ok(()) => 0,
-        Err(Fault::Forbidden) => 1,
-        Err(Fault::Invalid) => 2,
-        Err(Fault::OutOfMemory) => 4,
-        Err(Fault::NotReady) => 5,
-        Err(Fault::Lost) => 6,
-        Err(Fault::ShutDown) => 14,
-        Err(Fault::Code(code)) => code as i32,
+        Err(DriverError::Forbidden) => 1,
+        Err(DriverError::Invalid) => 2,
+        Err(DriverError::OutOfMemory) => 4,
+        Err(DriverError::NotReady) => 5,
+        Err(DriverError::Lost) => 6,
+        Err(DriverError::ShutDown) => 14,
+        Err(DriverError::Code(code)) => code as i32,
     }
 }
 

@@ -1,4 +1,4 @@
-//! The board on which a process shows its live exports to their importers.
+//! The table in which a process shows its live exports to their importers.
 //!
 //! It is a sealed file of 64-bit words. The first two are a random token, and each other is 0 or
 //! the serial number of a lease. Beside it goes the reading end of a pipe that nothing is written
@@ -24,34 +24,34 @@ const TOKEN_WORDS: usize = 2;
 const WORDS: usize = 1 << 22;
 const BYTES: usize = WORDS * size_of::<u64>();
 
-/// Tells a board from every other, on any machine.
+/// Tells a table from every other, on any machine.
 pub(super) type Token = [u64; TOKEN_WORDS];
 
-/// Where a lease is shown, and the number that it alone ever has on its board.
+/// Where a lease is shown, and the number that it alone ever has in its table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) struct LeaseId {
     pub(super) slot: u32,
     pub(super) serial: u64,
 }
 
-/// A board as anyone reads it.
-pub(super) struct View {
+/// An export table as anyone reads it.
+pub(super) struct MappedTable {
     address: usize,
     pub(super) token: Token,
-    pub(super) lifeline: Arc<OwnedFd>,
+    pub(super) liveness_pipe: Arc<OwnedFd>,
 }
 
-impl View {
-    /// Maps another process's board, if `file` is the one that has `token`.
-    pub(super) fn open(file: &OwnedFd, lifeline: Arc<OwnedFd>, token: Token) -> Result<Self> {
-        let is_board = fs::fcntl_get_seals(file).is_ok_and(|it| it.contains(SealFlags::SHRINK))
+impl MappedTable {
+    /// Maps another process's table, if `file` is the one that has `token`.
+    pub(super) fn open(file: &OwnedFd, liveness_pipe: Arc<OwnedFd>, token: Token) -> Result<Self> {
+        let is_table = fs::fcntl_get_seals(file).is_ok_and(|it| it.contains(SealFlags::SHRINK))
             && fs::fstat(file).is_ok_and(|it| it.st_size == BYTES as i64);
-        if !is_board {
+        if !is_table {
             return Err(IpcError::Stale);
         }
         let address = os::map_file(file, 0, BYTES, 1, ProtFlags::READ)?;
-        let view = Self { address, token, lifeline };
-        view.check_open().map(|()| view)
+        let mapped = Self { address, token, liveness_pipe };
+        mapped.check_open().map(|()| mapped)
     }
 
     fn words(&self) -> &[AtomicU64] {
@@ -67,10 +67,10 @@ impl View {
         Some(word)
     }
 
-    /// Fails if the exporter has given up the board, or has died.
+    /// Fails if the exporter has given up the table, or has died.
     pub(super) fn check_open(&self) -> Result<()> {
-        let mut lifeline = [PollFd::new(&*self.lifeline, PollFlags::IN)];
-        let has_hung_up = poll(&mut lifeline, Some(&Timespec::default())) == Ok(1);
+        let mut liveness_pipe = [PollFd::new(&*self.liveness_pipe, PollFlags::IN)];
+        let has_hung_up = poll(&mut liveness_pipe, Some(&Timespec::default())) == Ok(1);
         if [self.word(0), self.word(1)] != self.token.map(Some) {
             return Err(IpcError::Stale);
         }
@@ -83,20 +83,20 @@ impl View {
     }
 }
 
-impl Drop for View {
+impl Drop for MappedTable {
     fn drop(&mut self) {
         // SAFETY: the mapping is this value's own.
         let _ = unsafe { os::unmap(self.address, BYTES) };
     }
 }
 
-/// This process's board. It lasts as long as any lease.
-pub(super) struct Board {
-    pub(super) view: Arc<View>,
+/// This process's export table. It lasts as long as any lease.
+pub(super) struct ExportTable {
+    pub(super) mapped: Arc<MappedTable>,
     pub(super) file: Arc<OwnedFd>,
     pub(super) process: u32,
     slots: Mutex<Slots>,
-    _lifeline: OwnedFd,
+    _liveness_pipe: OwnedFd,
 }
 
 #[derive(Default)]
@@ -106,46 +106,48 @@ struct Slots {
     last_serial: u64,
 }
 
-static CURRENT: Mutex<Weak<Board>> = Mutex::new(Weak::new());
+static CURRENT: Mutex<Weak<ExportTable>> = Mutex::new(Weak::new());
 
-impl Board {
+impl ExportTable {
     fn create() -> Result<Self> {
         let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let file = fs::memfd_create("usmpool-leases", flags).map_err(failed("memfd_create"))?;
         os::grow_file(&file, BYTES)?;
-        let (lifeline, _lifeline) = pipe_with(PipeFlags::CLOEXEC).map_err(failed("pipe"))?;
+        let (liveness_pipe, _liveness_pipe) =
+            pipe_with(PipeFlags::CLOEXEC).map_err(failed("pipe"))?;
         let mut random = [0; 16];
         rustix::rand::getrandom(&mut random, rustix::rand::GetRandomFlags::empty())
             .map_err(failed("getrandom"))?;
         let random = u128::from_ne_bytes(random);
         let token = [random as u64 | 1, (random >> 64) as u64];
         let address = os::map_file(&file, 0, BYTES, 1, os::READ_WRITE)?;
-        let view = Arc::new(View { address, token, lifeline: Arc::new(lifeline) });
-        view.words().iter().zip(token).for_each(|(word, part)| word.store(part, Release));
+        let mapped =
+            Arc::new(MappedTable { address, token, liveness_pipe: Arc::new(liveness_pipe) });
+        mapped.words().iter().zip(token).for_each(|(word, part)| word.store(part, Release));
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW).map_err(failed("fcntl"))?;
         // Keeps importers from writing, from Linux 5.1 on.
         let _ = fs::fcntl_add_seals(&file, SealFlags::FUTURE_WRITE);
         let (file, process) = (Arc::new(file), std::process::id());
-        Ok(Self { view, file, process, slots: Mutex::default(), _lifeline })
+        Ok(Self { mapped, file, process, slots: Mutex::default(), _liveness_pipe })
     }
 
-    /// A forked child has its parent's board mapped, and must leave it alone.
+    /// A forked child has its parent's table mapped, and must leave it alone.
     pub(super) fn is_ours(&self) -> bool {
         self.process == std::process::id()
     }
 
     pub(super) fn current() -> Option<Arc<Self>> {
-        CURRENT.lock().upgrade().filter(|board| board.is_ours())
+        CURRENT.lock().upgrade().filter(|table| table.is_ours())
     }
 
     pub(super) fn current_or_new() -> Result<Arc<Self>> {
         let mut current = CURRENT.lock();
-        if let Some(board) = current.upgrade().filter(|board| board.is_ours()) {
-            return Ok(board);
+        if let Some(table) = current.upgrade().filter(|table| table.is_ours()) {
+            return Ok(table);
         }
-        let board = Arc::new(Self::create()?);
-        *current = Arc::downgrade(&board);
-        Ok(board)
+        let table = Arc::new(Self::create()?);
+        *current = Arc::downgrade(&table);
+        Ok(table)
     }
 
     pub(super) fn lease(self: &Arc<Self>) -> Result<Lease> {
@@ -164,30 +166,30 @@ impl Board {
         };
         slots.last_serial += 1;
         let id = LeaseId { slot, serial: slots.last_serial };
-        self.view.words()[slot as usize].store(id.serial, Release);
-        Ok(Lease { board: Arc::clone(self), id })
+        self.mapped.words()[slot as usize].store(id.serial, Release);
+        Ok(Lease { table: Arc::clone(self), id })
     }
 }
 
-impl Drop for Board {
+impl Drop for ExportTable {
     fn drop(&mut self) {
         if self.is_ours() {
-            self.view.words()[0].store(0, Release);
+            self.mapped.words()[0].store(0, Release);
         }
     }
 }
 
-/// Shown on the board until it is dropped.
+/// Shown in the table until it is dropped.
 pub(super) struct Lease {
-    pub(super) board: Arc<Board>,
+    pub(super) table: Arc<ExportTable>,
     pub(super) id: LeaseId,
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.board.is_ours() {
-            self.board.view.words()[self.id.slot as usize].store(0, Release);
-            self.board.slots.lock().vacant.push(self.id.slot);
+        if self.table.is_ours() {
+            self.table.mapped.words()[self.id.slot as usize].store(0, Release);
+            self.table.slots.lock().vacant.push(self.id.slot);
         }
     }
 }
