@@ -10,7 +10,7 @@ fn source_folder() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("src")
 }
 
-/// Every file in the folders, by its path from `src`, without its comment lines.
+/// Every file in the folders, by its path from `src`, without its comments and documentation.
 fn sources() -> Vec<(PathBuf, String)> {
     let (mut found, mut paths) = (Vec::new(), LAYERS.map(|it| source_folder().join(it)).to_vec());
     while let Some(path) = paths.pop() {
@@ -18,7 +18,9 @@ fn sources() -> Vec<(PathBuf, String)> {
             paths.extend(path.read_dir().unwrap().map(|entry| entry.unwrap().path()));
         } else {
             let text = fs::read_to_string(&path).unwrap();
-            let code = text.lines().filter(|line| !line.trim_start().starts_with("//"));
+            let code = text
+                .lines()
+                .filter(|line| !line.trim_start().starts_with("//") && !line.contains("#[doc ="));
             let name = path.strip_prefix(source_folder()).unwrap().to_owned();
             found.push((name, code.collect::<Vec<_>>().join("\n")));
         }
@@ -60,4 +62,21 @@ fn an_upward_import_is_noticed() {
     assert_eq!(count("backends/os.rs", "use crate::sharing::IpcHandle;"), 1);
     assert_eq!(count("traits/error.rs", "use crate::{sim::Sim};\ncrate::open_backend(name)"), 2);
     assert_eq!(count("traits/mod.rs", "use super::backends::os;"), 1);
+}
+
+/// A vendor's back end refuses a forked child before it takes any lock. `sim` counts its lock's users.
+#[test]
+fn other_code_takes_only_the_lock_that_notices_a_fork() {
+    let exempt =
+        ["driver", "gpu", "level_zero", "neuron", "opencl", "sim/mod.rs", "sim/control.rs"];
+    let is_exempt = |file: &Path| {
+        file == Path::new("traits/lock.rs")
+            || exempt.iter().any(|it| file.starts_with(Path::new("backends").join(it)))
+    };
+    for (file, code) in sources().into_iter().filter(|(file, _)| !is_exempt(file)) {
+        let mut words = code.split(|it: char| !it.is_alphanumeric());
+        let lock =
+            words.find(|it| ["Mutex", "RwLock", "Once", "OnceLock", "LazyLock"].contains(it));
+        assert_eq!(lock, None, "in {}", file.display());
+    }
 }

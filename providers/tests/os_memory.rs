@@ -11,8 +11,10 @@ use std::sync::Arc;
 use usmpool_providers::conformance::{Outcome, check_provider};
 use usmpool_providers::sim::Sim;
 use usmpool_providers::system::{HugePages, System, SystemOptions};
-use usmpool_providers::{AllocFlags, Backend, ErrorKind, MemoryKind, MemoryProvider, PurgeMode};
-use usmpool_test_support::{fork, in_forked_child};
+use usmpool_providers::{
+    AllocFlags, Backend, ErrorKind, MemoryKind, MemoryProvider, PurgeMode, StreamOrder,
+};
+use usmpool_test_support::{alone, fork, in_forked_child, refuse_system_call};
 
 const GRANULE: usize = 2 << 20;
 
@@ -80,6 +82,25 @@ fn sim_refuses_calls_after_a_fork() {
     let device = Sim::new().provider(MemoryKind::Device, 0, AllocFlags::NONE).unwrap();
     let refused = || assert_eq!(device.alloc(1, 0).unwrap_err().kind(), ErrorKind::Forked);
     in_forked_child(refused);
+}
+
+#[test]
+fn sims_controls_fail_in_a_child_that_was_forked_while_it_was_in_use() {
+    let sim = Sim::new();
+    let stream = sim.streams().unwrap().create_stream(0, StreamOrder::InOrder).unwrap();
+    let handle = stream.native_handle();
+    sim.stall(handle).unwrap();
+    in_forked_child(|| assert_eq!(sim.pending(handle), Ok(0)));
+    let child = std::thread::scope(|scope| {
+        scope.spawn(|| stream.synchronize().unwrap());
+        while sim.pending(handle) == Ok(0) {
+            std::thread::yield_now();
+        }
+        let child = fork(|| assert_eq!(sim.pending(handle).unwrap_err().kind(), ErrorKind::Forked));
+        sim.resume(handle).unwrap();
+        child
+    });
+    assert!(child.wait().success());
 }
 
 #[test]
@@ -162,39 +183,29 @@ fn transparent_huge_pages_are_asked_for_and_aligned() {
 }
 
 #[test]
-fn reserved_huge_pages_are_real_or_exhausted() {
+#[ignore = "needs `sysctl vm.nr_hugepages=64`"]
+fn reserved_huge_pages_are_real() {
     let provider = system(SystemOptions::default().huge_pages(HugePages::Reserved));
-    assert!(provider.virtual_memory().is_none());
-    match provider.alloc(32 * GRANULE, 0) {
-        Ok(block) => {
-            assert!(has_flag(block.address, "ht"));
-            unsafe { provider.free(block) }.unwrap();
-            assert_conforms(&*provider, &["virtual_memory", "hints"]);
-        }
-        Err(error) => {
-            assert_eq!(
-                (error.kind(), error.code()),
-                (ErrorKind::OutOfMemory, Some(libc::ENOMEM.into()))
-            );
-        }
-    }
+    assert_conforms(&*provider, &["virtual_memory", "hints"]);
+    assert!(has_flag(provider.alloc(GRANULE, 0).unwrap().address, "ht"));
 }
 
 #[test]
-fn locked_memory_is_resident_or_over_the_limit() {
+fn more_reserved_huge_pages_than_there_are_is_exhaustion() {
+    let provider = system(SystemOptions::default().huge_pages(HugePages::Reserved));
+    assert!(provider.virtual_memory().is_none());
+    let error = provider.alloc(2 * provider.info().total_memory.unwrap(), 0).unwrap_err();
+    assert_eq!((error.kind(), error.code()), (ErrorKind::OutOfMemory, Some(libc::ENOMEM.into())));
+}
+
+#[test]
+#[ignore = "needs root, or `ulimit -l 65536`"]
+fn locked_memory_is_resident() {
     let provider = system(SystemOptions::default().locked(true));
-    match provider.alloc(2 * GRANULE, 0) {
-        Ok(block) => {
-            assert!(has_flag(block.address, "lo"));
-            assert_eq!(resident_bytes(block.address, block.len), block.len);
-            unsafe { provider.free(block) }.unwrap();
-            assert_conforms(&*provider, &["purge", "virtual_memory", "hints"]);
-        }
-        Err(error) => {
-            assert!(matches!(error.kind(), ErrorKind::OutOfMemory | ErrorKind::Unsupported));
-            assert!(error.message().starts_with("mlock"), "{error}");
-        }
-    }
+    assert_conforms(&*provider, &["purge", "virtual_memory", "hints"]);
+    let block = provider.alloc(2 * GRANULE, 0).unwrap();
+    assert!(has_flag(block.address, "lo"));
+    assert_eq!(resident_bytes(block.address, block.len), block.len);
 }
 
 #[test]
@@ -205,35 +216,34 @@ fn locking_past_the_limit_is_exhaustion() {
         libc::setrlimit(libc::RLIMIT_MEMLOCK, &libc::rlimit { rlim_cur: 4096, rlim_max: 4096 });
         // The limit does not bind root. For anyone else this call fails, and is not needed.
         libc::setuid(NOBODY);
-        assert_eq!(provider.alloc(GRANULE, 0).unwrap_err().kind(), ErrorKind::OutOfMemory);
+        let error = provider.alloc(GRANULE, 0).unwrap_err();
+        assert_eq!(error.kind(), ErrorKind::OutOfMemory);
+        assert!(error.message().starts_with("mlock"), "{error}");
     });
 }
 
+fn on_node(node: u32) -> Arc<dyn MemoryProvider> {
+    system(SystemOptions::default().numa_node(node))
+}
+
 #[test]
-fn a_numa_node_binds_or_is_refused() {
-    let on_node = |node| system(SystemOptions::default().numa_node(node));
-    match on_node(0).alloc(1, 0) {
-        Ok(block) => {
-            const OF_ADDRESS: usize = 2;
-            let mut policy = 0;
-            let none = 0_usize;
-            unsafe {
-                libc::syscall(
-                    libc::SYS_get_mempolicy,
-                    &raw mut policy,
-                    none,
-                    none,
-                    block.address,
-                    OF_ADDRESS,
-                )
-            };
-            assert_eq!(policy, libc::MPOL_BIND);
-            assert_conforms(&*on_node(0), &["hints"]);
-            assert_eq!(on_node(1023).alloc(1, 0).unwrap_err().kind(), ErrorKind::InvalidArgument);
-        }
-        Err(error) => assert_eq!(error.kind(), ErrorKind::Unsupported, "{error}"),
-    }
-    assert_eq!(on_node(u32::MAX).alloc(1, 0).unwrap_err().kind(), ErrorKind::InvalidArgument);
+#[ignore = "needs `mbind`, which most containers forbid"]
+fn a_numa_node_binds() {
+    const OF_ADDRESS: usize = 2;
+    let (at, mut policy, none) = (on_node(0).alloc(1, 0).unwrap().address, 0, 0_usize);
+    unsafe { libc::syscall(libc::SYS_get_mempolicy, &raw mut policy, none, none, at, OF_ADDRESS) };
+    assert_eq!(policy, libc::MPOL_BIND);
+    assert_conforms(&*on_node(0), &["hints"]);
+    assert_eq!(on_node(1023).alloc(1, 0).unwrap_err().kind(), ErrorKind::InvalidArgument);
+}
+
+#[test]
+fn a_numa_node_is_refused_where_binding_is_forbidden() {
+    alone(|| {
+        refuse_system_call(libc::SYS_mbind, libc::EPERM);
+        assert_eq!(on_node(0).alloc(1, 0).unwrap_err().kind(), ErrorKind::Unsupported);
+        assert_eq!(on_node(u32::MAX).alloc(1, 0).unwrap_err().kind(), ErrorKind::InvalidArgument);
+    });
 }
 
 #[test]

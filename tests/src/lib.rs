@@ -27,7 +27,7 @@ pub mod pooled;
 mod sandbox;
 pub mod schedule;
 
-pub use checks::{assert_conformance, kind_and_code};
+pub use checks::{assert_conformance, kind_and_code, use_every_capability};
 pub use control::{Block, Control};
 pub use driver::{Driver, Vendor};
 pub use native::Native;

@@ -4,7 +4,7 @@ use std::process::{Command, Output};
 use std::{env, fs};
 
 use tempfile::TempDir;
-use usmpool_test_support::{Alone, describe};
+use usmpool_test_support::{Alone, describe, output_of};
 
 use crate::{Driver, Vendor};
 
@@ -26,7 +26,7 @@ impl Sandbox {
     pub fn output(&self, command: &mut Command) -> Output {
         let folder = tempfile::tempdir().expect("a temporary folder");
         self.install(&folder, command);
-        let output = command.output().expect("the program starts");
+        let output = output_of(command);
         self.assert_no_violations(&folder, &output);
         output
     }

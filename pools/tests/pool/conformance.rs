@@ -89,9 +89,15 @@ fn refuses_bad_requests(subject: &Subject) {
 fn survives_requests_beyond_any_machine(subject: &Subject) {
     let mut model = Model::new(subject, 0);
     for size in [1 << 50, (1 << 60) + 1, (1 << 62) - 1] {
+        // Rounded up, the last size is more than a pool below accepts.
+        let is_invalid =
+            size > subject.memory.info().max_allocation || (subject.is_stacked && size > 1 << 61);
         model.alloc(1000, 0).unwrap();
         let error = subject.pool.alloc(size, 0).unwrap_err();
-        assert!(matches!(error, PoolError::OutOfMemory(_) | PoolError::Provider(_)), "{error}");
+        match is_invalid {
+            true => assert!(matches!(error, PoolError::Provider(_)), "{error}"),
+            false => assert!(matches!(error, PoolError::OutOfMemory(_)), "{error}"),
+        }
         model.assert_stats_agree();
     }
     model.free_all();

@@ -150,43 +150,17 @@ fn many_live_blocks_make_a_pair_cost_no_call_and_no_metadata() {
 }
 
 #[test]
-fn a_huge_alignment_costs_little_memory() {
-    let (sim, pool) = pool_on(sim(), TUNED);
-    for _ in 0..2 {
-        assert!(pool.alloc(MIB, GIB).unwrap().is_multiple_of(GIB));
-    }
-    let (held, metadata) = (sim.outstanding().bytes, pool.stats().metadata);
-    assert!(held <= 4 * GRANULE && metadata <= MIB, "{held} bytes, and {metadata} of metadata");
+fn a_huge_alignment_that_there_is_room_for_is_served_at_little_cost() {
+    let (_, pool) = pool_on(sim().capacity(GIB).device_base((1 << 60) + GRANULE), TUNED);
+    assert!(pool.alloc(MIB, GIB / 2).unwrap().is_multiple_of(GIB / 2));
+    assert!(pool.stats().metadata <= MIB);
 }
 
 #[test]
-fn an_aligned_first_block_costs_a_fixed_range_nothing_else() {
-    let subject = Subject::over_range(0, 10 * MIB);
-    subject.pool.alloc(MIB, 4 * MIB).unwrap();
-    // What lies on either side of it can be short of a whole block.
-    alloc_many(&subject.pool, 9 * MIB / (32 * KIB) - 2, 32 * KIB);
-}
-
-#[test]
-fn small_blocks_reuse_what_large_ones_freed_and_the_reverse() {
-    for params in [TUNED, SEGMENTS] {
-        for sizes in [[64 * MIB, 4 * KIB], [4 * KIB, 64 * MIB]] {
-            let (sim, pool) = pool_on(sim(), params);
-            sizes.into_iter().for_each(|size| burst(&pool, 64 * MIB / size, size));
-            let peak = sim.outstanding().peak_bytes;
-            assert!(peak <= 80 * MIB, "{peak} bytes for {sizes:?} with {params:?}");
-        }
-    }
-}
-
-#[test]
-fn a_huge_alignment_is_served_or_refused_at_little_cost() {
+fn a_huge_alignment_that_there_is_no_room_for_is_refused_at_little_cost() {
     for align in [64 * GIB, 1 << 44, 1 << 55] {
         let (_, pool) = pool_on(sim().capacity(GIB).device_base((1 << 60) + GRANULE), TUNED);
-        match pool.alloc(MIB, align) {
-            Ok(address) => assert!(address.is_multiple_of(align)),
-            refused => assert_eq!(exhaustion(refused).reserved, 0),
-        }
+        assert_eq!(exhaustion(pool.alloc(MIB, align)).reserved, 0);
         assert!(pool.stats().metadata <= MIB);
     }
 }

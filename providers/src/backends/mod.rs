@@ -8,6 +8,7 @@ pub mod cuda;
 #[cfg(feature = "driver")]
 mod driver;
 pub mod file;
+mod file_space;
 #[cfg(any(feature = "cuda", feature = "hip"))]
 mod gpu;
 #[cfg(feature = "hip")]

@@ -3,12 +3,16 @@
 use std::ffi::c_void;
 use std::os::fd::AsFd;
 use std::ptr;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 
-use crate::traits::{Allocation, DriverIpcHandle, ErrorKind, ProviderError, PurgeMode, Result};
+use crate::traits::{
+    Allocation, DriverIpcHandle, ErrorKind, Lock, ProviderError, PurgeMode, Result, no_cancel,
+};
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
 pub(crate) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
@@ -44,7 +48,7 @@ pub(crate) fn memory_and_swap() -> usize {
 
 /// The kernel's estimate of what can be allocated without swapping.
 pub(crate) fn available_memory() -> Option<usize> {
-    let report = std::fs::read_to_string("/proc/meminfo").ok()?;
+    let report = no_cancel(|| std::fs::read_to_string("/proc/meminfo")).ok()?;
     let line = report.lines().find_map(|line| line.strip_prefix("MemAvailable:"))?;
     line.trim_end_matches("kB").trim().parse::<usize>().ok()?.checked_mul(1024)
 }
@@ -70,8 +74,20 @@ pub(crate) fn failed(call: &'static str) -> impl Fn(Errno) -> ProviderError {
             Errno::NOSYS | Errno::PERM | Errno::OPNOTSUPP => ErrorKind::Unsupported,
             _ => ErrorKind::Driver,
         };
-        let text = std::io::Error::from(errno).kind();
+        let text = describe(&errno.into());
         ProviderError::new(kind, format!("{call}: {text}")).with_code(errno.raw_os_error())
+    }
+}
+
+/// The cause of an error, without its code.
+pub(crate) fn describe(error: &std::io::Error) -> String {
+    match (Errno::from_io_error(error), error.kind().to_string()) {
+        (Some(Errno::MFILE), _) => "too many open files for `ulimit -n`".to_owned(),
+        (Some(errno), kind) if kind.starts_with("uncategorized") => {
+            let code = format!(" (os error {})", errno.raw_os_error());
+            error.to_string().trim_end_matches(&code).to_owned()
+        }
+        (_, kind) => kind,
     }
 }
 
@@ -172,7 +188,44 @@ pub(crate) fn map_exported(driver_handle: &DriverIpcHandle, len: usize) -> Resul
 /// The range is the caller's, and nothing uses it any more.
 pub(crate) unsafe fn unmap(address: usize, len: usize) -> Result<()> {
     // SAFETY: the caller's promise.
-    unsafe { mm::munmap(pointer(address), len) }.map_err(failed("munmap"))
+    unsafe { mm::munmap(pointer(address), len) }.map_err(|errno| match errno {
+        Errno::NOMEM => failed("munmap, with `vm.max_map_count` mappings in use")(errno),
+        _ => failed("munmap")(errno),
+    })
+}
+
+/// Gives memory back. The kernel refuses to split a mapping once the process has `vm.max_map_count`
+/// of them. The pages then go at once, and the addresses with a later call.
+///
+/// # Safety
+///
+/// As for [`unmap`].
+pub(crate) unsafe fn free(address: usize, len: usize) -> Result<()> {
+    static STILL_MAPPED: Lock<Vec<(usize, usize)>> = Lock::new(Vec::new());
+    static HAS_ANY: AtomicBool = AtomicBool::new(false);
+    // SAFETY: the caller's promise.
+    let outcome = unsafe { unmap(address, len) };
+    if outcome.is_ok() && !HAS_ANY.load(Relaxed) {
+        return Ok(());
+    }
+    let Ok(mut ranges) = STILL_MAPPED.lock() else { return outcome };
+    match outcome {
+        Ok(()) => {
+            // SAFETY: each range was given up by an earlier call, and has stayed mapped since.
+            let goes = |&mut (address, len): &mut _| unsafe { unmap(address, len) }.is_ok();
+            while ranges.pop_if(goes).is_some() {}
+        }
+        Err(error) => {
+            let can_wait = error.kind() == ErrorKind::OutOfMemory && ranges.try_reserve(1).is_ok();
+            // SAFETY: the caller's promise.
+            if !can_wait || unsafe { purge(address, len, PurgeMode::Forced) }.is_err() {
+                return Err(error);
+            }
+            ranges.push((address, len));
+        }
+    }
+    HAS_ANY.store(!ranges.is_empty(), Relaxed);
+    Ok(())
 }
 
 /// Drops a range's pages and makes it fault, in one step that keeps the addresses taken.

@@ -30,7 +30,9 @@ impl<'a> Descriptors<'a> {
     }
 
     pub(super) fn get(&mut self, number: RawFd) -> Result<Arc<OwnedFd>> {
-        if let Some(known) = self.handle.attached.get(&number).or(self.fetched.get(&number)) {
+        if let Some(known) =
+            self.handle.attached.by_number.get(&number).or(self.fetched.get(&number))
+        {
             return Ok(Arc::clone(known));
         }
         let fetched = self.fetch(number).or_else(|errno| match errno {
@@ -40,6 +42,15 @@ impl<'a> Descriptors<'a> {
             errno => Err(failed("pidfd_getfd")(errno).into()),
         })?;
         Ok(Arc::clone(self.fetched.entry(number).or_insert(Arc::new(fetched))))
+    }
+
+    /// The exporter's pidfd. A handle that came over a socket may be from another PID namespace.
+    pub(super) fn pidfd(&self) -> Result<Option<Arc<OwnedFd>>> {
+        let attached = &self.handle.attached;
+        match attached.by_number.is_empty() {
+            true => open_pidfd(self.handle.process),
+            false => Ok(attached.pidfd.clone()),
+        }
     }
 
     /// The kernel makes both descriptors close-on-exec.
@@ -53,23 +64,38 @@ impl<'a> Descriptors<'a> {
     }
 }
 
+/// `None` before Linux 5.3, and where a sandbox forbids it.
+pub(super) fn open_pidfd(process: u32) -> Result<Option<Arc<OwnedFd>>> {
+    let process = i32::try_from(process).ok().and_then(Pid::from_raw).ok_or(IpcError::PeerGone)?;
+    match pidfd_open(process, PidfdFlags::empty()) {
+        Ok(pidfd) => Ok(Some(Arc::new(pidfd))),
+        Err(Errno::SRCH | Errno::NOENT | Errno::INVAL) => Err(IpcError::PeerGone),
+        Err(errno @ (Errno::MFILE | Errno::NFILE)) => Err(failed("pidfd_open")(errno).into()),
+        Err(_) => Ok(None),
+    }
+}
+
 /// Opens a file or a pipe of the exporter anew, for systems that forbid `pidfd_getfd`, as Yama and
 /// most containers do. The kernel allows this to the same user, but not for a GPU's descriptors.
 fn reopen(process: u32, number: RawFd) -> Result<OwnedFd> {
     let open = |path, flags| fs::open(path, flags | OFlags::CLOEXEC, Mode::empty());
+    let refused = |errno| match errno {
+        Errno::MFILE | Errno::NFILE => failed("open")(errno).into(),
+        _ => IpcError::Denied(process),
+    };
     let folder = format!("/proc/{process}/fd");
     // Only looked at, since opening whatever else has the number by now could have effects.
     let found = open(format!("{folder}/{number}"), OFlags::PATH).map_err(|errno| match errno {
         Errno::NOENT if fs::stat(&folder).is_ok() => IpcError::Stale,
         Errno::NOENT if fs::stat("/proc/self").is_ok() => IpcError::PeerGone,
-        _ => IpcError::Denied(process),
+        errno => refused(errno),
     })?;
     let flags = match fs::fstat(&found).map(|it| FileType::from_raw_mode(it.st_mode)) {
         Ok(FileType::RegularFile) => OFlags::RDWR | OFlags::NONBLOCK,
         Ok(FileType::Fifo) => OFlags::RDONLY | OFlags::NONBLOCK,
         _ => return Err(IpcError::Denied(process)),
     };
-    open(format!("/proc/self/fd/{}", found.as_raw_fd()), flags).or(Err(IpcError::Denied(process)))
+    open(format!("/proc/self/fd/{}", found.as_raw_fd()), flags).map_err(refused)
 }
 
 #[cfg(test)]
@@ -77,7 +103,7 @@ mod tests {
     use std::os::unix::net::UnixStream;
 
     use super::*;
-    use crate::sharing::export_table::{ExportTable, MappedTable};
+    use crate::sharing::export_table::{ExportTable, Liveness, MappedTable};
 
     fn again(descriptor: &impl AsRawFd) -> Result<OwnedFd> {
         reopen(std::process::id(), descriptor.as_raw_fd())
@@ -86,9 +112,10 @@ mod tests {
     #[test]
     fn a_table_can_be_opened_anew_and_other_things_cannot() {
         let table = ExportTable::current_or_new().unwrap();
-        let (file, liveness_pipe) =
-            (again(&*table.file).unwrap(), again(&*table.mapped.liveness_pipe).unwrap());
-        let mapped = MappedTable::open(&file, liveness_pipe.into(), table.mapped.token).unwrap();
+        let file = again(&**table.file).unwrap();
+        let pipe = again(&*table.mapped.liveness.pipe).unwrap().into();
+        let mapped =
+            MappedTable::open(&file, Liveness { pipe, pidfd: None }, table.mapped.token).unwrap();
         let lease = table.lease().unwrap();
         assert_eq!(mapped.check(lease.id), Ok(()));
 

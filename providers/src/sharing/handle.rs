@@ -13,7 +13,7 @@ use std::sync::Arc;
 
 use super::error::{IpcError, Result};
 use super::export_table::{LeaseId, Token};
-use crate::traits::MemoryKind;
+use crate::traits::{MemoryKind, NoCancelDrop};
 
 const MAGIC: [u8; 6] = *b"USMIPC";
 const VERSION: u16 = 1;
@@ -39,8 +39,16 @@ pub struct IpcHandle {
     /// Empty if the one part is an allocation.
     pub(super) reservation: Range<usize>,
     pub(super) parts: Vec<Part>,
-    /// All of its descriptors or none, by the exporter's numbers.
-    pub(super) attached: BTreeMap<RawFd, Arc<OwnedFd>>,
+    pub(super) attached: NoCancelDrop<Attached>,
+}
+
+/// The descriptors that travel with a handle.
+#[derive(Clone, Default)]
+pub(super) struct Attached {
+    /// All that the handle names or none, by the exporter's numbers.
+    pub(super) by_number: BTreeMap<RawFd, Arc<OwnedFd>>,
+    /// The exporter's, if it has one and the others are here.
+    pub(super) pidfd: Option<Arc<OwnedFd>>,
 }
 
 /// One exported allocation or granule.
@@ -161,7 +169,7 @@ impl IpcHandle {
             bytes: from.range()?,
             reservation: from.range()?,
             parts: (0..from.u32()?).map(|_| from.part()).collect::<Result<_>>()?,
-            attached: BTreeMap::new(),
+            attached: NoCancelDrop::default(),
         };
         if from.0.is_empty() && handle.is_coherent() { Ok(handle) } else { Err(IpcError::Corrupt) }
     }
@@ -299,7 +307,7 @@ mod tests {
             bytes: 5120..5632,
             reservation: 0..0,
             parts: vec![part],
-            attached: BTreeMap::new(),
+            attached: NoCancelDrop::default(),
         }
     }
 

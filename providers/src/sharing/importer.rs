@@ -2,19 +2,17 @@
 
 #![forbid(unsafe_code)]
 
-use std::collections::HashMap;
-use std::collections::hash_map::Entry;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
 use std::fmt;
 use std::sync::Arc;
-
-use parking_lot::Mutex;
 
 use super::IpcHandle;
 use super::descriptors::Descriptors;
 use super::error::{IpcError, Result};
 use super::export_table::{ExportTable, LeaseId, MappedTable, Token};
 use super::peer::{Opened, Peer, ipc};
-use crate::traits::{MemoryProvider, NoDriverCalls};
+use crate::traits::{Lock, MemoryProvider, NoCancel, NoDriverCalls, no_cancel};
 
 /// Opens handles for one provider's device. Imports of one driver allocation share one opening,
 /// which closes with the last of them.
@@ -27,19 +25,21 @@ pub struct Importer {
 struct OpenMemory {
     provider: Arc<dyn MemoryProvider>,
     /// Held while closing, so that nothing is opened again before it has closed.
-    peers: Mutex<HashMap<Token, Peer>>,
+    peers: Lock<BTreeMap<Token, Peer>>,
 }
 
 impl OpenMemory {
-    fn close_unused(&self, peers: &mut HashMap<Token, Peer>) {
-        peers.retain(|_, peer| !peer.close_unused(&self.provider));
+    fn close_unused(&self, peers: &mut BTreeMap<Token, Peer>) {
+        no_cancel(|| peers.retain(|_, peer| !peer.close_unused(&self.provider)));
     }
 
     /// In a callback this leaves everything for a later call, and does not wait for the lock either:
     /// its holder may be in a driver call that waits for the callback.
     fn close_unused_if_allowed(&self) {
-        if !NoDriverCalls::is_active() {
-            self.close_unused(&mut self.peers.lock());
+        if !NoDriverCalls::is_active()
+            && let Ok(mut peers) = self.peers.lock()
+        {
+            self.close_unused(&mut peers);
         }
     }
 }
@@ -53,7 +53,7 @@ impl Drop for OpenMemory {
 impl Importer {
     /// An importer with nothing open.
     pub fn new(provider: Arc<dyn MemoryProvider>) -> Self {
-        Self { open: Arc::new(OpenMemory { provider, peers: Mutex::default() }), opens_own: false }
+        Self { open: Arc::new(OpenMemory { provider, peers: Lock::default() }), opens_own: false }
     }
 
     /// Has the provider open this process's own handles too, which CUDA and HIP refuse.
@@ -89,7 +89,8 @@ impl Importer {
     }
 
     fn open_parts(&self, handle: &IpcHandle) -> Result<(Arc<MappedTable>, Vec<Arc<Opened>>)> {
-        let mut peers = self.open.peers.lock();
+        let _no_cancel = NoCancel::enter();
+        let mut peers = self.open.peers.lock()?;
         if let Some(peer) = peers.get(&handle.token)
             && let Some(parts) = peer.find(handle)
         {
@@ -99,7 +100,7 @@ impl Importer {
         let mut descriptors = Descriptors::of(handle);
         let peer = match peers.entry(handle.token) {
             Entry::Occupied(known) => known.into_mut(),
-            Entry::Vacant(place) => place.insert(Peer::connect(handle, &mut descriptors)?),
+            Entry::Vacant(vacant) => vacant.insert(Peer::connect(handle, &mut descriptors)?),
         };
         peer.table.check_open().and_then(|()| peer.table.check(handle.lease))?;
         Ok((Arc::clone(&peer.table), peer.open(self.provider(), handle, &mut descriptors)?))
@@ -109,7 +110,7 @@ impl Importer {
     /// stay open. Opening new memory and dropping an import try again too.
     pub fn trim(&self) -> usize {
         self.open.close_unused_if_allowed();
-        self.open.peers.lock().values().map(Peer::open_count).sum()
+        self.open.peers.lock().map_or(0, |peers| peers.values().map(Peer::open_count).sum())
     }
 }
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use super::descriptors::Descriptors;
 use super::error::{IpcError, Result};
-use super::export_table::{LeaseId, MappedTable};
+use super::export_table::{LeaseId, Liveness, MappedTable};
 use super::handle::{IpcHandle, Part, covers};
 use super::range::lacks;
 use crate::traits::{Allocation, DriverIpcHandle, Granule, Ipc, MemoryProvider, VirtualMemory};
@@ -131,9 +131,10 @@ pub(super) struct Peer {
 
 impl Peer {
     pub(super) fn connect(handle: &IpcHandle, descriptors: &mut Descriptors<'_>) -> Result<Self> {
-        let (file, liveness_pipe) =
-            (descriptors.get(handle.table)?, descriptors.get(handle.liveness_pipe)?);
-        let table = Arc::new(MappedTable::open(&file, liveness_pipe, handle.token)?);
+        // First: a table with the right token then shows that the process's number was not reused.
+        let pidfd = descriptors.pidfd()?;
+        let (file, pipe) = (descriptors.get(handle.table)?, descriptors.get(handle.liveness_pipe)?);
+        let table = Arc::new(MappedTable::open(&file, Liveness { pipe, pidfd }, handle.token)?);
         Ok(Self { table, allocations: HashMap::new(), mirrors: Vec::new() })
     }
 

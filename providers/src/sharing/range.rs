@@ -2,16 +2,17 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use parking_lot::Mutex;
-
 use super::error::IpcError;
 use super::export_table::{ExportTable, Lease};
-use super::handle::{IpcHandle, Part};
-use crate::traits::{DmaBuf, DriverIpcHandle, ErrorKind, MemoryProvider, Piece, ProviderError};
+use super::handle::{Attached, IpcHandle, Part};
+use crate::traits::{
+    DmaBuf, DriverIpcHandle, ErrorKind, Lock, MemoryProvider, NoCancel, NoCancelDrop, Piece,
+    ProviderError,
+};
 
 type Result<T, E = ProviderError> = std::result::Result<T, E>;
 
@@ -23,7 +24,7 @@ pub struct BackingRange {
     piece: Piece,
     reservation: Range<usize>,
     /// `None` once it is retired.
-    exports: Mutex<Option<Cached>>,
+    exports: Lock<Option<Cached>>,
 }
 
 #[derive(Default)]
@@ -54,7 +55,7 @@ impl BackingRange {
     ) -> Self {
         static NEXT_ID: AtomicU64 = AtomicU64::new(1);
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Self { id, provider, piece, reservation, exports: Mutex::new(Some(Cached::default())) }
+        Self { id, provider, piece, reservation, exports: Lock::new(Some(Cached::default())) }
     }
 
     /// A number that no other range of this process ever has.
@@ -74,20 +75,22 @@ impl BackingRange {
     /// A dma-buf that holds all of it.
     pub fn dma_buf(&self) -> Result<DmaBufSegment> {
         let driver = self.provider.dma_bufs().ok_or_else(|| lacks(&*self.provider, "dma-buf"))?;
-        let mut exports = self.exports.lock();
+        let _no_cancel = NoCancel::enter();
+        let mut exports = self.exports.lock()?;
         let cached = &mut exports.as_mut().ok_or_else(not_backed)?.dma_buf;
         let dma_buf = match cached {
             Some(dma_buf) => dma_buf,
             // SAFETY: the range is not retired, and cannot be while it is locked.
             None => cached.insert(unsafe { driver.export(self.piece) }?),
         };
-        Ok(DmaBufSegment { dma_buf: dma_buf.clone(), addresses: self.addresses() })
+        Ok(DmaBufSegment::new(dma_buf.clone(), self.addresses()))
     }
 
     /// Exports it if that has not been done.
     fn exported(&self) -> Result<(Part, DriverIpcHandle, Arc<ExportTable>), IpcError> {
         let driver = self.provider.ipc().ok_or_else(|| lacks(&*self.provider, "IPC"))?;
-        let mut exports = self.exports.lock();
+        let _no_cancel = NoCancel::enter();
+        let mut exports = self.exports.lock()?;
         let cached = &mut exports.as_mut().ok_or_else(not_backed)?.ipc;
         let (lease, driver_handle) = match cached {
             Some(known) => known,
@@ -109,7 +112,8 @@ impl BackingRange {
 
     /// Ends its exports, before the memory goes or moves. Their handles become stale.
     pub fn retire(&self) {
-        let exported = self.exports.lock().take().and_then(|cached| cached.ipc);
+        let _no_cancel = NoCancel::enter();
+        let exported = self.exports.lock().ok().and_then(|mut exports| exports.take()?.ipc);
         if let (Some((lease, driver_handle)), Some(driver)) = (exported, self.provider.ipc()) {
             drop(lease);
             // SAFETY: the driver handle is this provider's, and has left the cache.
@@ -134,14 +138,19 @@ impl fmt::Debug for BackingRange {
 /// shared with a cache: duplicate it for anything that would close it.
 #[derive(Clone, Debug)]
 pub struct DmaBufSegment {
-    pub(super) dma_buf: DmaBuf,
-    pub(super) addresses: Range<usize>,
+    descriptor: NoCancelDrop<Arc<OwnedFd>>,
+    offset: u64,
+    addresses: Range<usize>,
 }
 
 impl DmaBufSegment {
+    pub(super) fn new(DmaBuf { descriptor, offset }: DmaBuf, addresses: Range<usize>) -> Self {
+        Self { descriptor: descriptor.into(), offset, addresses }
+    }
+
     /// Where the first of its addresses is in the dma-buf.
     pub fn offset(&self) -> u64 {
-        self.dma_buf.offset
+        self.offset
     }
 
     /// Its addresses.
@@ -152,7 +161,7 @@ impl DmaBufSegment {
     /// The part that overlaps `wanted`, which has to overlap it.
     pub(super) fn within(mut self, wanted: &Range<usize>) -> Self {
         let start = wanted.start.max(self.addresses.start);
-        self.dma_buf.offset += (start - self.addresses.start) as u64;
+        self.offset += (start - self.addresses.start) as u64;
         self.addresses = start..wanted.end.min(self.addresses.end);
         self
     }
@@ -160,7 +169,7 @@ impl DmaBufSegment {
 
 impl AsFd for DmaBufSegment {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.dma_buf.descriptor.as_fd()
+        self.descriptor.as_fd()
     }
 }
 
@@ -174,28 +183,31 @@ pub struct Export {
 impl Export {
     /// Exports `bytes`, which lie in `ranges`: one allocation, or a run of granules.
     pub fn new(ranges: &[Arc<BackingRange>], bytes: Range<usize>) -> Result<Self, IpcError> {
+        let _no_cancel = NoCancel::enter();
         let first = ranges.first().ok_or_else(not_backed)?;
         let (table, info) = (first.exported()?.2, first.provider.info());
-        let lease = table.lease()?;
-        let own = [&table.file, &table.mapped.liveness_pipe];
-        let mut handle = IpcHandle {
+        let (lease, liveness) = (table.lease()?, &table.mapped.liveness);
+        let own = [&*table.file, &liveness.pipe].map(|it| (it.as_raw_fd(), Arc::clone(it)));
+        let mut attached = Attached { by_number: own.into(), pidfd: liveness.pidfd.clone() };
+        let mut parts = Vec::new();
+        for range in ranges {
+            let (part, driver_handle, _) = range.exported()?;
+            attached.by_number.extend(part.descriptor.zip(driver_handle.descriptor));
+            parts.push(part);
+        }
+        let handle = IpcHandle {
             provider: info.name.clone(),
             kind: info.kind,
             process: table.process,
             token: table.mapped.token,
             table: table.file.as_raw_fd(),
-            liveness_pipe: table.mapped.liveness_pipe.as_raw_fd(),
+            liveness_pipe: liveness.pipe.as_raw_fd(),
             lease: lease.id,
             bytes,
             reservation: first.reservation.clone(),
-            parts: Vec::new(),
-            attached: own.into_iter().map(|it| (it.as_raw_fd(), Arc::clone(it))).collect(),
+            parts,
+            attached: attached.into(),
         };
-        for range in ranges {
-            let (part, driver_handle, _) = range.exported()?;
-            handle.attached.extend(part.descriptor.zip(driver_handle.descriptor));
-            handle.parts.push(part);
-        }
         if !handle.is_coherent() {
             return Err(not_backed().into());
         }

@@ -1,6 +1,7 @@
 //! Passing a handle and its descriptors over a Unix stream socket.
 //!
 //! A message is the handle's bytes, then one byte for each batch of descriptors, then a last byte.
+//! The descriptors are those that the handle names, in order, and then the exporter's pidfd if it has one.
 
 #![forbid(unsafe_code)]
 
@@ -19,8 +20,9 @@ use rustix::net::{
 
 use super::IpcHandle;
 use super::error::{IpcError, Result};
+use super::handle::Attached;
 use crate::backends::os::failed;
-use crate::traits::{ErrorKind, ProviderError};
+use crate::traits::{ErrorKind, NoCancel, ProviderError};
 
 /// The kernel takes at most 253 at a time.
 const BATCH: usize = 128;
@@ -36,7 +38,8 @@ impl IpcHandle {
     pub fn send(&self, socket: impl AsFd, timeout: Duration) -> Result<()> {
         let socket = TimedSocket::new(socket.as_fd(), timeout)?;
         socket.send(&self.to_bytes(), &[])?;
-        let descriptors: Vec<_> = self.attached.values().map(AsFd::as_fd).collect();
+        let descriptors: Vec<_> =
+            self.attached.by_number.values().chain(&self.attached.pidfd).map(AsFd::as_fd).collect();
         descriptors.chunks(BATCH).try_for_each(|batch| socket.send(&[MORE], batch))?;
         socket.send(&[END], &[])
     }
@@ -46,6 +49,7 @@ impl IpcHandle {
     ///
     /// After an error, part of a message may have been read, so close the socket.
     pub fn receive(socket: impl AsFd, timeout: Duration) -> Result<Self> {
+        let _no_cancel = NoCancel::enter();
         let (socket, mut descriptors) = (TimedSocket::new(socket.as_fd(), timeout)?, Vec::new());
         let mut bytes = vec![0; Self::PREFIX_LEN];
         socket.receive(&mut bytes, &mut descriptors)?;
@@ -53,15 +57,17 @@ impl IpcHandle {
         socket.receive(&mut bytes[Self::PREFIX_LEN..], &mut descriptors)?;
         let mut handle = Self::from_bytes(&bytes)?;
         let (numbers, mut mark) = (handle.descriptor_numbers(), [MORE]);
-        for _ in 0..=numbers.len().div_ceil(BATCH) {
+        for _ in 0..=(numbers.len() + 1).div_ceil(BATCH) {
             if mark == [MORE] {
                 socket.receive(&mut mark, &mut descriptors)?;
             }
         }
-        if mark != [END] || ![0, numbers.len()].contains(&descriptors.len()) {
+        if mark != [END] || ![0, numbers.len(), numbers.len() + 1].contains(&descriptors.len()) {
             return Err(IpcError::Corrupt);
         }
-        handle.attached = numbers.into_iter().zip(descriptors.into_iter().map(Arc::new)).collect();
+        let mut descriptors = descriptors.into_iter().map(Arc::new);
+        let by_number = numbers.into_iter().zip(&mut descriptors).collect();
+        handle.attached = Attached { by_number, pidfd: descriptors.next() }.into();
         Ok(handle)
     }
 }

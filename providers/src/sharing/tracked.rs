@@ -4,13 +4,11 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, RwLock};
-
 use super::range::{lacks, not_backed};
 use super::{BackingRange, DmaBufSegment, Export, IpcError};
 use crate::traits::{
-    Allocation, DmaBufs, ErrorKind, Granule, Hints, Ipc, MemoryProvider, Piece, ProviderError,
-    ProviderInfo, Result, StuckGranules, Transfer, VirtualMemory, contain_panic,
+    Allocation, DmaBufs, ErrorKind, Granule, Hints, Ipc, Lock, MemoryProvider, NoCancel, Piece,
+    ProviderError, ProviderInfo, Result, StuckGranules, Transfer, VirtualMemory, contain_panic,
 };
 
 /// Is told of ranges, on the thread that calls the provider and with no lock of [`Tracked`] held.
@@ -32,9 +30,9 @@ pub struct Tracked {
     inner: Arc<dyn MemoryProvider>,
     observers: Vec<Arc<dyn Observer>>,
     /// By their first address.
-    ranges: RwLock<BTreeMap<usize, Arc<BackingRange>>>,
+    ranges: Lock<BTreeMap<usize, Arc<BackingRange>>>,
     /// Their lengths, likewise.
-    reservations: Mutex<BTreeMap<usize, usize>>,
+    reservations: Lock<BTreeMap<usize, usize>>,
     /// Those that an observer has refused.
     stuck: StuckGranules,
 }
@@ -59,6 +57,7 @@ impl Tracked {
     /// None of that memory is freed or unmapped during the call.
     pub unsafe fn export_dma_buf(&self, bytes: Range<usize>) -> Result<Vec<DmaBufSegment>> {
         let driver = self.inner.dma_bufs().ok_or_else(|| lacks(self, "dma-buf"))?;
+        let _no_cancel = NoCancel::enter();
         let ranges = self.under(&bytes)?;
         if let [first, .., last] = &ranges[..]
             && ranges.iter().all(|range| range.is_granule())
@@ -67,7 +66,7 @@ impl Tracked {
             // SAFETY: these are whole granules, which the caller keeps mapped.
             let joined = unsafe { driver.export_granules(addresses.start, addresses.len()) }?;
             if let Some(dma_buf) = joined {
-                return Ok(vec![DmaBufSegment { dma_buf, addresses }.within(&bytes)]);
+                return Ok(vec![DmaBufSegment::new(dma_buf, addresses).within(&bytes)]);
             }
         }
         ranges.iter().map(|range| Ok(range.dma_buf()?.within(&bytes))).collect()
@@ -75,7 +74,7 @@ impl Tracked {
 
     /// The ranges that hold `bytes` without a gap.
     fn under(&self, bytes: &Range<usize>) -> Result<Vec<Arc<BackingRange>>> {
-        let (ranges, mut found, mut at) = (self.ranges.read(), Vec::new(), bytes.start);
+        let (ranges, mut found, mut at) = (self.ranges.lock()?, Vec::new(), bytes.start);
         while at < bytes.end {
             let below = ranges.range(..=at).next_back().map(|(_, range)| range);
             let range = below.filter(|it| it.addresses().contains(&at)).ok_or_else(not_backed)?;
@@ -92,13 +91,13 @@ impl Tracked {
     /// The piece is `inner`'s, and stays as it is until [`remove`](Self::remove).
     unsafe fn add(&self, piece: Piece) -> Result<()> {
         let address = piece.range().start;
-        let reservation = match (piece, self.reservations.lock().range(..=address).next_back()) {
+        let reservation = match (piece, self.reservations.lock()?.range(..=address).next_back()) {
             (Piece::Granule { .. }, Some((&start, &len))) => start..start + len,
             _ => 0..0,
         };
         // SAFETY: the caller's promise, and `remove` retires the range.
         let range = Arc::new(unsafe { BackingRange::new(self.inner.clone(), piece, reservation) });
-        self.ranges.write().insert(address, Arc::clone(&range));
+        self.ranges.lock()?.insert(address, Arc::clone(&range));
         // Unwinding would leave a granule mapped that the caller then releases.
         let panicked = || Err(ProviderError::new(ErrorKind::Driver, "a subscriber panicked"));
         let mut observers = self.observers.iter();
@@ -106,9 +105,16 @@ impl Tracked {
     }
 
     fn remove(&self, address: usize) {
-        let Some(range) = self.ranges.write().remove(&address) else { return };
+        let Some(range) = self.ranges.lock().ok().and_then(|mut it| it.remove(&address)) else {
+            return;
+        };
         self.observers.iter().rev().for_each(|it| _ = contain_panic(|| it.removing(&range)));
         range.retire();
+    }
+
+    /// If the lock fails, so does every later [`add`](Self::add).
+    fn note_reservation(&self, address: usize, len: usize) {
+        let _ = self.reservations.lock().map(|mut all| all.insert(address, len));
     }
 
     fn memory(&self) -> Result<&dyn VirtualMemory> {
@@ -179,17 +185,17 @@ impl VirtualMemory for Tracked {
     }
 
     fn reserve(&self, len: usize) -> Result<usize> {
-        self.memory()?.reserve(len).inspect(|&at| _ = self.reservations.lock().insert(at, len))
+        self.memory()?.reserve(len).inspect(|&address| self.note_reservation(address, len))
     }
 
     unsafe fn unreserve(&self, address: usize, len: usize) -> Result<()> {
         // SAFETY: they are `inner`'s.
         unsafe { self.stuck.clear(self.memory()?, address, len) }?;
         // It goes first, since the addresses may be reserved again at once.
-        self.reservations.lock().remove(&address);
+        self.reservations.lock()?.remove(&address);
         // SAFETY: the caller's promise is the same.
         let outcome = unsafe { self.memory()?.unreserve(address, len) };
-        outcome.inspect_err(|_| _ = self.reservations.lock().insert(address, len))
+        outcome.inspect_err(|_| self.note_reservation(address, len))
     }
 
     fn create(&self, len: usize) -> Result<Granule> {

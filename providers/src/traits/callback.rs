@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::marker::PhantomData;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use super::{Callback, Result};
+use super::{Callback, Result, no_cancel};
 
 thread_local! {
     static DEPTH: Cell<u32> = const { Cell::new(0) };
@@ -48,5 +48,5 @@ pub(crate) fn run_callback(callback: Callback, outcome: Result<()>) {
 pub(crate) fn contain_panic<T>(body: impl FnOnce() -> T) -> Option<T> {
     // Dropping a panic's value may panic again.
     let discard = |value| catch_unwind(AssertUnwindSafe(|| drop(value))).map_err(std::mem::forget);
-    catch_unwind(AssertUnwindSafe(body)).map_err(discard).ok()
+    no_cancel(|| catch_unwind(AssertUnwindSafe(body)).map_err(discard).ok())
 }

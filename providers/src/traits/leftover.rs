@@ -2,9 +2,9 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
-use super::{Granule, NoDriverCalls, Result, VirtualMemory};
+use super::{Granule, Lock, NoDriverCalls, Result, VirtualMemory};
 
 /// An allocation that a failed call had made, and that the driver then refused to take back. It
 /// travels with that call's error. If nobody has freed it, dropping it tries once more.
@@ -13,29 +13,25 @@ pub struct Leftover(Arc<Unfreed>);
 
 type Free = Box<dyn FnMut() -> Result<()> + Send>;
 
-struct Unfreed(Mutex<Option<Free>>);
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+struct Unfreed(Lock<Option<Free>>);
 
 impl Leftover {
     /// An allocation that `free` gives back. It is not called again once it has succeeded.
     pub fn new(free: impl FnMut() -> Result<()> + Send + 'static) -> Self {
-        Self(Arc::new(Unfreed(Mutex::new(Some(Box::new(free))))))
+        Self(Arc::new(Unfreed(Lock::new(Some(Box::new(free))))))
     }
 
     /// Tries to give it back. After an error it is still allocated.
     pub fn free(&self) -> Result<()> {
-        let mut free = lock(&self.0.0);
+        let mut free = self.0.0.lock()?;
         free.as_mut().map_or(Ok(()), |free| free()).map(|()| *free = None)
     }
 }
 
 impl Drop for Unfreed {
     fn drop(&mut self) {
-        if let Some(mut free) = lock(&self.0).take().filter(|_| !NoDriverCalls::is_active()) {
-            crate::traits::contain_panic(&mut free);
+        if let Some(mut free) = self.0.get_mut().take().filter(|_| !NoDriverCalls::is_active()) {
+            super::contain_panic(&mut free);
         }
     }
 }
@@ -58,7 +54,7 @@ impl fmt::Debug for Leftover {
 /// unmapped before it or its addresses are used again. So its release fails until then, and a pool
 /// goes on counting it.
 #[derive(Default)]
-pub(crate) struct StuckGranules(Mutex<Vec<Stuck>>);
+pub(crate) struct StuckGranules(Lock<Vec<Stuck>>);
 
 struct Stuck {
     /// As its owner knows it. Unmapping may give the granule another.
@@ -90,7 +86,10 @@ impl StuckGranules {
     /// Notes a granule that is still mapped at `address`, where nothing uses it.
     pub(crate) fn add(&self, &Granule { len, handle }: &Granule, address: usize) {
         let granule = Granule { len, handle };
-        lock(&self.0).push(Stuck { handle, granule, mapped_at: Some(address) });
+        // If this fails, so does every later use of a granule.
+        if let Ok(mut all) = self.0.lock() {
+            all.push(Stuck { handle, granule, mapped_at: Some(address) });
+        }
     }
 
     /// Unmaps what is stuck in a range, before that is mapped or unreserved.
@@ -104,7 +103,7 @@ impl StuckGranules {
         address: usize,
         len: usize,
     ) -> Result<()> {
-        let (mut all, range) = (lock(&self.0), address..address.saturating_add(len));
+        let (mut all, range) = (self.0.lock()?, address..address.saturating_add(len));
         // SAFETY: the caller's promise is the same.
         all.iter_mut()
             .filter(|it| it.overlaps(&range))
@@ -125,9 +124,11 @@ impl StuckGranules {
         // SAFETY: the caller's promise is the same.
         unsafe {
             self.clear(memory, address, granule.len)?;
-            let unstuck = self.take(memory, granule, |it| Ok(it.handle));
-            unstuck.map_or(Ok(()), |handle| handle.map(|handle| granule.handle = handle))
+            if let Some(handle) = self.take(memory, granule, |it| Ok(it.handle))? {
+                granule.handle = handle;
+            }
         }
+        Ok(())
     }
 
     /// Runs `release` on a granule, after unmapping it if it is stuck.
@@ -142,7 +143,7 @@ impl StuckGranules {
         release: impl Fn(&Granule) -> Result<()>,
     ) -> Result<()> {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.take(memory, granule, &release) }.unwrap_or_else(|| release(granule))
+        unsafe { self.take(memory, granule, &release) }?.map_or_else(|| release(granule), Ok)
     }
 
     /// Unmaps a stuck granule, and forgets it if `then` succeeds. `None` if it is not stuck.
@@ -155,11 +156,11 @@ impl StuckGranules {
         memory: &dyn VirtualMemory,
         granule: &Granule,
         then: impl FnOnce(&Granule) -> Result<T>,
-    ) -> Option<Result<T>> {
-        let mut all = lock(&self.0);
-        let at = all.iter().position(|it| it.is(granule))?;
+    ) -> Result<Option<T>> {
+        let mut all = self.0.lock()?;
+        let Some(at) = all.iter().position(|it| it.is(granule)) else { return Ok(None) };
         // SAFETY: the caller's promise is the same.
         let outcome = unsafe { all[at].unmap(memory) }.and_then(|()| then(&all[at].granule));
-        Some(outcome.inspect(|_| _ = all.swap_remove(at)))
+        outcome.inspect(|_| _ = all.swap_remove(at)).map(Some)
     }
 }

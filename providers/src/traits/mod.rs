@@ -2,10 +2,12 @@
 
 mod backend;
 mod callback;
+mod cancellation;
 mod capability;
 mod error;
 mod export;
 mod leftover;
+mod lock;
 mod provider;
 mod stream;
 
@@ -13,6 +15,7 @@ pub(crate) use backend::device_at;
 pub use backend::{AllocFlags, Backend, DeviceInfo, MemoryUsage, Placement};
 pub use callback::NoDriverCalls;
 pub(crate) use callback::{contain_panic, run_callback};
+pub(crate) use cancellation::{NoCancel, NoCancelDrop, no_cancel};
 pub(crate) use capability::check_pattern;
 #[cfg(any(feature = "level-zero", feature = "neuron", feature = "opencl"))]
 pub(crate) use capability::fill_by_writing;
@@ -28,6 +31,7 @@ pub use export::{DmaBuf, DmaBufs, DriverIpcHandle, Ipc, Piece};
 #[doc(hidden)]
 pub use leftover::Leftover;
 pub(crate) use leftover::StuckGranules;
+pub(crate) use lock::{Lock, LockGuard, LockUsers};
 pub(crate) use provider::check_request;
 pub use provider::{AddressSpace, Allocation, Location, MemoryKind, MemoryProvider, ProviderInfo};
 pub use stream::{

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use usmpool_providers::abi::Declarations;
+use usmpool_test_support::{output_of, stdout_of};
 
 /// A vendor's header.
 #[derive(Clone, Debug)]
@@ -58,12 +59,11 @@ impl Header {
 
         let mut compiler = Command::new("c++");
         compiler.args(["-std=c++17", "-w", "-I"]).arg(&self.include_folder);
-        let compiled = compiler.arg(source).arg("-o").arg(&program).output().expect("c++ runs");
+        let compiled = output_of(compiler.arg(source).arg("-o").arg(&program));
         if !compiled.status.success() {
             return Err(String::from_utf8_lossy(&compiled.stderr).into_owned());
         }
-        let output = Command::new(program).output().expect("the program runs");
-        Ok(String::from_utf8(output.stdout).expect("it prints text"))
+        Ok(stdout_of(&mut Command::new(program)))
     }
 }
 

@@ -6,6 +6,7 @@ use std::path::Path;
 use std::process::Command;
 
 use usmpool_providers::abi::Declarations;
+use usmpool_test_support::{output_of, stdout_of};
 
 /// Each fact on which the bindings in `file` disagree, or the compiler's errors for a missing name.
 pub fn differences(file: &Path, declarations: &Declarations) -> Vec<String> {
@@ -91,11 +92,9 @@ fn run(bindings: &str, source: &str) -> Vec<String> {
         .args(["--edition=2021", "--out-dir"])
         .arg(folder.path())
         .arg(folder.path().join("check.rs"));
-    let compiled = compiler.output().expect("rustc runs");
+    let compiled = output_of(&mut compiler);
     if !compiled.status.success() {
         return vec![String::from_utf8_lossy(&compiled.stderr).into_owned()];
     }
-    let output = Command::new(folder.path().join("check")).output().expect("the program runs");
-    assert!(output.status.success());
-    String::from_utf8_lossy(&output.stdout).lines().map(str::to_owned).collect()
+    stdout_of(&mut Command::new(folder.path().join("check"))).lines().map(str::to_owned).collect()
 }

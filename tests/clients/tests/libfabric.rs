@@ -5,13 +5,7 @@ use std::path::Path;
 use std::process::Command;
 
 use usmpool_clients::installed;
-
-fn printed(command: &mut Command) -> String {
-    let output = command.output().unwrap();
-    let [out, err] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
-    assert!(output.status.success(), "{}\n{out}{err}", output.status);
-    out.into_owned()
-}
+use usmpool_test_support::stdout_of;
 
 #[test]
 fn a_subscription_registers_far_less_than_each_block_and_every_byte_arrives() {
@@ -27,12 +21,12 @@ fn a_subscription_registers_far_less_than_each_block_and_every_byte_arrives() {
     cc.arg("-I").arg(package.join("../../bindings/c/include"));
     cc.args([package.join("programs/fabric/main.c"), usmpool]);
     cc.arg(installed("fabric/sonames/libfabric.so.1"));
-    printed(cc.env("LD_LIBRARY_PATH", &search_path));
+    stdout_of(cc.env("LD_LIBRARY_PATH", &search_path));
 
     let registrations = |mode: &str, config: &str| -> usize {
         let mut command = Command::new(&program);
         command.env_clear().env("LD_LIBRARY_PATH", &search_path).args([mode, config]);
-        let report = printed(command.env("FI_PROVIDER", "tcp,ofi_rxm").env("FI_TCP_IFACE", "lo"));
+        let report = stdout_of(command.env("FI_PROVIDER", "tcp,ofi_rxm").env("FI_TCP_IFACE", "lo"));
         println!("{mode} with config {config:?}: {}", report.trim().replace('\n', " "));
         assert!(report.starts_with("provider=tcp") && report.contains("transfers=10000\n"));
         report.trim().rsplit('=').next().unwrap().parse().unwrap()

@@ -9,7 +9,8 @@ use usmpool_providers::{
     AllocFlags, Allocation, Backend, DriverEvent, DriverStream, ErrorKind, MemoryKind,
     MemoryProvider, NoDriverCalls, Placement, StreamOrder, Streams, open_backend,
 };
-use usmpool_tests::{Sandbox, assert_conformance, in_forked_child, kind_and_code};
+use usmpool_test_support::{alone, in_forked_child, with_cancellation_pending};
+use usmpool_tests::{Sandbox, assert_conformance, kind_and_code, use_every_capability};
 
 const ORDERS: [StreamOrder; 2] = [StreamOrder::InOrder, StreamOrder::OutOfOrder];
 
@@ -249,4 +250,9 @@ fn a_forked_child_is_refused() {
         });
         assert_eq!(block.contents(), [0; 256]);
     });
+}
+
+#[test]
+fn no_call_is_a_cancellation_point() {
+    alone(|| with_cancellation_pending(|| use_every_capability(&open())));
 }

@@ -19,12 +19,14 @@ use super::{Flaw, Rig};
 /// So many fruitless polls in one step of a schedule mean that the host is waiting.
 const PATIENCE: usize = 300;
 
+type NumberedStream = (Weak<dyn DriverStream>, usize);
+
 pub(super) struct Watch {
     pub(super) rig: Arc<dyn Rig>,
     flaw: Option<Flaw>,
     order: Mutex<Order>,
     /// The driver's own streams by handle, each with its number in `order`.
-    unwatched: Mutex<HashMap<usize, (Weak<dyn DriverStream>, usize)>>,
+    unwatched: Mutex<HashMap<usize, NumberedStream>>,
     /// During a capture, what its graph uses.
     pub(super) captured: Mutex<Option<Vec<Range<usize>>>>,
     /// Set while the pool allocates, so that its waits can be told from the schedule's.

@@ -9,6 +9,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 use std::{env, thread};
 
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(300);
 /// Tells a child which of its test's calls it was started for.
 const CALL_VARIABLE: &str = "USMPOOL_TESTS_CALL";
 /// Shows that the child reached the body, since a filter that matches no test also succeeds.
@@ -48,7 +49,7 @@ impl Alone {
     pub fn new() -> Self {
         let mut command = Command::new(env::current_exe().expect("the test has a path"));
         command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        Self { command, timeout: Duration::from_secs(300), is_first_call: false }
+        Self { command, timeout: TIMEOUT, is_first_call: false }
     }
 
     /// Whether this process is such a child. It exits without dropping what its test has made.
@@ -117,7 +118,7 @@ impl Alone {
 }
 
 #[track_caller]
-fn wait(child: Child, timeout: Duration) -> Output {
+pub(crate) fn wait(child: Child, timeout: Duration) -> Output {
     let (id, (send, receive)) = (child.id().cast_signed(), mpsc::channel());
     thread::spawn(move || send.send(child.wait_with_output().expect("it is our child")));
     if let Ok(output) = receive.recv_timeout(timeout) {

@@ -1,10 +1,13 @@
 //! No failure of a child passes unnoticed.
 
 use std::panic::catch_unwind;
+use std::process::Command;
 use std::time::Duration;
 use std::{env, process, thread};
 
-use usmpool_test_support::{Alone, alone, fork, succeeds_in_child};
+use usmpool_test_support::{
+    Alone, alone, fork, stdout_of, succeeds_in_child, with_cancellation_pending,
+};
 
 fn hang() {
     loop {
@@ -46,5 +49,22 @@ fn a_forked_child_succeeds_fails_or_times_out() {
         assert_eq!(fork(|| panic!("on purpose")).wait().code(), Some(1));
         let said = panic_of(|| _ = fork(hang).wait_for(Duration::from_millis(50)));
         assert!(said.contains("timed out"), "{said}");
+    });
+}
+
+#[test]
+fn a_program_that_fails_or_is_missing_fails_the_test() {
+    assert_eq!(stdout_of(Command::new("echo").arg("said")), "said\n");
+    assert!(panic_of(|| _ = stdout_of(&mut Command::new("false"))).contains("exit status: 1"));
+    assert!(panic_of(|| _ = stdout_of(&mut Command::new("/absent"))).contains("does not start"));
+}
+
+#[test]
+fn a_cancellation_point_fails_the_test() {
+    alone(|| {
+        assert!(succeeds_in_child(|| with_cancellation_pending(|| ())));
+        assert!(!succeeds_in_child(
+            || with_cancellation_pending(|| _ = std::fs::read("/dev/null"))
+        ));
     });
 }

@@ -6,6 +6,7 @@
 mod cudarc_launch;
 mod environment;
 mod failures;
+mod hard_conditions;
 mod lifetime;
 mod sharing;
 mod suite;

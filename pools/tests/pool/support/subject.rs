@@ -16,6 +16,7 @@ pub(crate) struct Subject {
     pub(crate) spy: Arc<Spy>,
     /// Where the memory comes from in the end, for reading and writing it.
     pub(crate) memory: Arc<dyn MemoryProvider>,
+    pub(crate) is_stacked: bool,
     sim: Option<Sim>,
     /// The range of a pool that has no provider.
     range: Option<Allocation>,
@@ -47,7 +48,8 @@ impl Subject {
     pub(crate) fn stacked(upper: PoolParams, lower: PoolParams) -> Self {
         let (sim, scope) = (Sim::new(), Scope::default().child());
         let lower = Pool::new(device(&sim), PoolOptions::new(lower).scope(scope)).unwrap();
-        Self::new(Spy::new(stacked_on(Arc::new(lower))), device(&sim), Some(sim), scope, upper)
+        let spy = Spy::new(stacked_on(Arc::new(lower)));
+        Self { is_stacked: true, ..Self::new(spy, device(&sim), Some(sim), scope, upper) }
     }
 
     /// A pool over `len` bytes that start `skew` bytes after an aligned address.
@@ -60,7 +62,15 @@ impl Subject {
         let pool =
             unsafe { Pool::over_range(range.address + skew, len, memory.info().clone(), options) };
         let spy = Arc::new(Spy::new(memory.clone()));
-        Self { pool: pool.unwrap(), scope, spy, memory, sim: Some(sim), range: Some(range) }
+        Self {
+            pool: pool.unwrap(),
+            scope,
+            spy,
+            memory,
+            is_stacked: false,
+            sim: Some(sim),
+            range: Some(range),
+        }
     }
 
     fn new(
@@ -72,7 +82,7 @@ impl Subject {
     ) -> Self {
         let spy = Arc::new(spy);
         let pool = Pool::new(spy.clone(), options.into().scope(scope)).unwrap();
-        Self { pool, scope, spy, memory, sim, range: None }
+        Self { pool, scope, spy, memory, is_stacked: false, sim, range: None }
     }
 
     /// The pool's account of its provider is the provider's own.

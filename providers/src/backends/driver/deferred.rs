@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Mutex, PoisonError};
 
-use crate::traits::NoDriverCalls;
+use crate::traits::{NoDriverCalls, no_cancel};
 
 type Task = Box<dyn FnOnce() + Send>;
 
@@ -25,7 +25,7 @@ impl Deferred {
             self.push(task);
         } else {
             self.run_pending();
-            task();
+            no_cancel(task);
         }
     }
 
@@ -46,7 +46,7 @@ impl Deferred {
             self.has_tasks.store(false, Ordering::Relaxed);
             std::mem::take(&mut *tasks)
         };
-        tasks.into_iter().for_each(|task| task());
+        tasks.into_iter().for_each(no_cancel);
     }
 }
 

@@ -5,7 +5,7 @@ use std::ffi::{OsStr, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
-use crate::traits::{ErrorKind, ProviderError, Result};
+use crate::traits::{ErrorKind, NoCancel, ProviderError, Result};
 
 /// Somewhere to look up the functions of a [table](super::c_functions).
 pub(crate) trait Symbols {
@@ -29,6 +29,7 @@ impl Library {
     ///
     /// Loading runs the library's initialisers, so each name has to be a well-behaved library's.
     pub(crate) unsafe fn load<N: AsRef<OsStr>>(names: &[N]) -> Result<Self> {
+        let _no_cancel = NoCancel::enter();
         let mut failures = Vec::new();
         for name in names.iter().map(AsRef::as_ref) {
             // SAFETY: the caller vouches for the library.

@@ -11,10 +11,10 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::process::{Resource, getrlimit};
 
 use crate::backends::os;
-use crate::traits::{ErrorKind, ProviderError, Result};
+use crate::traits::{ErrorKind, NoCancel, ProviderError, Result, no_cancel};
 
 pub(super) fn open(options: &mut OpenOptions, path: &Path) -> Result<File> {
-    let opened = options.read(true).write(true).mode(0o600).open(path);
+    let opened = no_cancel(|| options.read(true).write(true).mode(0o600).open(path));
     opened.map_err(|error| failed(&format!("opening {}", path.display()), error))
 }
 
@@ -58,6 +58,8 @@ pub(super) fn reserve(file: impl AsFd, offset: usize, len: usize) -> Result<()> 
     // Growing past the process's limit would raise `SIGXFSZ`.
     let limit = getrlimit(Resource::Fsize).current.unwrap_or(u64::MAX).min(i64::MAX as u64);
     let mut errno = if (offset + len) as u64 > limit { libc::EFBIG } else { libc::EINTR };
+    // Where the file system cannot reserve, the C library writes instead.
+    let _no_cancel = NoCancel::enter();
     while errno == libc::EINTR {
         // SAFETY: the descriptor is open, and the call changes no contents.
         errno = unsafe { libc::posix_fallocate(file.as_fd().as_raw_fd(), offset as _, len as _) };
@@ -98,7 +100,7 @@ pub(super) fn failed(call: &str, error: impl Into<io::Error>) -> ProviderError {
         Unsupported => ErrorKind::Unsupported,
         _ => ErrorKind::Driver,
     };
-    let failure = ProviderError::new(kind, format!("{call}: {}", error.kind()));
+    let failure = ProviderError::new(kind, format!("{call}: {}", os::describe(&error)));
     error.raw_os_error().into_iter().fold(failure, ProviderError::with_code)
 }
 

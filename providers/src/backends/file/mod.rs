@@ -18,7 +18,6 @@
 
 mod backend;
 mod disk;
-mod space;
 
 use std::collections::BTreeMap;
 use std::fs::{File, OpenOptions};
@@ -27,17 +26,17 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::Path;
 use std::sync::Arc;
 
-use parking_lot::{Mutex, MutexGuard};
 use rustix::fs::FlockOperation::{NonBlockingLockExclusive, NonBlockingLockShared, Unlock};
 use rustix::mm::{self, MapFlags};
 
 use crate::backends::cpu_transfer::CpuTransfer;
+use crate::backends::file_space::FileSpace;
 use crate::backends::os::{self, PageKind, check_units};
 use crate::traits::{
-    Allocation, DriverIpcHandle, ErrorKind, Ipc, MemoryKind, MemoryProvider, Piece, ProviderError,
-    ProviderInfo, Purge, PurgeMode, Result, SplitMerge, Transfer, check_request,
+    Allocation, DriverIpcHandle, ErrorKind, Ipc, Lock, LockGuard, MemoryKind, MemoryProvider,
+    NoCancelDrop, Piece, ProviderError, ProviderInfo, Purge, PurgeMode, Result, SplitMerge,
+    Transfer, check_request, no_cancel,
 };
-use space::Space;
 
 /// Where writes to the memory go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,16 +53,16 @@ pub enum Visibility {
 #[derive(Debug)]
 pub struct FileProvider {
     info: ProviderInfo,
-    file: Arc<OwnedFd>,
+    file: NoCancelDrop<Arc<OwnedFd>>,
     visibility: Visibility,
     is_persistent: bool,
     process: u32,
-    ranges: Mutex<Ranges>,
+    ranges: Lock<Ranges>,
 }
 
 #[derive(Debug, Default)]
 struct Ranges {
-    space: Space,
+    space: FileSpace,
     /// By address, since a purge names no allocation.
     live: BTreeMap<usize, Allocation>,
 }
@@ -93,7 +92,7 @@ impl FileProvider {
         let (path, name) = (path.as_ref(), path.as_ref().display().to_string());
         let provider =
             Self::locked(disk::open(OpenOptions::new().create(true), path)?, visibility, &name)?;
-        disk::check_no_data(&provider.file, &name).map(|()| provider)
+        disk::check_no_data(&*provider.file, &name).map(|()| provider)
     }
 
     /// Like [`open`](Self::open), but empties a file that holds data. A locked file is still
@@ -106,7 +105,7 @@ impl FileProvider {
         let (path, name) = (path.as_ref(), path.as_ref().display().to_string());
         let provider =
             Self::locked(disk::open(OpenOptions::new().create(true), path)?, visibility, &name)?;
-        rustix::fs::ftruncate(&provider.file, 0).map_err(|it| disk::failed("ftruncate", it))?;
+        rustix::fs::ftruncate(&*provider.file, 0).map_err(|it| disk::failed("ftruncate", it))?;
         Ok(provider)
     }
 
@@ -118,7 +117,7 @@ impl FileProvider {
     /// provider has one.
     pub unsafe fn from_file(file: File, visibility: Visibility) -> Result<Self> {
         let provider = Self::locked(file, visibility, UNNAMED)?;
-        disk::check_no_data(&provider.file, UNNAMED).map(|()| provider)
+        disk::check_no_data(&*provider.file, UNNAMED).map(|()| provider)
     }
 
     /// Maps a file with its contents. Allocations show what the file holds at their offsets, and
@@ -130,8 +129,8 @@ impl FileProvider {
     ///
     /// As for [`from_file`](Self::from_file).
     pub unsafe fn persistent(file: File, visibility: Visibility) -> Result<Self> {
-        disk::len(&file, UNNAMED)?;
-        let mut provider = Self::new(file, visibility);
+        let mut provider =
+            no_cancel(move || disk::len(&file, UNNAMED).map(|_| Self::new(file, visibility)))?;
         provider.is_persistent = true;
         Ok(provider)
     }
@@ -140,13 +139,15 @@ impl FileProvider {
         let mut info = ProviderInfo::new("file", MemoryKind::Host, os::page_size());
         info.max_alignment = 1 << 30;
         info.survives_fork = visibility == Visibility::Private;
-        let (file, process) = (Arc::new(file.into()), std::process::id());
-        Self { info, file, visibility, is_persistent: false, process, ranges: Mutex::default() }
+        let (file, process) = (Arc::new(OwnedFd::from(file)).into(), std::process::id());
+        Self { info, file, visibility, is_persistent: false, process, ranges: Lock::default() }
     }
 
     fn locked(file: File, visibility: Visibility, name: &str) -> Result<Self> {
-        disk::len(&file, name)?;
-        disk::lock(&file, NonBlockingLockExclusive, name).map(|()| Self::new(file, visibility))
+        no_cancel(move || {
+            disk::len(&file, name)?;
+            disk::lock(&file, NonBlockingLockExclusive, name).map(|()| Self::new(file, visibility))
+        })
     }
 
     fn is_shared(&self) -> bool {
@@ -154,30 +155,30 @@ impl FileProvider {
     }
 
     /// Fails in a forked child that shares the file, since its parent goes on using the ranges.
-    fn ranges(&self) -> Result<MutexGuard<'_, Ranges>> {
+    fn ranges(&self) -> Result<LockGuard<'_, Ranges>> {
         if self.is_shared() && self.process != std::process::id() {
             let message = format!("the shared file belongs to process {}", self.process);
             return Err(ProviderError::new(ErrorKind::Forked, message));
         }
-        Ok(self.ranges.lock())
+        self.ranges.lock()
     }
 
     fn map_shared(&self, offset: usize, len: usize, align: usize) -> Result<usize> {
         // Addresses come first, so that an absurd size fails before it fills the disk.
-        let address = os::map_file(&self.file, offset, len, align, os::READ_WRITE)?;
-        disk::reserve(&self.file, offset, len).map(|()| address).inspect_err(|_| {
+        let address = os::map_file(&*self.file, offset, len, align, os::READ_WRITE)?;
+        disk::reserve(&*self.file, offset, len).map(|()| address).inspect_err(|_| {
             // SAFETY: the mapping was made just now, and nobody else knows of it.
             let _ = unsafe { os::unmap(address, len) };
             // A file system may keep the blocks that it found before it ran out.
             if !self.is_persistent {
-                let _ = os::punch_hole(&self.file, offset, len);
+                let _ = os::punch_hole(&*self.file, offset, len);
             }
         })
     }
 
     /// Pages past the file's end are anonymous, so that it need not grow.
     fn map_private(&self, offset: usize, len: usize, align: usize) -> Result<usize> {
-        let file_len = if self.is_persistent { disk::len(&self.file, UNNAMED)? } else { 0 };
+        let file_len = if self.is_persistent { disk::len(&*self.file, UNNAMED)? } else { 0 };
         let in_file = file_len.saturating_sub(offset).min(len);
         let address = os::map(len, align, PageKind::Ordinary)?;
         if in_file > 0 {
@@ -185,7 +186,7 @@ impl FileProvider {
             let flags = MapFlags::PRIVATE | MapFlags::FIXED;
             // SAFETY: the mapping was made just now, and nobody else knows of it.
             unsafe {
-                mm::mmap(start, in_file, os::READ_WRITE, flags, &self.file, offset as u64)
+                mm::mmap(start, in_file, os::READ_WRITE, flags, &*self.file, offset as u64)
                     .inspect_err(|_| _ = os::unmap(address, len))
                     .map_err(|errno| disk::failed("mmap", errno))?
                     .expose_provenance();
@@ -199,7 +200,7 @@ impl Drop for FileProvider {
     /// Closing is not enough to unlock, since a child or an importer may have the descriptor too.
     fn drop(&mut self) {
         if self.process == std::process::id() && self.ranges.get_mut().live.is_empty() {
-            let _ = disk::lock(&self.file, Unlock, UNNAMED);
+            let _ = disk::lock(&*self.file, Unlock, UNNAMED);
         }
     }
 }
@@ -217,9 +218,9 @@ unsafe impl MemoryProvider for FileProvider {
         if self.is_persistent && ranges.live.is_empty() {
             let lock =
                 if self.is_shared() { NonBlockingLockExclusive } else { NonBlockingLockShared };
-            disk::lock(&self.file, lock, UNNAMED)?;
+            disk::lock(&*self.file, lock, UNNAMED)?;
         }
-        let offset = ranges.space.take(len);
+        let offset = ranges.space.take(len, 1);
         let mapped = match self.visibility {
             Visibility::Private => self.map_private(offset, len, align),
             Visibility::Shared => self.map_shared(offset, len, align),
@@ -232,11 +233,11 @@ unsafe impl MemoryProvider for FileProvider {
 
     unsafe fn free(&self, Allocation { address, len, handle }: Allocation) -> Result<()> {
         // SAFETY: the allocation is ours and unused.
-        let unmap = || unsafe { os::unmap(address, len) };
+        let unmap = || unsafe { os::free(address, len) };
         // A forked child gives up only its own view.
         let Ok(mut ranges) = self.ranges() else { return unmap() };
         if self.is_shared() && !self.is_persistent {
-            disk::discard(&self.file, handle, len)?;
+            disk::discard(&*self.file, handle, len)?;
         }
         unmap()?;
         ranges.live.remove(&address);
@@ -266,7 +267,7 @@ impl Ipc for FileProvider {
         let (Piece::Allocation(Allocation { handle, .. }) | Piece::Granule { handle, .. }) = piece;
         Ok(DriverIpcHandle {
             bytes: Vec::new(),
-            descriptor: Some(self.file.clone()),
+            descriptor: Some(Arc::clone(&self.file)),
             offset: handle,
         })
     }
@@ -297,9 +298,9 @@ impl Purge for FileProvider {
             let start = address.max(it.address);
             let (offset, len) =
                 (it.handle + start - it.address, end.min(it.address + it.len) - start);
-            disk::discard(&self.file, offset, len)?;
-            if disk::can_fill_up(&self.file) {
-                disk::reserve(&self.file, offset, len)?;
+            disk::discard(&*self.file, offset, len)?;
+            if disk::can_fill_up(&*self.file) {
+                disk::reserve(&*self.file, offset, len)?;
             }
         }
         Ok(())

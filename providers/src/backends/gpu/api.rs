@@ -4,7 +4,7 @@ use std::ffi::{c_char, c_void};
 
 use super::{Dialect, Driver};
 use crate::backends::driver::{Handle, Symbols, c_structs, optional};
-use crate::traits::Result;
+use crate::traits::{NoCancel, Result};
 
 /// A driver's status code. Drivers add values, so it is no enum.
 pub(crate) type Status = i32;
@@ -132,6 +132,7 @@ macro_rules! shared_functions {
             pub(crate) unsafe fn $name(&self, $($argument: $type),*) -> Result<()> {
                 let name = self.dialect.pick(stringify!($cuda), stringify!($hip));
                 let function = optional(self.api.$name, name)?;
+                let _no_cancel = NoCancel::enter();
                 // SAFETY: the caller keeps the function's rules.
                 self.vendor.check(name, unsafe { function($($argument),*) })
             }

@@ -5,10 +5,9 @@ use std::ptr::null_mut;
 
 use super::Driver;
 use super::api::{self, output};
-use super::device::if_present;
 use super::stream::Stream;
 use super::vendor::is_status;
-use crate::backends::driver::Handle;
+use crate::backends::driver::{Handle, if_supported};
 use crate::traits::{Callback, ErrorKind, GraphCapture, ProviderError, Result, run_callback};
 
 /// The number of a capture that the driver does not describe.
@@ -19,7 +18,7 @@ const UNKNOWN_CAPTURE: u64 = u64::MAX;
 /// The stream is live, and its context is current.
 pub(super) unsafe fn is_capturing(driver: &Driver, stream: Handle) -> Result<bool> {
     // SAFETY: the caller's promise, and it only writes the status.
-    match if_present(output(|status| unsafe { driver.capture_status(stream, status) })) {
+    match if_supported(output(|status| unsafe { driver.capture_status(stream, status) })) {
         // This is the default stream, and one that synchronises with it is being captured.
         Err(error) if is_status(&error, api::CAPTURE_IMPLICIT) => Ok(true),
         other => Ok(other?.is_some_and(|status| status != api::NOT_CAPTURING)),

@@ -7,8 +7,8 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use super::api::{self, has, output};
 use super::vendor::is_status;
 use super::{Driver, Feature};
-use crate::backends::driver::Handle;
-use crate::traits::{DeviceInfo, ErrorKind, MemoryUsage, Result};
+use crate::backends::driver::{Handle, if_supported};
+use crate::traits::{DeviceInfo, ErrorKind, MemoryUsage, NoCancel, Result};
 
 /// A context that belongs to someone else.
 pub(crate) struct Adopted {
@@ -53,7 +53,7 @@ impl Device {
     pub(crate) fn info(&self) -> Result<DeviceInfo> {
         let mut buffer = [0u8; 256];
         // SAFETY: the buffer has room for that many bytes and a terminator.
-        if_present(unsafe {
+        if_supported(unsafe {
             self.driver.device_name(buffer.as_mut_ptr().cast(), 255, self.handle)
         })?;
         let name = match CStr::from_bytes_until_nul(&buffer) {
@@ -74,14 +74,14 @@ impl Device {
             Ok(value) => Ok(Some(value != 0)),
             // The attribute is newer than the driver.
             Err(error) if is_status(&error, api::INVALID_VALUE) => Ok(Some(false)),
-            Err(error) => if_present(Err(error)),
+            Err(error) => if_supported(Err(error)),
         }
     }
 
     pub(crate) fn total_memory(&self) -> Result<Option<usize>> {
         self.driver.admit()?;
         // SAFETY: it only writes the value.
-        if_present(output(|bytes| unsafe { self.driver.total_memory(bytes, self.handle) }))
+        if_supported(output(|bytes| unsafe { self.driver.total_memory(bytes, self.handle) }))
     }
 
     pub(crate) fn memory_usage(&self) -> Result<MemoryUsage> {
@@ -101,6 +101,7 @@ impl Device {
         if let Some(&context) = self.context.get() {
             return Ok(context);
         }
+        let _no_cancel = NoCancel::enter();
         let context = self.driver.vendor.retain_context(self.handle)?;
         if self.context.set(context).is_err() {
             self.driver.vendor.release_context(self.handle);
@@ -208,12 +209,13 @@ pub(crate) unsafe fn in_context<T>(
     context: Handle,
     calls: impl FnOnce(&Driver) -> Result<T>,
 ) -> Result<T> {
+    let _no_cancel = NoCancel::enter();
     // SAFETY: the caller's promise is the same.
     let token = unsafe { driver.vendor.enter(context) }?;
     let mut mode = api::RELAXED;
     // SAFETY: it swaps the thread's mode with a valid one.
     let mut exchange = || unsafe { driver.exchange_capture_mode(&raw mut mode) };
-    let result = if_present(exchange()).and_then(|exchanged| {
+    let result = if_supported(exchange()).and_then(|exchanged| {
         let result = calls(driver);
         let _ = exchanged.map(|()| exchange());
         result
@@ -228,21 +230,13 @@ pub(crate) unsafe fn in_context<T>(
 pub(crate) fn handle_of(driver: &Driver, ordinal: i32) -> Result<i32> {
     // SAFETY: it only writes the handle.
     let handle = output(|handle| unsafe { driver.device_handle(handle, ordinal) });
-    Ok(if_present(handle)?.unwrap_or(ordinal))
+    Ok(if_supported(handle)?.unwrap_or(ordinal))
 }
 
 /// Creates a stream in the current context.
 pub(crate) fn create_stream(driver: &Driver) -> Result<Handle> {
     // SAFETY: it only writes the handle.
     output(|stream| unsafe { driver.create_stream(stream, api::NON_BLOCKING) })
-}
-
-/// `None` if the driver lacks the function, or answers that it is not supported.
-pub(crate) fn if_present<T>(result: Result<T>) -> Result<Option<T>> {
-    match result {
-        Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
-        other => other.map(Some),
-    }
 }
 
 /// Giving something back has succeeded if it went with its context, or with the driver at exit.

@@ -4,9 +4,9 @@ use super::Driver;
 use super::api::output;
 use super::backend::{Gpu, device_count};
 use super::capture::is_capturing;
-use super::device::{handle_of, if_present, in_context};
-use crate::backends::driver::Handle;
-use crate::traits::{DeviceWait, ErrorKind, ProviderError, Result, wait_for_all};
+use super::device::{handle_of, in_context};
+use crate::backends::driver::{Handle, if_supported};
+use crate::traits::{DeviceWait, ErrorKind, NoCancel, ProviderError, Result, wait_for_all};
 
 impl DeviceWait for Gpu {
     fn driver_id(&self) -> usize {
@@ -30,9 +30,10 @@ fn synchronize_primary(driver: &Driver, ordinal: i32, done: &[Handle]) -> Result
     let (device, mut flags) = (handle_of(driver, ordinal)?, 0);
     // SAFETY: it only writes the values.
     let state = |is_active| unsafe { driver.primary_context_state(device, &mut flags, is_active) };
-    if driver.vendor.reports_unused_devices() && if_present(output(state))? == Some(0) {
+    if driver.vendor.reports_unused_devices() && if_supported(output(state))? == Some(0) {
         return Ok(());
     }
+    let _no_cancel = NoCancel::enter();
     let context = driver.vendor.retain_context(device)?;
     // SAFETY: it is retained.
     let outcome = (!done.contains(&context)).then(|| unsafe { synchronize(driver, context) });

@@ -6,7 +6,7 @@ use std::sync::OnceLock;
 
 use super::api::{self, Api, Status};
 use crate::backends::driver::{Deferred, ForkGuard, Handle, Symbols};
-use crate::traits::{DmaBuf, ErrorKind, NoDriverCalls, ProviderError, Result};
+use crate::traits::{DmaBuf, ErrorKind, NoCancel, NoDriverCalls, ProviderError, Result};
 
 /// Whose names the shared functions go by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -234,6 +234,7 @@ impl Loader {
         if let Some(driver) = self.driver.get() {
             return driver.admit().map(|()| driver);
         }
+        let _no_cancel = NoCancel::enter();
         let symbols = find()?;
         // SAFETY: the caller vouches for the library.
         let (api, vendor) = unsafe { (Api::load(&*symbols, self.dialect)?, vendor(&*symbols)?) };

@@ -5,9 +5,9 @@ use std::sync::{Arc, Mutex};
 
 use super::Feature;
 use super::api::{self, Address, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation, has, output};
-use super::device::{Device, if_present, lock, unless_gone};
+use super::device::{Device, lock, unless_gone};
 use super::memory::DEVICE_PAGE;
-use crate::backends::driver::check_granules;
+use crate::backends::driver::{check_granules, if_supported};
 use crate::traits::{Granule, Result, StuckGranules, VirtualMemory};
 
 pub(crate) struct Mapper {
@@ -49,7 +49,7 @@ impl Mapper {
         };
         // SAFETY: it reads the properties and writes the value.
         let minimum = output(|out| unsafe { driver.granularity(out, &properties, api::MINIMUM) });
-        Ok(if_present(minimum)?.filter(|it| it.is_power_of_two()).map(|minimum| {
+        Ok(if_supported(minimum)?.filter(|it| it.is_power_of_two()).map(|minimum| {
             let granularity = minimum.max(DEVICE_PAGE);
             let padding = granularity - minimum;
             Self {

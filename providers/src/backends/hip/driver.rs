@@ -8,7 +8,7 @@ use super::hsa::Hsa;
 use crate::backends::driver::{Handle, Library, Symbols, c_constants, c_functions, optional};
 use crate::backends::gpu::api::{Status, output};
 use crate::backends::gpu::{Dialect, Driver, Feature, Loader, Vendor};
-use crate::traits::{DmaBuf, Result};
+use crate::traits::{DmaBuf, Result, no_cancel};
 
 const SONAMES: [&CStr; 3] = [c"libamdhip64.so.7", c"libamdhip64.so.6", c"libamdhip64.so.5"];
 /// Some Python packages ship the runtime under this name alone.
@@ -103,7 +103,7 @@ impl Runtime {
     fn version(&self) -> i32 {
         let mut version = 0;
         // SAFETY: it only writes the version.
-        self.api.hipRuntimeGetVersion.map(|get| unsafe { get(&raw mut version) });
+        self.api.hipRuntimeGetVersion.map(|get| no_cancel(|| unsafe { get(&raw mut version) }));
         version
     }
 }

@@ -260,12 +260,12 @@ pub(crate) mod later {
 /// Calls a function of a table and checks its status. `name?(..)` calls an optional one.
 macro_rules! call {
     ($api:expr, $name:ident($($argument:expr),* $(,)?)) => {
-        $crate::backends::level_zero::api::check(stringify!($name), ($api.$name)($($argument),*))
+        $crate::backends::level_zero::api::check(stringify!($name), $crate::traits::no_cancel(|| ($api.$name)($($argument),*)))
     };
     ($api:expr, $name:ident?($($argument:expr),* $(,)?)) => {
         match $crate::backends::driver::optional($api.$name, stringify!($name)) {
             Ok(function) => {
-                $crate::backends::level_zero::api::check(stringify!($name), function($($argument),*))
+                $crate::backends::level_zero::api::check(stringify!($name), $crate::traits::no_cancel(|| function($($argument),*)))
             }
             Err(error) => Err(error),
         }

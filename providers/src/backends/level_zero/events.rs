@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::api::{self, call};
 use super::context::NativeContext;
 use crate::backends::driver::{Handle, if_supported, optional};
-use crate::traits::{ErrorKind, Result};
+use crate::traits::{ErrorKind, Result, no_cancel};
 
 const EVENTS_PER_POOL: u32 = 256;
 /// How many busy events each new one looks at. More than one, so that the queue shrinks.
@@ -43,7 +43,7 @@ impl Signal {
         let synchronize = optional(api.zeEventHostSynchronize, "zeEventHostSynchronize")?;
         // SAFETY: the event is live, and so is the context.
         unsafe {
-            let status = synchronize(self.event, timeout.as_nanos() as u64);
+            let status = no_cancel(|| synchronize(self.event, timeout.as_nanos() as u64));
             if status == api::ZE_RESULT_NOT_READY {
                 // A lost device may leave its events pending for ever.
                 if_supported(call!(api, zeContextGetStatus?(context.handle)))?;

@@ -1,6 +1,6 @@
 //! Reserved addresses, backed by device memory piece by piece.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 
 use parking_lot::Mutex;
 
@@ -17,7 +17,7 @@ pub(super) struct Mapper {
     residency: Residency,
     granularity: usize,
     /// The driver's address of each reservation that had to be padded, by the address handed out.
-    padded: Mutex<HashMap<usize, usize>>,
+    padded: Mutex<BTreeMap<usize, usize>>,
     stuck: StuckGranules,
 }
 

@@ -9,8 +9,9 @@ use crate::backends::cpu_transfer::CpuTransfer;
 use crate::backends::driver::{adopt_descriptor, alloc_aligned, optional};
 use crate::backends::system::System;
 use crate::traits::{
-    AllocFlags, Allocation, Backend, DmaBuf, DmaBufs, ErrorKind, MemoryKind, MemoryProvider, Piece,
-    ProviderError, ProviderInfo, Purge, Result, SplitMerge, Transfer, VirtualMemory,
+    AllocFlags, Allocation, Backend, DmaBuf, DmaBufs, ErrorKind, MemoryKind, MemoryProvider,
+    NoCancel, Piece, ProviderError, ProviderInfo, Purge, Result, SplitMerge, Transfer,
+    VirtualMemory,
 };
 
 const PAGE_SIZE: usize = 4096;
@@ -82,6 +83,7 @@ impl DmaBufs for DeviceProvider {
         if !base.is_multiple_of(PAGE_SIZE) {
             return Err(unsupported("the tensor does not start at a page"));
         }
+        let _no_cancel = NoCancel::enter();
         // SAFETY: the caller keeps the tensor, and the new descriptor is ours.
         let descriptor = unsafe {
             match export(base as u64, at.tensor_len as u64, &raw mut number) {

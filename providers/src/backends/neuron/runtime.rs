@@ -8,7 +8,7 @@ use parking_lot::{Mutex, RwLock};
 use super::TensorLocation;
 use super::api::{self, Api, check};
 use crate::backends::driver::{Deferred, ForkGuard, Handle, Library, Symbols};
-use crate::traits::{ErrorKind, MemoryUsage, ProviderError, Result};
+use crate::traits::{ErrorKind, MemoryUsage, NoCancel, ProviderError, Result, no_cancel};
 
 pub(super) static FORK: ForkGuard = ForkGuard::new("the Neuron runtime");
 pub(super) static DEFERRED: Deferred = Deferred::new();
@@ -52,7 +52,7 @@ impl Runtime {
         let count_cores = api.nrt_get_visible_vnc_count.or(api.nrt_get_visible_nc_count);
         let (count_cores, mut count) = (count_cores.ok_or_else(|| library.missing(COUNT))?, 0);
         // SAFETY: it may be called before `nrt_init`.
-        let status = unsafe { count_cores(&raw mut count) };
+        let status = no_cancel(|| unsafe { count_cores(&raw mut count) });
         if status != api::NRT_SUCCESS || count == 0 {
             let message = format!("{COUNT} of {} found no NeuronCore", library.name());
             let error = ProviderError::new(ErrorKind::Unavailable, message);
@@ -73,7 +73,7 @@ impl Runtime {
         if !initialised.contains(&self.identity()) {
             let (framework, none) = (api::NRT_FRAMEWORK_TYPE_NO_FW, c"".as_ptr());
             // SAFETY: the versions are C strings.
-            check("nrt_init", unsafe { (self.api.nrt_init)(framework, none, none) })?;
+            check("nrt_init", no_cancel(|| unsafe { (self.api.nrt_init)(framework, none, none) }))?;
             initialised.insert(self.identity());
         }
         Ok(())
@@ -92,8 +92,9 @@ impl Runtime {
         };
         let (mut stats, mut written) = (api::nrt_vnc_memory_stats_t::default(), 0);
         // SAFETY: the size is that of `stats`.
-        let status =
-            unsafe { get(core as u32, &raw mut stats, size_of_val(&stats), &raw mut written) };
+        let status = no_cancel(|| unsafe {
+            get(core as u32, &raw mut stats, size_of_val(&stats), &raw mut written)
+        });
         check("nrt_get_vnc_memory_stats", status)?;
         let free = stats.bytes_limit.saturating_sub(stats.bytes_used);
         Ok(MemoryUsage { total: Some(stats.bytes_limit), free: Some(free) })
@@ -103,6 +104,7 @@ impl Runtime {
     pub(super) fn allocate(&self, owner: ProviderId, core: usize, len: usize) -> Result<usize> {
         let (placement, name) = (api::NRT_TENSOR_PLACEMENT_DEVICE, c"usmpool".as_ptr());
         let mut handle = Handle::NULL;
+        let _no_cancel = NoCancel::enter();
         // SAFETY: the name is a C string, and only the fresh tensor is passed back.
         let address = unsafe {
             let allocate = self.api.nrt_tensor_allocate;
@@ -138,7 +140,7 @@ impl Runtime {
 
     fn destroy(&self, mut tensor: Tensor) {
         // SAFETY: the tensor has left the map, so nothing else frees it.
-        unsafe { (self.api.nrt_tensor_free)(&raw mut tensor.handle) };
+        no_cancel(|| unsafe { (self.api.nrt_tensor_free)(&raw mut tensor.handle) });
     }
 
     pub(super) fn locate(&self, address: usize) -> Option<TensorLocation> {

@@ -7,7 +7,9 @@ use super::api::check;
 use super::runtime::{Runtime, enter, not_allocated};
 use crate::backends::cpu_transfer::CpuTransfer;
 use crate::backends::driver::{Handle, native_pattern, optional};
-use crate::traits::{ErrorKind, ProviderError, Result, Transfer, check_pattern, fill_by_writing};
+use crate::traits::{
+    ErrorKind, NoCancel, ProviderError, Result, Transfer, check_pattern, fill_by_writing,
+};
 
 impl Runtime {
     /// Where a range is, or `None` if it starts in no tensor.
@@ -32,6 +34,7 @@ impl Runtime {
     unsafe fn upload(&self, dst: TensorLocation, src: usize, len: usize) -> Result<()> {
         let write = optional(self.api.nrt_tensor_write, "nrt_tensor_write")?;
         let src = with_exposed_provenance(src);
+        let _no_cancel = NoCancel::enter();
         // SAFETY: the caller's promise.
         check("nrt_tensor_write", unsafe { write(Handle(dst.tensor), src, dst.offset, len) })
     }
@@ -42,6 +45,7 @@ impl Runtime {
     unsafe fn download(&self, dst: usize, src: TensorLocation, len: usize) -> Result<()> {
         let read = optional(self.api.nrt_tensor_read, "nrt_tensor_read")?;
         let dst = with_exposed_provenance_mut(dst);
+        let _no_cancel = NoCancel::enter();
         // SAFETY: the caller's promise.
         check("nrt_tensor_read", unsafe { read(Handle(src.tensor), dst, src.offset, len) })
     }
@@ -69,6 +73,7 @@ impl Transfer for Runtime {
         if len == 0 {
             return Ok(());
         }
+        let _no_cancel = NoCancel::enter();
         // SAFETY: both ranges are live, so one that is in no tensor is host memory.
         unsafe {
             match (self.find_range(dst, len)?, self.find_range(src, len)?) {
@@ -93,6 +98,7 @@ impl Transfer for Runtime {
             return Ok(());
         }
         let at = self.device_range(dst, len)?;
+        let _no_cancel = NoCancel::enter();
         // SAFETY: the caller's range is live.
         unsafe {
             match (self.api.nrt_tensor_memset, native_pattern(dst, pattern, 1)) {

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_void};
 
 use crate::backends::driver::{Handle, c_constants, c_functions};
-use crate::traits::{ErrorKind, ProviderError, Result};
+use crate::traits::{ErrorKind, ProviderError, Result, no_cancel};
 
 c_constants! {
     const CL_SUCCESS: i32 = 0;
@@ -135,7 +135,7 @@ c_functions! {
 macro_rules! call {
     ($api:expr, $name:ident($($argument:expr),* $(,)?)) => {
         match $crate::backends::driver::optional($api.$name, stringify!($name)) {
-            Ok(function) => $crate::backends::opencl::api::check(stringify!($name), function($($argument),*)),
+            Ok(function) => $crate::backends::opencl::api::check(stringify!($name), $crate::traits::no_cancel(|| function($($argument),*))),
             Err(error) => Err(error),
         }
     };
@@ -177,7 +177,7 @@ pub(crate) fn check_execution(status: i32) -> Result<bool> {
 /// Runs a call that returns its object and writes its status.
 pub(crate) fn create(call: &str, create: impl FnOnce(*mut i32) -> Handle) -> Result<Handle> {
     let mut status = CL_SUCCESS;
-    let object = create(&raw mut status);
+    let object = no_cancel(|| create(&raw mut status));
     check(call, status).map(|()| object)
 }
 

@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use super::OpenClOptions;
 use super::api::{self, Api, Usm, check};
 use crate::backends::driver::{Deferred, ForkGuard, Handle, Library, Symbols, text_in};
-use crate::traits::{DeviceInfo, ErrorKind, MemoryKind, ProviderError, Result};
+use crate::traits::{DeviceInfo, ErrorKind, MemoryKind, NoCancel, ProviderError, Result};
 
 const EXTENSION: &str = "cl_intel_unified_shared_memory";
 
@@ -41,7 +41,7 @@ impl Platform {
     pub(super) fn find(api: Api, index: Option<usize>) -> Result<Self> {
         // While one thread makes PoCL find its devices, it tells the others that it has none.
         static ENUMERATING: Mutex<()> = Mutex::new(());
-        let _alone = ENUMERATING.lock();
+        let (_alone, _no_cancel) = (ENUMERATING.lock(), NoCancel::enter());
         // SAFETY: `handles` passes matching capacities and buffers.
         let platforms = handles("clGetPlatformIDs", |capacity, out, count| unsafe {
             (api.clGetPlatformIDs)(capacity, out, count)
@@ -83,6 +83,7 @@ impl Platform {
     ///
     /// The handles are devices of one platform of `api`.
     pub(super) unsafe fn describe(api: Api, devices: &[Handle]) -> Result<Self> {
+        let _no_cancel = NoCancel::enter();
         let queries: Vec<_> = devices.iter().map(|&device| Query { api: &api, device }).collect();
         let first = queries.first().ok_or_else(no_extension)?;
         let handle = first.value(api::CL_DEVICE_PLATFORM)?;

@@ -10,7 +10,7 @@ use super::queue::Blocking;
 use crate::backends::driver::{Handle, alloc_aligned, if_supported};
 use crate::traits::{
     AllocFlags, Allocation, Hints, MemoryKind, MemoryProvider, Placement, ProviderInfo, Result,
-    Transfer,
+    Transfer, no_cancel,
 };
 
 pub(super) struct Provider {
@@ -99,7 +99,7 @@ unsafe fn free_native(context: &Context, blocking: bool, base: usize) -> Result<
         if blocking {
             return call!(usm, clMemBlockingFreeINTEL(context, Handle(base)));
         }
-        check("clMemFreeINTEL", (usm.clMemFreeINTEL)(context, Handle(base)))
+        check("clMemFreeINTEL", no_cancel(|| (usm.clMemFreeINTEL)(context, Handle(base))))
     }
 }
 

@@ -4,12 +4,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::queue::{Operation, StreamId, Work};
 use super::refusal::{Checked, Refusal};
 use super::{Call, Sim, State};
-use crate::traits::{Callback, Result, StreamOrder, run_callback};
+use crate::traits::{Callback, Lock, Result, StreamOrder, run_callback};
 
 /// The copies and fills of a finished capture, with the addresses that they had then. It ends when
 /// its last clone has gone and its launches have finished.
@@ -21,7 +19,7 @@ pub struct Graph {
 }
 
 /// Runs a callback when it is dropped.
-struct UserObject(Mutex<Option<Callback>>);
+struct UserObject(Lock<Option<Callback>>);
 
 impl Drop for UserObject {
     fn drop(&mut self) {
@@ -57,7 +55,7 @@ impl Captures {
     /// Gives `callback` to the graph of a capture, if that is still under way.
     pub(super) fn add_user_object(&mut self, number: usize, callback: &mut Option<Callback>) {
         if let Some((_, graph)) = self.active.values_mut().find(|(it, _)| *it == number) {
-            graph.user_objects.push(Arc::new(UserObject(callback.take().into())));
+            graph.user_objects.push(Arc::new(UserObject(Lock::new(callback.take()))));
         }
     }
 

@@ -70,12 +70,13 @@ impl Sim {
 
     /// Resumes every stream, dropped ones included, and runs all queued work.
     pub fn finish_all(&self) {
-        let mut state = self.state();
-        state.queues.by_id.values_mut().for_each(|queue| queue.stalled = false);
-        self.0.progress.notify_all();
-        for id in state.queues.by_id.keys().copied().collect::<Vec<_>>() {
-            while step_towards(&mut state, id) {}
-        }
+        let _ = self.with_state(|state| {
+            state.queues.by_id.values_mut().for_each(|queue| queue.stalled = false);
+            self.0.progress.notify_all();
+            for id in state.queues.by_id.keys().copied().collect::<Vec<_>>() {
+                while step_towards(state, id) {}
+            }
+        });
     }
 
     /// From now on, every call for `device` fails with [`ErrorKind::DeviceLost`], frees included.
@@ -83,10 +84,10 @@ impl Sim {
     /// stream of another device that waits for the lost work fails too.
     pub fn lose_device(&self, device: usize) -> Result<()> {
         self.check_device(device)?;
-        let mut state = self.state();
-        state.lost[device] = true;
-        let callbacks = state.queues.fail_device(device);
-        drop(state);
+        let callbacks = self.with_state(|state| {
+            state.lost[device] = true;
+            state.queues.fail_device(device)
+        })?;
         self.0.progress.notify_all();
         for callback in callbacks {
             run_callback(
@@ -102,8 +103,8 @@ impl Sim {
         stream: usize,
         body: impl FnOnce(&mut Locked<'_>, StreamId) -> Checked<T>,
     ) -> Result<T> {
-        let mut state = self.state();
-        let result = state.queues.holder(stream).and_then(|id| body(&mut state, id));
+        let result =
+            self.with_state(|state| state.queues.holder(stream).and_then(|id| body(state, id)))?;
         self.0.progress.notify_all();
         result.map_err(|refusal| error(refusal.kind, refusal.why))
     }

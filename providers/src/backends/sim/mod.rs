@@ -44,7 +44,7 @@ use std::sync::Arc;
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 use crate::traits::{
-    AllocFlags, Backend, DeviceInfo, ErrorKind, MemoryKind, MemoryProvider, MemoryUsage,
+    AllocFlags, Backend, DeviceInfo, ErrorKind, LockUsers, MemoryKind, MemoryProvider, MemoryUsage,
     NoDriverCalls, Result, Streams,
 };
 use calls::CallLog;
@@ -82,6 +82,9 @@ pub struct Outstanding {
 }
 
 /// The `sim` back end. Clones are handles to the same simulation.
+///
+/// A forked child can make no driver call. It can read the counts, but finds them all 0 if another
+/// thread was using the simulation at the fork.
 #[derive(Clone)]
 pub struct Sim(Arc<Shared>);
 
@@ -90,6 +93,7 @@ struct Shared {
     devices: Vec<DeviceInfo>,
     process: u32,
     state: Mutex<State>,
+    users: LockUsers,
     /// Wakes the threads that wait behind a stalled stream.
     progress: Condvar,
 }
@@ -137,44 +141,49 @@ impl Sim {
             devices: (0..options.devices).map(describe).collect(),
             process: std::process::id(),
             state: Mutex::new(state),
+            users: LockUsers::default(),
             progress: Condvar::new(),
         }))
     }
 
     /// The driver calls so far, failed ones included.
     pub fn calls(&self) -> CallCounts {
-        self.state().log.counts
+        self.with_state(|state| state.log.counts).unwrap_or_default()
     }
 
     /// What is held now.
     pub fn outstanding(&self) -> Outstanding {
-        let state = self.state();
-        let (streams, events) = (state.queues.live_count(), state.events.len());
-        Outstanding { streams, events, ..state.memory.outstanding() }
+        self.with_state(|state| {
+            let (streams, events) = (state.queues.live_count(), state.events.len());
+            Outstanding { streams, events, ..state.memory.outstanding() }
+        })
+        .unwrap_or_default()
     }
 
     /// Every misuse so far, oldest first. Each was also an error of the call that made it.
     pub fn violations(&self) -> Vec<String> {
-        self.state().violations.clone()
+        self.with_state(|state| state.violations.clone()).unwrap_or_default()
     }
 
     /// Makes a later call fail without doing anything. Several faults can be set at once.
     pub fn inject(&self, fault: Fault) {
-        self.state().log.faults.push(fault);
+        let _ = self.with_state(|state| state.log.faults.push(fault));
     }
 
     /// Removes all injected faults.
     pub fn clear_faults(&self) {
-        self.state().log.faults.clear();
+        let _ = self.with_state(|state| state.log.faults.clear());
     }
 
     /// How many calls have failed through [`inject`](Self::inject).
     pub fn injected_failures(&self) -> u64 {
-        self.state().log.injected_failures
+        self.with_state(|state| state.log.injected_failures).unwrap_or_default()
     }
 
-    fn state(&self) -> Locked<'_> {
-        self.0.state.lock()
+    /// Fails only in a child that was forked while another thread used the simulation.
+    fn with_state<T>(&self, body: impl FnOnce(&mut Locked<'_>) -> T) -> Result<T> {
+        let _user = self.0.users.enter()?;
+        Ok(body(&mut self.0.state.lock()))
     }
 
     fn check_device(&self, device: usize) -> Result<()> {
@@ -185,7 +194,6 @@ impl Sim {
         Err(error(ErrorKind::InvalidArgument, format!("there is no device {device} of {count}")))
     }
 
-    /// After a fork, the lock may be held by a thread that no longer exists.
     fn is_forked(&self) -> bool {
         std::process::id() != self.0.process
     }
@@ -201,14 +209,15 @@ impl Sim {
             return Err(error(ErrorKind::Forked, format!("{call}: sim belongs to the parent")));
         }
         self.check_device(device)?;
-        let mut state = self.state();
-        state.admit(call, device).and_then(|()| body(&mut state)).map_err(|refusal| {
-            let message = format!("{call}: {}", refusal.why);
-            if refusal.is_violation {
-                state.violations.push(message.clone());
-            }
-            error(refusal.kind, message)
-        })
+        self.with_state(|state| {
+            state.admit(call, device).and_then(|()| body(state)).map_err(|refusal| {
+                let message = format!("{call}: {}", refusal.why);
+                if refusal.is_violation {
+                    state.violations.push(message.clone());
+                }
+                error(refusal.kind, message)
+            })
+        })?
     }
 }
 

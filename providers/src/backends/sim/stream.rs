@@ -253,11 +253,12 @@ impl GraphCapture for SimStream {
 impl Drop for SimStream {
     fn drop(&mut self) {
         if self.is_owned && !self.sim.is_forked() {
-            let mut state = self.sim.state();
-            let unfinished = state.end_capture(self.id);
-            state.queues.destroy(self.id);
-            // Its callbacks run after the lock.
-            drop((state, unfinished));
+            // An unfinished graph is dropped after the lock, since that runs its callbacks.
+            let _ = self.sim.with_state(|state| {
+                let unfinished = state.end_capture(self.id);
+                state.queues.destroy(self.id);
+                unfinished
+            });
         }
     }
 }
@@ -289,7 +290,7 @@ unsafe impl DriverEvent for SimEvent {
 impl Drop for SimEvent {
     fn drop(&mut self) {
         if self.is_owned && !self.sim.is_forked() {
-            self.sim.state().events.remove(&self.handle);
+            let _ = self.sim.with_state(|state| state.events.remove(&self.handle));
         }
     }
 }

@@ -81,7 +81,7 @@ unsafe impl MemoryProvider for SystemProvider {
 
     unsafe fn free(&self, allocation: Allocation) -> Result<()> {
         // SAFETY: the allocation is ours and unused.
-        unsafe { os::unmap(allocation.address, allocation.len) }
+        unsafe { os::free(allocation.address, allocation.len) }
     }
 
     fn purge(&self) -> Option<&dyn Purge> {
@@ -178,8 +178,10 @@ impl VirtualMemory for SystemProvider {
                 let _ = os::blank(address, len);
                 parked
             } else {
+                // The pages go even if what follows fails, as it does at `vm.max_map_count`.
+                let _ = os::purge(address, len, PurgeMode::Forced);
                 let fresh = self.new_mapping(len, 1)?;
-                os::blank(address, len).inspect_err(|_| _ = os::unmap(fresh, len))?;
+                os::blank(address, len).inspect_err(|_| _ = os::free(fresh, len))?;
                 fresh
             };
         }
@@ -188,7 +190,7 @@ impl VirtualMemory for SystemProvider {
 
     unsafe fn release(&self, granule: &Granule) -> Result<()> {
         // SAFETY: the granule is not mapped, so it waits at its handle.
-        unsafe { os::unmap(granule.handle, granule.len) }
+        unsafe { os::free(granule.handle, granule.len) }
     }
 }
 

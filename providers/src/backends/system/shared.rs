@@ -1,21 +1,22 @@
 //! Memory from the operating system that other processes can map.
 //!
-//! It all lies in one file with no name, so that a pool of any size takes one descriptor. No
-//! offset is used twice: what is given back becomes a hole, which takes no memory even while an
-//! importer still has it mapped.
+//! It all lies in one file with no name, so that a pool of any size takes one descriptor. What is
+//! given back becomes a hole, which takes no memory even while an importer still has it mapped. Its
+//! offsets are used again, since `ulimit -f` may bound the file's length.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
 use super::HugePages;
 use super::provider::SystemProvider;
+use crate::backends::file_space::FileSpace;
 use crate::backends::os::{self, HUGE_PAGE, check_units, failed};
 use crate::traits::{
-    Allocation, DriverIpcHandle, ErrorKind, Granule, Hints, Ipc, MemoryProvider, Piece,
-    ProviderError, ProviderInfo, Result, Transfer, VirtualMemory, check_request,
+    Allocation, DriverIpcHandle, ErrorKind, Granule, Hints, Ipc, Lock, MemoryProvider, NoCancel,
+    NoCancelDrop, Piece, ProviderError, ProviderInfo, Result, Transfer, VirtualMemory,
+    check_request,
 };
 
 /// Marks the handle of an imported granule. The rest is where its pages wait to be mapped, or 0.
@@ -25,13 +26,21 @@ const IMPORTED: usize = 1;
 pub(super) struct SharedProvider {
     /// Has the properties and the options, and does whatever takes no pages.
     private: SystemProvider,
-    file: Arc<OwnedFd>,
-    end: Mutex<usize>,
+    file: NoCancelDrop<Arc<OwnedFd>>,
+    offsets: Lock<Offsets>,
     process: u32,
+}
+
+#[derive(Default)]
+struct Offsets {
+    space: FileSpace,
+    /// It never shrinks.
+    file_len: usize,
 }
 
 impl SharedProvider {
     pub(super) fn new(mut private: SystemProvider) -> Result<Self> {
+        let _no_cancel = NoCancel::enter();
         private.info.survives_fork = false;
         let mut flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         if private.options.huge_pages == HugePages::Reserved {
@@ -40,7 +49,8 @@ impl SharedProvider {
         let file = fs::memfd_create("usmpool", flags).map_err(failed("memfd_create"))?;
         // Nobody can then make the others fault by cutting the file short.
         fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL).map_err(failed("fcntl"))?;
-        Ok(Self { private, file: file.into(), end: Mutex::new(0), process: std::process::id() })
+        let (file, process) = (Arc::new(file).into(), std::process::id());
+        Ok(Self { private, file, offsets: Lock::default(), process })
     }
 
     /// A forked child has the same file, in which the parent still allocates.
@@ -52,24 +62,34 @@ impl SharedProvider {
         Err(ProviderError::new(ErrorKind::Forked, message))
     }
 
-    /// Adds `len` bytes to the file, and returns their offset.
-    fn extend(&self, len: usize) -> Result<usize> {
+    /// Takes `len` bytes of the file, and returns their offset.
+    fn take(&self, len: usize) -> Result<usize> {
         self.check_owner()?;
         // The kernel counts a file's pages only as they are touched, and would accept any size.
         if len > os::memory_and_swap() {
             let message = format!("{len} bytes are more than the machine has");
             return Err(ProviderError::new(ErrorKind::OutOfMemory, message));
         }
-        let mut end = self.end.lock();
-        let offset = end.next_multiple_of(if len < HUGE_PAGE { 1 } else { HUGE_PAGE });
-        os::grow_file(&self.file, offset + len)?;
-        *end = offset + len;
+        let mut offsets = self.offsets.lock()?;
+        let offset = offsets.space.take(len, if len < HUGE_PAGE { 1 } else { HUGE_PAGE });
+        if offset + len > offsets.file_len {
+            os::grow_file(&*self.file, offset + len)
+                .inspect_err(|_| offsets.space.give_back(offset, len))?;
+            offsets.file_len = offset + len;
+        }
         Ok(offset)
+    }
+
+    /// The lock fails only in a forked child, which takes no offsets.
+    fn give_back(&self, offset: usize, len: usize) {
+        if let Ok(mut offsets) = self.offsets.lock() {
+            offsets.space.give_back(offset, len);
+        }
     }
 
     /// A forked child leaves the pages to its parent.
     fn discard(&self, offset: usize, len: usize) -> Result<()> {
-        if self.check_owner().is_ok() { os::punch_hole(&self.file, offset, len) } else { Ok(()) }
+        if self.check_owner().is_ok() { os::punch_hole(&*self.file, offset, len) } else { Ok(()) }
     }
 }
 
@@ -81,8 +101,9 @@ unsafe impl MemoryProvider for SharedProvider {
 
     fn alloc(&self, size: usize, align: usize) -> Result<Allocation> {
         let (len, align) = check_request(self.info(), size, align)?;
-        let offset = self.extend(len)?;
-        let address = os::map_file(&self.file, offset, len, align, os::READ_WRITE)?;
+        let offset = self.take(len)?;
+        let address = os::map_file(&*self.file, offset, len, align, os::READ_WRITE)
+            .inspect_err(|_| self.give_back(offset, len))?;
         let allocation = Allocation { address, len, handle: offset };
         // SAFETY: the mapping was just made, and nobody else knows of it.
         unsafe { self.private.configure(address, len).inspect_err(|_| _ = self.free(allocation)) }?;
@@ -92,7 +113,7 @@ unsafe impl MemoryProvider for SharedProvider {
     unsafe fn free(&self, Allocation { address, len, handle }: Allocation) -> Result<()> {
         self.discard(handle, len)?;
         // SAFETY: the allocation is ours and unused.
-        unsafe { os::unmap(address, len) }
+        unsafe { os::free(address, len) }.map(|()| self.give_back(handle, len))
     }
 
     fn transfer(&self) -> Option<&dyn Transfer> {
@@ -128,7 +149,7 @@ impl VirtualMemory for SharedProvider {
 
     fn create(&self, len: usize) -> Result<Granule> {
         check_units(0, len, self.granularity())?;
-        Ok(Granule { len, handle: self.extend(len)? })
+        Ok(Granule { len, handle: self.take(len)? })
     }
 
     unsafe fn map(&self, granule: &mut Granule, address: usize) -> Result<()> {
@@ -141,7 +162,7 @@ impl VirtualMemory for SharedProvider {
                 granule.handle = IMPORTED;
                 return Ok(());
             }
-            os::map_file_at(&self.file, handle, address, len, os::READ_WRITE)
+            os::map_file_at(&*self.file, handle, address, len, os::READ_WRITE)
                 .and_then(|()| self.private.configure(address, len))
                 .inspect_err(|_| _ = os::blank(address, len))
         }
@@ -156,6 +177,7 @@ impl VirtualMemory for SharedProvider {
     unsafe fn release(&self, &Granule { len, handle }: &Granule) -> Result<()> {
         if handle & IMPORTED == 0 {
             self.discard(handle, len)?;
+            self.give_back(handle, len);
         } else if handle != IMPORTED {
             // SAFETY: the import was never mapped, so it still waits at its handle.
             unsafe { os::unmap(handle - IMPORTED, len) }?;
@@ -174,7 +196,7 @@ impl Ipc for SharedProvider {
         let (Piece::Allocation(Allocation { handle, .. }) | Piece::Granule { handle, .. }) = piece;
         Ok(DriverIpcHandle {
             bytes: Vec::new(),
-            descriptor: Some(self.file.clone()),
+            descriptor: Some(Arc::clone(&self.file)),
             offset: handle,
         })
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
 
-use crate::{Library, build, facts, run};
+use crate::{Library, build, facts, stdout_of};
 
 const SEEDS: usize = 40;
 
@@ -15,7 +15,7 @@ static CALLS: LazyLock<PathBuf> = LazyLock::new(|| build("umf_calls.c", &["-lumf
 fn on_both(program: &Path, arguments: &[impl AsRef<OsStr>]) -> [String; 2] {
     Library::BOTH.map(|library| {
         let mut command = Command::new(program);
-        run(command.args(arguments).env_clear().env("LD_LIBRARY_PATH", library.folder()))
+        stdout_of(command.args(arguments).env_clear().env("LD_LIBRARY_PATH", library.folder()))
     })
 }
 

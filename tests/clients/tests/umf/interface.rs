@@ -7,10 +7,10 @@ use usmpool_clients::installed;
 use usmpool_providers::abi::{Constant, Declarations, Field, Layout};
 use usmpool_umf::abi::{CONSTANTS, LAYOUTS};
 
-use crate::{Library, run};
+use crate::{Library, stdout_of};
 
 fn inspect(tool: &str, options: &[&str], library: Library) -> String {
-    run(Command::new(tool).args(options).arg(library.file()))
+    stdout_of(Command::new(tool).args(options).arg(library.file()))
 }
 
 #[test]

@@ -8,9 +8,10 @@ mod tools;
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Output};
+use std::process::Command;
 
 use usmpool_clients::installed;
+use usmpool_test_support::{describe, output_of, stdout_of};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Library {
@@ -41,19 +42,8 @@ fn build(name: &str, options: &[&str]) -> PathBuf {
     let mut compiler = Command::new(if name.ends_with(".c") { "cc" } else { "c++" });
     compiler.arg("-I").arg(include.join("unified-runtime")).arg("-I").arg(include);
     compiler.arg("-L").arg(&lib).arg(format!("-Wl,-rpath-link,{}", lib.display()));
-    run(compiler.arg(source(name)).arg("-o").arg(&built).args(options));
+    stdout_of(compiler.arg(source(name)).arg("-o").arg(&built).args(options));
     built
-}
-
-/// What a command prints. It has to succeed.
-fn run(command: &mut Command) -> String {
-    printed(&command.output().unwrap())
-}
-
-fn printed(output: &Output) -> String {
-    let [out, err] = [&output.stdout, &output.stderr].map(|it| String::from_utf8_lossy(it));
-    assert!(output.status.success(), "{}\n{out}{err}", output.status);
-    out.into_owned()
 }
 
 /// The lines of the form `NAME=VALUE`.

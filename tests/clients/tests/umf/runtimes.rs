@@ -68,7 +68,8 @@ impl Setup {
         ]);
         let sandbox = Sandbox::new([Vendor::LevelZero.driver().capacity(self.device_mib << 20)]);
         let output = sandbox.output(command.arg(program).arg(argument));
-        let report = Report(facts(&printed(&output)));
+        assert!(output.status.success(), "{}", describe(&output));
+        let report = Report(facts(&String::from_utf8_lossy(&output.stdout)));
 
         let log = String::from_utf8_lossy(&output.stderr);
         let loaded = log.lines().filter_map(|line| Some(line.split_once("calling init: ")?.1));

@@ -11,13 +11,13 @@ fn program(name: &str, options: &[&str]) -> PathBuf {
     let built = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name);
     let mut compiler = Command::new("cc");
     compiler.args(["-g", "-Wall", "-Wextra", "-Werror", "-I"]).arg(installed("python/include"));
-    run(compiler.arg(source("misuse.c")).arg("-o").arg(&built).args(options));
+    stdout_of(compiler.arg(source("misuse.c")).arg("-o").arg(&built).args(options));
     built
 }
 
 /// Whether it succeeded, and what it wrote to standard error.
 fn outcome(command: &mut Command) -> (bool, String) {
-    let output = command.env("LD_LIBRARY_PATH", Library::DropIn.folder()).output().unwrap();
+    let output = output_of(command.env("LD_LIBRARY_PATH", Library::DropIn.folder()));
     (output.status.success(), String::from_utf8_lossy(&output.stderr).into_owned())
 }
 

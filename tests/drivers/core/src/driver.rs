@@ -8,6 +8,10 @@ use std::time::{Duration, Instant};
 use crate::machine::log_violation;
 use crate::{DriverError, JobId, Machine, SignalId};
 
+unsafe extern "C-unwind" {
+    safe fn pthread_testcancel();
+}
+
 thread_local! {
     static IN_CALLBACK: Cell<bool> = const { Cell::new(false) };
 }
@@ -62,6 +66,8 @@ impl Driver {
     /// [`DriverError::Forbidden`] (a violation) in a callback or a forked child, [`DriverError::ShutDown`], or
     /// an injected [`DriverError::Code`].
     pub fn enter(&'static self, function: &'static str) -> Result<Guard, DriverError> {
+        // Any function of a real driver may be a cancellation point.
+        pthread_testcancel();
         // The lock may have been held at the fork, so a child never takes it.
         if self.state().0 != std::process::id() {
             log_violation(self.name, &format!("{function} in a forked child"));

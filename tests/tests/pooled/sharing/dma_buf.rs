@@ -32,7 +32,8 @@ fn check_ranges(target: Target, config: &str, memory: Memory) {
         let (size, bytes) = (block.size(), sample(block.size(), seed));
         for range in [0..size, 3..size - 5, size - 1..size] {
             let export = pool.export_dma_buf(block.ptr().offset(range.start), range.len()).unwrap();
-            assert!(export.segments().len() == 1 || (target.0, config) == (Some(Vendor::Hip), "1"));
+            let cannot_join = (target.0, config) == (Some(Vendor::Hip), "1");
+            assert_eq!(export.segments().len() > 1, cannot_join && range.len() > 2 * MIB);
             assert!(contents(&export) == bytes[range.clone()], "{range:?} of {size}");
             kept.push(export);
         }

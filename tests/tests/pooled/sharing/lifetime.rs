@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use usmpool::StreamOrder;
-use usmpool_tests::in_forked_child;
+use usmpool_test_support::{fork, in_forked_child};
 
 use super::*;
 
@@ -85,6 +85,7 @@ fn memory_that_comes_back_has_a_new_identity_and_leaves_no_old_mapping() {
                 let open = open_descriptors().len();
                 assert_eq!(*after_first.get_or_insert(open), open);
             }
+            link.meet();
         };
         target.pair(exporter, |link| {
             let context = target.context();
@@ -109,10 +110,11 @@ fn memory_that_comes_back_has_a_new_identity_and_leaves_no_old_mapping() {
                     let plain = IpcHandle::from_bytes(&handle.to_bytes()).unwrap();
                     for handle in [handle, plain] {
                         let error = ipc_error(context.open_ipc(&handle, 0));
-                        assert!(matches!(error, IpcError::Stale | IpcError::PeerGone), "{error}");
+                        assert_eq!(error, IpcError::Stale);
                     }
                 }
             }
+            link.meet();
         });
     });
 }
@@ -172,6 +174,57 @@ fn an_importer_outlives_a_killed_exporter() {
             let blocks = [512, 5 * MIB].map(|size| filled(&pool, size, 1));
             let exports = blocks.each_ref().map(|it| pool.export_ipc(it.ptr()).unwrap());
             exports.iter().for_each(|export| send(link, export.handle()));
+            link.receive();
+        });
+    });
+}
+
+#[test]
+fn a_worker_does_not_hide_the_death_of_the_exporter_that_forked_it() {
+    on_system(|target| {
+        let importer = |link: &mut Link| {
+            let sent = receive(link);
+            let plain = IpcHandle::from_bytes(&sent.to_bytes()).unwrap();
+            let imports = [&sent, &plain].map(|it| target.context().open_ipc(it, 0).unwrap());
+            link.meet();
+            imports.iter().for_each(|import| import.check().unwrap());
+            link.kill_peer();
+            for import in imports {
+                assert_eq!(ipc_error(import.check()), IpcError::PeerGone);
+            }
+            assert_eq!(ipc_error(target.context().open_ipc(&sent, 0)), IpcError::PeerGone);
+            // The worker has been there all along, and now ends.
+            link.meet();
+        };
+        with_peer(importer, |link| {
+            let pool = target.pool("1");
+            let block = filled(&pool, 512, 1);
+            let export = pool.export_ipc(block.ptr()).unwrap();
+            send(link, export.handle());
+            let worker = fork(|| (0..2).for_each(|_| link.meet()));
+            worker.wait();
+        });
+    });
+}
+
+#[test]
+fn without_pidfds_the_pipe_shows_the_exporters_death() {
+    on_system(|target| {
+        usmpool_test_support::refuse_system_call(libc::SYS_pidfd_open, libc::ENOSYS);
+        let importer = |link: &mut Link| {
+            let sent = receive(link);
+            let plain = IpcHandle::from_bytes(&sent.to_bytes()).unwrap();
+            let imports = [&sent, &plain].map(|it| target.context().open_ipc(it, 0).unwrap());
+            link.kill_peer();
+            for import in imports {
+                assert_eq!(ipc_error(import.check()), IpcError::PeerGone);
+            }
+        };
+        with_peer(importer, |link| {
+            let pool = target.pool("1");
+            let block = filled(&pool, 512, 1);
+            let export = pool.export_ipc(block.ptr()).unwrap();
+            send(link, export.handle());
             link.receive();
         });
     });

@@ -7,6 +7,7 @@ mod file;
 mod ipc;
 mod lifetime;
 mod privacy;
+mod threads;
 
 use usmpool::providers::ErrorKind;
 use usmpool::sharing::{IpcError, IpcHandle, IpcImport};
