@@ -11,7 +11,7 @@ DESTINATION = $(DESTDIR)$(if $(filter ~/%,$(firstword $(PREFIX))),$(HOME)$(PREFI
 
 # Needs only Rust and a C compiler.
 test:
-	$(CARGO) test --workspace
+	$(CARGO) test
 
 # Installs other projects' drivers, libraries and headers into .clients/.
 clients:

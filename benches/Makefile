@@ -32,7 +32,7 @@ instructions: libumf $(OUT)/yardstick $(OUT)/c_pairs rust_pairs
 	$(PYTHON) yardstick/instructions.py "$(OUT)" "$(TARGET)/release/examples/rust_pairs"
 
 # Times the drop-in beside UMF. OTHERS adds libraries, as in OTHERS="old=/path/to/libumf.so.1".
-drop-in: libumf $(filter $(UMF)/%,$(UMF_LIBRARY))
+drop-in: libumf $(OUT)/yardstick $(filter $(UMF)/%,$(UMF_LIBRARY))
 	$(PYTHON) yardstick/compare.py $(ARGS) drop-in="$(OUT)/libumf.so.1" umf="$(UMF_LIBRARY)" $(OTHERS)
 
 # Footprint on the traces and on synthetic workloads, beside a model of PyTorch. ARGS names a few.

@@ -12,11 +12,17 @@ FLAGS := --cfg fuzzing -Cpasses=sancov-module $(COVERAGE:%=-Cllvm-args=-sanitize
 
 seeds = $(if $(filter pickle,$1),../usm/tests/trace/pickles,seeds/$1)
 
-.PHONY: run build $(TARGETS)
+.PHONY: run build lint $(TARGETS)
 run: $(TARGETS)
 
 build:
 	RUSTFLAGS="$(FLAGS)" $(CARGO) build --release --examples --target $(PLATFORM) --target-dir target
+
+# In the workspace's folder and from its lock file, so that the two share what they have checked.
+lint:
+	cp ../Cargo.lock .
+	$(CARGO) fmt --check
+	$(CARGO) clippy --all-targets --target-dir "$(or $(CARGO_TARGET_DIR),../target)" -- -D warnings
 
 $(TARGETS): build
 	mkdir -p corpus/$@ findings
