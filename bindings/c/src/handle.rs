@@ -4,12 +4,14 @@
 //! shrinks. So a null, stale, made-up or wrong-type handle is an error, for a few loads.
 
 use std::cell::UnsafeCell;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 use std::ptr;
-use std::sync::atomic::AtomicU64;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
-use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
-use usmpool::pools::ForkDelay;
+use usmpool::pools::ForkSafeLock;
 
 use crate::result::{
     Failure, Result, USMPOOL_ERROR_INVALID_HANDLE, USMPOOL_ERROR_OUT_OF_MEMORY, boundary,
@@ -20,7 +22,8 @@ use crate::result::{
 /// high half of both is a stamp: the table's tag in the top byte, then the generation.
 const LOW_HALF: u64 = u32::MAX as u64;
 const GENERATION: u64 = 0x00ff_ffff << 32;
-const FIRST_INDEX: u32 = 16;
+/// How many slots lie in the table itself, where they are quickest to find.
+const INLINE_SLOTS: usize = 64;
 
 /// What a handle can name. Implement it with [`object!`].
 pub(crate) trait Object: Sized + Send + Sync + 'static {
@@ -45,17 +48,22 @@ pub(crate) use object;
 pub(crate) struct Table<T> {
     name: &'static str,
     tag: u8,
-    /// Chunk `n` has the indices from 2^n up to 2^(n+1).
+    /// Slot 0 stays empty, since a null handle leads there.
+    inline: [Slot<T>; INLINE_SLOTS],
+    /// Chunk `n` has the indices from 2^n up to 2^(n+1), unless those are inline.
     chunks: [OnceLock<Box<[Slot<T>]>>; 32],
-    vacancies: Mutex<Vacancies>,
+    free_list: ForkSafeLock<FreeList>,
 }
 
-struct Vacancies {
-    released: Vec<u32>,
+struct FreeList {
+    /// The lowest comes first, so that new handles get inline slots again.
+    released: BinaryHeap<Reverse<u32>>,
     first_unused: u32,
 }
 
 struct Slot<T> {
+    /// The live handle or 0, so that one comparison checks its type, generation and index.
+    handle: AtomicUsize,
     state: AtomicU64,
     value: UnsafeCell<Option<T>>,
 }
@@ -64,33 +72,54 @@ struct Slot<T> {
 // index, and read only while it has some.
 unsafe impl<T: Send + Sync> Sync for Slot<T> {}
 
+impl<T> Slot<T> {
+    const fn empty() -> Self {
+        Self { handle: AtomicUsize::new(0), state: AtomicU64::new(0), value: UnsafeCell::new(None) }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`get`].
+    #[inline(always)]
+    unsafe fn value_of(&self, handle: *mut T) -> Option<&T> {
+        if self.handle.load(Acquire) != handle.addr() {
+            return None;
+        }
+        // SAFETY: the value has a reference and keeps it by the caller's promise, or this is slot 0.
+        unsafe { &*self.value.get() }.as_ref()
+    }
+}
+
 impl<T> Table<T> {
     pub(crate) const fn new(name: &'static str, tag: u8) -> Self {
-        let vacancies = Mutex::new(Vacancies { released: Vec::new(), first_unused: FIRST_INDEX });
-        Self { name, tag, chunks: [const { OnceLock::new() }; 32], vacancies }
+        Self {
+            name,
+            tag,
+            inline: [const { Slot::empty() }; INLINE_SLOTS],
+            chunks: [const { OnceLock::new() }; 32],
+            free_list: ForkSafeLock::new(FreeList { released: BinaryHeap::new(), first_unused: 1 }),
+        }
     }
 
     #[inline]
     fn slot(&self, index: u32) -> Option<&Slot<T>> {
-        let chunk = (index | 1).ilog2();
-        self.chunks[chunk as usize].get()?.get((index ^ (1 << chunk)) as usize)
+        self.inline.get(index as usize).or_else(|| {
+            let chunk = index.ilog2();
+            self.chunks[chunk as usize].get()?.get((index ^ (1 << chunk)) as usize)
+        })
     }
 
-    fn vacancies(&self) -> MutexGuard<'_, Vacancies> {
-        self.vacancies.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn take_vacancy(&self) -> Option<(u32, &Slot<T>)> {
-        let _delay = ForkDelay::begin();
-        let mut vacancies = self.vacancies();
-        let index = vacancies.released.pop().or_else(|| {
-            let index = vacancies.first_unused;
-            vacancies.first_unused = index.checked_add(1)?;
+    fn take_free_slot(&self) -> Option<(u32, &Slot<T>)> {
+        let mut free_list = self.free_list.write();
+        let index = free_list.released.pop().map(|Reverse(index)| index).or_else(|| {
+            let index = free_list.first_unused;
+            free_list.first_unused = index.checked_add(1)?;
             Some(index)
         })?;
-        let empty = |_| Slot { state: AtomicU64::new(0), value: UnsafeCell::new(None) };
-        self.chunks[index.ilog2() as usize]
-            .get_or_init(|| (0..1u32 << index.ilog2()).map(empty).collect());
+        if index as usize >= INLINE_SLOTS {
+            self.chunks[index.ilog2() as usize]
+                .get_or_init(|| (0..1u32 << index.ilog2()).map(|_| Slot::empty()).collect());
+        }
         Some((index, self.slot(index)?))
     }
 
@@ -116,13 +145,15 @@ fn is_live<T>(state: u64, handle: *mut T) -> bool {
 pub(crate) fn create<T: Object>(value: T) -> Result<*mut T> {
     let table = T::table();
     let full = || Failure::new(USMPOOL_ERROR_OUT_OF_MEMORY, "there are too many handles");
-    let (index, slot) = table.take_vacancy().ok_or_else(full)?;
+    let (index, slot) = table.take_free_slot().ok_or_else(full)?;
     let generation = slot.state.load(Acquire).wrapping_add(1 << 32) & GENERATION;
     let stamp = u64::from(table.tag) << 56 | generation;
     // SAFETY: the slot has no references, and this thread holds its index.
     unsafe { *slot.value.get() = Some(value) };
+    let handle = (stamp | u64::from(index)) as usize;
+    slot.handle.store(handle, Release);
     slot.state.store(stamp | 1, Release);
-    Ok(ptr::without_provenance_mut((stamp | u64::from(index)) as usize))
+    Ok(ptr::without_provenance_mut(handle))
 }
 
 /// # Safety
@@ -131,10 +162,19 @@ pub(crate) fn create<T: Object>(value: T) -> Result<*mut T> {
 #[inline]
 pub(crate) unsafe fn get<'a, T: Object>(handle: *mut T) -> Result<&'a T> {
     let slot = T::table().slot(handle.addr() as u32);
-    slot.filter(|slot| is_live(slot.state.load(Acquire), handle))
-        // SAFETY: the value has a reference, and keeps it by the caller's promise.
-        .and_then(|slot| unsafe { &*slot.value.get() }.as_ref())
-        .ok_or_else(|| T::table().invalid(handle))
+    // SAFETY: the caller's promise is the same.
+    slot.and_then(|slot| unsafe { slot.value_of(handle) }).ok_or_else(|| T::table().invalid(handle))
+}
+
+/// As [`get`], for the inline slots alone. It cannot panic and calls nothing.
+///
+/// # Safety
+///
+/// As for `get`.
+#[inline(always)]
+pub(crate) unsafe fn get_inline<'a, T: Object>(handle: *mut T) -> Option<&'a T> {
+    // SAFETY: the caller's promise is the same.
+    unsafe { T::table().inline[handle.addr() % INLINE_SLOTS].value_of(handle) }
 }
 
 /// Changes the state of a live handle's slot, and returns the slot and its earlier count.
@@ -154,10 +194,13 @@ fn add_reference<T: Object>(handle: *mut T) -> Result<()> {
 
 fn drop_reference<T: Object>(handle: *mut T) -> Result<()> {
     if let (slot, 1) = recount(handle, |state| state - 1)? {
+        slot.handle.store(0, Release);
         // SAFETY: the last reference has gone, and the index is not yet offered again.
         let value = unsafe { &mut *slot.value.get() }.take();
-        let _delay = ForkDelay::begin();
-        T::table().vacancies().released.push(handle.addr() as u32);
+        // A slot whose generations are used up is retired, or its oldest handle would come back.
+        if handle.addr() as u64 & GENERATION != GENERATION {
+            T::table().free_list.write().released.push(Reverse(handle.addr() as u32));
+        }
         drop(value);
     }
     Ok(())
@@ -200,5 +243,46 @@ impl<T: Object> Retained<T> {
 impl<T: Object> Drop for Retained<T> {
     fn drop(&mut self) {
         let _ = drop_reference(self.0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_released_handle_never_comes_back() {
+        struct Item;
+        object!(Item, 0x01);
+        let first = create(Item).unwrap();
+        drop_reference(first).unwrap();
+        for _ in 0..(1 << 24) + 1 {
+            let next = create(Item).unwrap();
+            // SAFETY: only this thread has handles of the type.
+            assert!(next != first && unsafe { get_inline(first) }.is_none());
+            drop_reference(next).unwrap();
+        }
+        assert!(add_reference(first).is_err());
+        assert_eq!(Item::table().free_list.read().first_unused, 3, "one slot is retired");
+    }
+
+    #[test]
+    fn handles_beyond_the_inline_slots_name_their_own_objects() {
+        struct Item(usize);
+        object!(Item, 0x02);
+        let handles = Vec::from_iter((0..5 * INLINE_SLOTS).map(|it| create(Item(it)).unwrap()));
+        // SAFETY: only this thread has handles of the type.
+        let values =
+            |it| unsafe { (get(it).ok().map(|it: &Item| it.0), get_inline(it).map(|it| it.0)) };
+        assert_eq!(values(ptr::null_mut()), (None, None));
+        for (number, &handle) in handles.iter().enumerate() {
+            assert_eq!(
+                values(handle),
+                (Some(number), (number + 1 < INLINE_SLOTS).then_some(number))
+            );
+            drop_reference(handle).unwrap();
+            assert_eq!(values(handle), (None, None));
+        }
+        assert_eq!(values(create(Item(7)).unwrap()), (Some(7), Some(7)));
     }
 }

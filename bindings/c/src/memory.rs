@@ -6,9 +6,9 @@ use usmpool::{AllocFlags, Error, Memory, MemoryKind, Placement, UsmPtr};
 
 use crate::argument::{Growable, output, output_struct};
 use crate::context::usmpool_context;
-use crate::handle::get;
+use crate::handle::{get, get_inline};
 use crate::pool::usmpool_pool;
-use crate::result::{Failure, Result, boundary, usmpool_result};
+use crate::result::{Failure, Result, USMPOOL_SUCCESS, boundary, usmpool_result};
 
 /// A USMPOOL_KIND_* constant.
 pub type usmpool_kind = u32;
@@ -101,13 +101,16 @@ pub(crate) fn address(ptr: *const c_void) -> UsmPtr {
     ptr.cast_mut().into()
 }
 
+// Allocations and frees try the thread's cache, which cannot panic, and otherwise jump to a function
+// with the same arguments. So a warm call needs no stack frame for errors or unwinding.
+
 /// # Safety
 ///
 /// The crate's contract.
 #[inline(always)]
-unsafe fn alloc(
+unsafe fn alloc<const KIND: usmpool_kind>(
     pool: *mut usmpool_pool,
-    memory: Memory,
+    device: usize,
     size: usize,
     align: usize,
     flags: usmpool_flags,
@@ -115,14 +118,59 @@ unsafe fn alloc(
 ) -> usmpool_result {
     // SAFETY: the caller's promise is the same.
     unsafe {
+        if flags != 0 || out.is_null() {
+            return alloc_slow::<KIND>(pool, device, size, align, flags, out);
+        }
+        if let Ok(kind) = kind_from_c(KIND)
+            && let Some(pool) = get_inline(pool)
+            && let Some(ptr) = pool.inner.alloc_cached(Memory::of_kind(kind, device), size, align)
+        {
+            out.write(ptr.as_ptr());
+            return USMPOOL_SUCCESS;
+        }
+        alloc_slow::<KIND>(pool, device, size, align, 0, out)
+    }
+}
+
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn alloc_slow<const KIND: usmpool_kind>(
+    pool: *mut usmpool_pool,
+    device: usize,
+    size: usize,
+    align: usize,
+    flags: usmpool_flags,
+    out: *mut *mut c_void,
+) -> usmpool_result {
+    // SAFETY: the crate's contract.
+    unsafe {
         output(out, || {
-            let (pool, memory) = (&get(pool)?.inner, memory.with_flags(flags_from_c(flags)?));
+            let pool = &get(pool)?.inner;
+            let memory =
+                Memory::of_kind(kind_from_c(KIND)?, device).with_flags(flags_from_c(flags)?);
             Ok(match flags & USMPOOL_FLAG_ZERO {
                 0 => pool.alloc(memory, size, align)?.as_ptr(),
                 _ => pool.alloc_zeroed(memory, size, align)?.as_ptr(),
             })
         })
     }
+}
+
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn free_slow(pool: *mut usmpool_pool, ptr: *mut c_void) -> usmpool_result {
+    // SAFETY: the crate's contract, and the caller is done with the block.
+    boundary(|| unsafe { Ok(get(pool)?.inner.free(ptr.into())?) })
+}
+
+#[cold]
+#[inline(never)]
+unsafe extern "C" fn free_any_slow(
+    context: *mut usmpool_context,
+    ptr: *mut c_void,
+) -> usmpool_result {
+    // SAFETY: the crate's contract, and the caller is done with the block.
+    boundary(|| unsafe { Ok(get(context)?.inner.free(ptr.into())?) })
 }
 
 /// Allocates device memory. `size` is not 0. `align` is any power of two, or 0 for the default,
@@ -137,7 +185,7 @@ pub unsafe extern "C" fn usmpool_alloc_device(
     out: *mut *mut c_void,
 ) -> usmpool_result {
     // SAFETY: the crate's contract.
-    unsafe { alloc(pool, Memory::device(device), size, align, flags, out) }
+    unsafe { alloc::<USMPOOL_KIND_DEVICE>(pool, device, size, align, flags, out) }
 }
 
 /// Allocates shared memory, as usmpool_alloc_device does.
@@ -151,7 +199,7 @@ pub unsafe extern "C" fn usmpool_alloc_shared(
     out: *mut *mut c_void,
 ) -> usmpool_result {
     // SAFETY: the crate's contract.
-    unsafe { alloc(pool, Memory::shared(device), size, align, flags, out) }
+    unsafe { alloc::<USMPOOL_KIND_SHARED>(pool, device, size, align, flags, out) }
 }
 
 /// Allocates host memory, as usmpool_alloc_device does.
@@ -164,7 +212,7 @@ pub unsafe extern "C" fn usmpool_alloc_host(
     out: *mut *mut c_void,
 ) -> usmpool_result {
     // SAFETY: the crate's contract.
-    unsafe { alloc(pool, Memory::host(), size, align, flags, out) }
+    unsafe { alloc::<USMPOOL_KIND_HOST>(pool, 0, size, align, flags, out) }
 }
 
 /// Frees a block that nothing uses any more but recorded work. A `ptr` that does not start a live
@@ -172,7 +220,12 @@ pub unsafe extern "C" fn usmpool_alloc_host(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn usmpool_free(pool: *mut usmpool_pool, ptr: *mut c_void) -> usmpool_result {
     // SAFETY: the crate's contract, and the caller is done with the block.
-    boundary(|| unsafe { Ok(get(pool)?.inner.free(ptr.into())?) })
+    unsafe {
+        if get_inline(pool).is_some_and(|it| it.inner.free_cached(ptr.into())) {
+            return USMPOOL_SUCCESS;
+        }
+        free_slow(pool, ptr)
+    }
 }
 
 /// Frees a block of any of the context's pools, as usmpool_free does. The last reference to that
@@ -183,7 +236,12 @@ pub unsafe extern "C" fn usmpool_free_any(
     ptr: *mut c_void,
 ) -> usmpool_result {
     // SAFETY: the crate's contract, and the caller is done with the block.
-    boundary(|| unsafe { Ok(get(context)?.inner.free(ptr.into())?) })
+    unsafe {
+        if get_inline(context).is_some_and(|it| it.inner.free_cached(ptr.into())) {
+            return USMPOOL_SUCCESS;
+        }
+        free_any_slow(context, ptr)
+    }
 }
 
 /// Describes the live block that `ptr` points into. If the context has none, the result is

@@ -151,6 +151,18 @@ impl Context {
         unsafe { free_in(self.state().scope, ptr) }
     }
 
+    /// As [`UsmPool::free_cached`], for any of the context's pools.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free).
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn free_cached(&self, ptr: UsmPtr) -> bool {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.state().scope.free_cached(ptr.address()) }
+    }
+
     /// The live block of this context that holds `ptr`, which may point anywhere inside it.
     pub fn pointer_info(&self, ptr: UsmPtr) -> Result<PointerInfo> {
         self.state().pointer_info(ptr)

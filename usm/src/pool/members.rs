@@ -10,45 +10,44 @@ use usmpool_providers::{AllocFlags, MemoryKind, Placement, ProviderInfo};
 use super::{PoolState, UsmPool};
 use crate::{Memory, Result};
 
-/// Plain and write-combined.
-const HOST_PLACES: usize = 2;
-/// Device memory, then shared memory with each initial placement, writable and read-only.
-const DEVICE_PLACES: usize = 7;
+type Slot = OnceLock<(Pool, Memory)>;
 
 pub(super) struct Members {
-    /// The place of an aliased device stays empty.
-    places: Box<[OnceLock<(Pool, Memory)>]>,
+    /// Plain and write-combined.
+    host: [Slot; 2],
+    /// Device memory, then shared memory with each initial placement, writable and read-only. The
+    /// slots of an aliased device stay empty.
+    devices: Box<[[Slot; 7]]>,
     /// The config's limit for each device and for the host, once a provider has told its size.
     limits: Mutex<BTreeMap<Option<usize>, Limit>>,
 }
 
 impl Members {
     pub(super) fn new(devices: usize) -> Self {
-        let places = (0..HOST_PLACES + devices * DEVICE_PLACES).map(|_| OnceLock::new()).collect();
-        Self { places, limits: Mutex::default() }
+        let devices = (0..devices).map(|_| Default::default()).collect();
+        Self { host: Default::default(), devices, limits: Mutex::default() }
     }
 
     #[inline(always)]
-    fn place(&self, memory: Memory) -> Option<&OnceLock<(Pool, Memory)>> {
+    fn slot(&self, memory: Memory) -> Option<&Slot> {
         let flags = memory.flags;
-        let first = memory.device.saturating_mul(DEVICE_PLACES);
-        let within = match memory.kind {
-            MemoryKind::Host => usize::from(flags.write_combined),
-            MemoryKind::Device => HOST_PLACES,
+        let index = match memory.kind {
+            MemoryKind::Host => return self.host.get(usize::from(flags.write_combined)),
+            MemoryKind::Device => 0,
             MemoryKind::Shared => {
                 let placement = match flags.initial_placement {
                     None => 1,
                     Some(Placement::Host) => 2,
                     Some(Placement::Device) => 3,
                 };
-                HOST_PLACES + placement + 3 * usize::from(flags.read_only)
+                placement + 3 * usize::from(flags.read_only)
             }
         };
-        self.places.get(first.saturating_add(within))
+        self.devices.get(memory.device)?.get(index)
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = &(Pool, Memory)> {
-        self.places.iter().filter_map(OnceLock::get)
+        self.host.iter().chain(self.devices.as_flattened()).filter_map(OnceLock::get)
     }
 }
 
@@ -56,7 +55,7 @@ impl UsmPool {
     /// The pool for `memory`, if it has been made and its device is no alias.
     #[inline(always)]
     pub(crate) fn existing(&self, memory: Memory) -> Option<&Pool> {
-        self.0.members.place(memory)?.get().map(|(pool, _)| pool)
+        self.0.members.slot(memory)?.get().map(|(pool, _)| pool)
     }
 
     #[inline]
@@ -68,14 +67,14 @@ impl UsmPool {
     fn find_or_make(&self, memory: Memory) -> Result<&Pool> {
         let (state, _delay) = (&*self.0, ForkDelay::begin());
         let memory = Memory { device: state.context.device(memory.device)?.canonical, ..memory };
-        let place =
-            state.members.place(memory).ok_or(PoolError::InvalidSettings("no such memory"))?;
-        if let Some((pool, _)) = place.get() {
+        let slot =
+            state.members.slot(memory).ok_or(PoolError::InvalidSettings("no such memory"))?;
+        if let Some((pool, _)) = slot.get() {
             return Ok(pool);
         }
         // Made outside any lock, since it calls the driver. The loser of a race is dropped unused.
         let pool = state.make(memory)?;
-        let (pool, _) = place.get_or_init(|| {
+        let (pool, _) = slot.get_or_init(|| {
             state.context.owners.write().insert(pool.id(), (Arc::downgrade(&self.0), memory));
             (pool, memory)
         });

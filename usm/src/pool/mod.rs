@@ -79,13 +79,19 @@ impl UsmPool {
     /// is at least the device's cache line.
     #[inline(always)]
     pub fn alloc(&self, memory: Memory, size: usize, align: usize) -> Result<UsmPtr> {
-        match self.existing(memory) {
-            Some(pool) if !self.zero_initialises() => match pool.alloc_cached(size, align) {
-                Some(address) => Ok(UsmPtr::from_address(address)),
-                None => alloc_uncached(pool, size, align),
-            },
-            _ => self.alloc_slow(memory, size, align, self.zero_initialises()),
+        match self.alloc_cached(memory, size, align) {
+            Some(ptr) => Ok(ptr),
+            None => self.alloc_slow(memory, size, align, self.zero_initialises()),
         }
+    }
+
+    /// The part of [`alloc`](Self::alloc) that cannot panic and calls nothing, for a binding that
+    /// keeps the rest out of line. After `None`, nothing has changed.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub fn alloc_cached(&self, memory: Memory, size: usize, align: usize) -> Option<UsmPtr> {
+        let pool = self.existing(memory).filter(|_| !self.zero_initialises())?;
+        pool.alloc_cached(size, align).map(UsmPtr::from_address)
     }
 
     /// Allocates memory on the context's device with this number.
@@ -117,6 +123,7 @@ impl UsmPool {
         self.alloc_slow(memory, size, align, true)
     }
 
+    #[cold]
     #[inline(never)]
     fn alloc_slow(&self, memory: Memory, size: usize, align: usize, zero: bool) -> Result<UsmPtr> {
         let pool = self.pool_for(memory)?;
@@ -178,6 +185,19 @@ impl UsmPool {
     pub unsafe fn free(&self, ptr: UsmPtr) -> Result<()> {
         // SAFETY: the caller's promise is the same, and `self` keeps the scope's pools alive.
         unsafe { free_in(self.0.scope, ptr) }
+    }
+
+    /// To [`free`](Self::free) what [`alloc_cached`](Self::alloc_cached) is to `alloc`. Returns
+    /// whether it freed the block.
+    ///
+    /// # Safety
+    ///
+    /// As for `free`.
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn free_cached(&self, ptr: UsmPtr) -> bool {
+        // SAFETY: as in `free`.
+        unsafe { self.0.scope.free_cached(ptr.address()) }
     }
 
     /// # Safety
@@ -256,11 +276,6 @@ impl UsmPool {
     }
 }
 
-#[inline(never)]
-fn alloc_uncached(pool: &Pool, size: usize, align: usize) -> Result<UsmPtr> {
-    Ok(UsmPtr::from_address(pool.alloc_uncached(size, align)?))
-}
-
 /// Keeps all but the fast path out of its callers.
 ///
 /// # Safety
@@ -268,6 +283,7 @@ fn alloc_uncached(pool: &Pool, size: usize, align: usize) -> Result<UsmPtr> {
 /// As for [`Scope::free`].
 #[inline(always)]
 pub(crate) unsafe fn free_in(scope: Scope, ptr: UsmPtr) -> Result<()> {
+    #[cold]
     #[inline(never)]
     unsafe fn uncached(scope: Scope, ptr: UsmPtr) -> Result<()> {
         // SAFETY: the caller's promise is the same.
