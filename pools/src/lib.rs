@@ -28,6 +28,7 @@ mod nesting;
 mod os;
 mod params;
 mod pool;
+mod resize;
 mod source;
 mod stats;
 mod stream;

@@ -2,7 +2,7 @@
 
 use std::mem::ManuallyDrop;
 
-use crate::context::Place;
+use crate::context::BlockPtr;
 use crate::{Memory, Result, UsmPool, UsmPtr};
 
 /// An untyped block that is freed on drop, and keeps its pool alive until then.
@@ -56,7 +56,7 @@ impl UsmBlock {
 
     /// Blocks until the work that may use it has finished. Blocking copies do this themselves.
     pub fn synchronize(&self) -> Result<()> {
-        Place::new(&self.pool, self.memory, self.ptr)?.after_its_work().map(drop)
+        BlockPtr::new(&self.pool, self.memory, self.ptr)?.after_its_work().map(drop)
     }
 
     /// The size that was asked for.

@@ -28,6 +28,8 @@ pub mod buffer;
 pub mod config;
 mod context;
 mod error;
+#[doc(hidden)]
+pub mod ffi;
 #[cfg(doctest)]
 mod misuse;
 mod pointer;

@@ -1,11 +1,13 @@
 //! What config strings, builders and environments mean.
 
-use std::ffi::OsString;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::time::Duration;
 
 use usmpool::config::PoolKind::{self, Device, Host, ReadOnlyShared, Shared};
 use usmpool::config::{ConfigErrorKind, LimitSize, Percent, PoolParams, parse_size};
-use usmpool::{Config, ConfigError, Defaults};
+use usmpool::{Config, Defaults};
+use usmpool_test_support::Alone;
 
 const K: usize = 1 << 10;
 const M: usize = 1 << 20;
@@ -262,7 +264,8 @@ fn the_builder_reaches_every_setting() {
          device:vmm=off;host:initial=1M;device:release_threshold=2M;host:decay=3s;\
          device:limit=50%;host:limit=1G");
     assert_eq!(built, Ok(parsed));
-    assert_eq!(ur("1;8M").to_builder().enabled(false).max_pool_size(None).build(), Ok(ur("0")));
+    let lifted = Config::builder(Defaults::Ur).max_pool_size(8 * M).max_pool_size(None);
+    assert_eq!(lifted.enabled(false).build(), Ok(ur("0")));
 }
 
 #[test]
@@ -284,32 +287,38 @@ const OWN: &str = "USMPOOL_CONFIG";
 const UR: &str = "UR_L0_USM_ALLOCATOR";
 const SYCL: &str = "SYCL_PI_LEVEL_ZERO_USM_ALLOCATOR";
 
-fn environment(variables: &[(&str, &str)]) -> Result<Config, ConfigError> {
-    Config::from_variables(|wanted| {
-        variables.iter().find(|(name, _)| *name == wanted).map(|(_, value)| OsString::from(value))
+/// A process that has only these of the three variables.
+fn environment(variables: &[(&str, &str)]) -> Alone {
+    Alone::new().prepare(|command| {
+        command.env_remove(OWN).env_remove(UR).env_remove(SYCL).envs(variables.iter().copied());
     })
 }
 
 #[test]
 fn the_first_variable_that_is_set_counts() {
-    assert_eq!(environment(&[]), Ok(Config::default()));
-    assert_eq!(environment(&[(OWN, "1;1M"), (UR, "bad"), (SYCL, "bad")]), Ok(tuned("1;1M")));
-    assert_eq!(environment(&[(OWN, " "), (UR, "1;2M"), (SYCL, "bad")]), Ok(ur("1;2M")));
-    assert_eq!(environment(&[(SYCL, "1;3M")]), Ok(ur("1;3M")));
+    let gives = |variables: &[_], config| {
+        environment(variables).run(|| assert_eq!(Config::from_env(), Ok(config)));
+    };
+    gives(&[], Config::default());
+    gives(&[(OWN, "1;1M"), (UR, "bad"), (SYCL, "bad")], tuned("1;1M"));
+    gives(&[(OWN, " "), (UR, "1;2M"), (SYCL, "bad")], ur("1;2M"));
+    gives(&[(SYCL, "1;3M")], ur("1;3M"));
 }
 
 #[test]
 fn a_bad_variable_is_named_and_not_skipped() {
-    let error = environment(&[(UR, "1;x"), (SYCL, "1")]).unwrap_err();
-    assert_eq!(error.variable(), Some(UR));
-    assert!(error.to_string().starts_with("invalid UR_L0_USM_ALLOCATOR at position 3"), "{error}");
+    environment(&[(UR, "1;x"), (SYCL, "1")]).run(|| {
+        let error = Config::from_env().unwrap_err();
+        assert_eq!(error.variable(), Some(UR));
+        let start = "invalid UR_L0_USM_ALLOCATOR at position 3";
+        assert!(error.to_string().starts_with(start), "{error}");
+    });
 }
 
-#[cfg(unix)]
 #[test]
 fn a_variable_that_is_not_utf8_is_an_error() {
-    use std::os::unix::ffi::OsStringExt;
-    let error =
-        Config::from_variables(|_| Some(OsString::from_vec(b"1;8\xff".into()))).unwrap_err();
-    assert_eq!((error.variable(), error.kind()), (Some(OWN), ConfigErrorKind::BadUnit));
+    environment(&[]).env(OWN, OsStr::from_bytes(b"1;8\xff")).run(|| {
+        let error = Config::from_env().unwrap_err();
+        assert_eq!((error.variable(), error.kind()), (Some(OWN), ConfigErrorKind::BadUnit));
+    });
 }

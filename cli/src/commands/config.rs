@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 use usmpool::Config;
-use usmpool::config::{LimitSize, PoolKind, PoolParams};
+use usmpool::config::{LimitSize, PoolKind, PoolParams, SETTINGS, Value};
 
 use crate::options::{self, DefaultsName};
 use crate::output::{self, Table};
@@ -36,7 +36,7 @@ fn overall(config: &Config) -> Table {
         None => size(usize::MAX),
     };
     let mut table = Table::default();
-    table.row("pooling", [switch(config.enabled())]);
+    table.row("pooling", [Value::Switch(config.enabled())]);
     table.row("MaxPoolSize", [size(config.max_pool_size().unwrap_or(usize::MAX))]);
     table.row("host limit", [limit(config.host_limit())]);
     table.row("device limit", [limit(config.device_limit())]);
@@ -46,40 +46,21 @@ fn overall(config: &Config) -> Table {
 fn by_kind(config: &Config) -> Table {
     let mut table = Table::default();
     table.row("", PoolKind::ALL);
-    let mut row = |label, cell: fn(PoolParams) -> String| {
-        table.row(label, PoolKind::ALL.map(|kind| cell(config.params(kind))));
-    };
-    row("MaxPoolableSize", |pool| match pool.max_poolable_size {
-        0 => "0 (not pooled)".into(),
-        bytes => size(bytes),
-    });
-    row("Capacity", |pool| match pool.capacity {
-        usize::MAX => "unlimited".into(),
-        slabs => slabs.to_string(),
-    });
-    row("SlabMinSize", |pool| size(pool.slab_min_size));
-    row("min_bucket", |pool| size(pool.min_bucket_size));
-    row("large_blocks", |pool| switch(pool.large_blocks));
-    row("vmm", |pool| switch(pool.vmm));
-    row("initial", |pool| size(pool.initial));
-    row("release_threshold", |pool| pool.release_threshold.map_or("-".into(), size));
-    row("decay", |pool| match pool.decay {
-        Some(period) => format!("{period:?}"),
-        None if pool.decays_pageable => "auto".into(),
-        None => "-".into(),
-    });
-    row("guard", |pool| size(pool.guard));
-    row("fill", |pool| switch(pool.fill));
-    row("quarantine", |pool| size(pool.quarantine));
+    for setting in SETTINGS {
+        let cell = |kind| match (setting.get)(&config.params(kind)) {
+            Value::Size(0) if setting.name == "MaxPoolableSize" => "0 (not pooled)".into(),
+            Value::Size(bytes) => size(bytes),
+            Value::Period(period) => format!("{period:?}"),
+            Value::Off => "-".into(),
+            value => value.to_string(),
+        };
+        table.row(setting.name, PoolKind::ALL.map(cell));
+    }
     table
 }
 
 fn size(bytes: usize) -> String {
     if bytes == usize::MAX { "unlimited".into() } else { output::bytes(bytes) }
-}
-
-fn switch(on: bool) -> String {
-    if on { "on" } else { "off" }.into()
 }
 
 /// Scripts depend on these names.

@@ -8,7 +8,7 @@ use bytemuck::Pod;
 use usmpool_providers::{Advice, ErrorKind, Placement, ProviderError};
 
 use super::{Buffer, HostAccessible, Kind, Shared, Storage, fill_pattern};
-use crate::context::Place;
+use crate::context::BlockPtr;
 use crate::{Error, Result};
 
 impl<T: Pod, K: Kind> Buffer<T, K> {
@@ -105,14 +105,17 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
     }
 
     /// Where `count` items at `offset` are and how many bytes they take, unless they take none.
-    fn place(&self, offset: usize, count: usize) -> Result<Option<(Place<'_>, usize)>> {
+    fn place(&self, offset: usize, count: usize) -> Result<Option<(BlockPtr<'_>, usize)>> {
         if offset.checked_add(count).is_none_or(|end| end > self.len) {
             return Err(self.out_of_range(offset, count));
         }
         match &self.storage {
             Storage::Block(block) if count > 0 => {
                 let ptr = block.untracked_ptr().offset(offset * size_of::<T>());
-                Ok(Some((Place::new(block.pool(), block.memory(), ptr)?, count * size_of::<T>())))
+                Ok(Some((
+                    BlockPtr::new(block.pool(), block.memory(), ptr)?,
+                    count * size_of::<T>(),
+                )))
             }
             _ => Ok(None),
         }

@@ -87,9 +87,4 @@ impl<T: Pod> BufferPair<T> {
         self.device.resize_discarding(len)?;
         self.host.resize_discarding(len).inspect_err(|_| self.device.clear())
     }
-
-    /// The two sides.
-    pub fn into_buffers(self) -> (HostBuffer<T>, DeviceBuffer<T>) {
-        (self.host, self.device)
-    }
 }

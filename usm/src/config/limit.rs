@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::display::Size;
+use super::setting::Value::Size;
 
 /// A cap on reserved bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -13,21 +13,25 @@
 //! # Ok::<(), usmpool::ConfigError>(())
 //! ```
 
+mod applied;
 mod builder;
 mod display;
 mod error;
 mod limit;
 mod parse;
+mod setting;
 mod token;
 mod value;
 
-use std::ffi::OsString;
 use std::fmt;
 use std::str::FromStr;
 
+pub use applied::AppliedConfig;
 pub use builder::ConfigBuilder;
 pub use error::{ConfigError, ConfigErrorKind};
 pub use limit::{LimitSize, Percent};
+#[doc(hidden)]
+pub use setting::{SETTINGS, Setting, Value};
 use token::Token;
 pub use usmpool_pools::PoolParams;
 
@@ -135,13 +139,8 @@ impl Config {
     /// The first of these that is set and not blank counts: `USMPOOL_CONFIG` on the tuned defaults,
     /// then `UR_L0_USM_ALLOCATOR` and `SYCL_PI_LEVEL_ZERO_USM_ALLOCATOR` on Unified Runtime's.
     pub fn from_env() -> Result<Self, ConfigError> {
-        Self::from_variables(|name| std::env::var_os(name))
-    }
-
-    /// As [`from_env`](Self::from_env), with `lookup` standing for the environment.
-    pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self, ConfigError> {
         for (name, defaults) in VARIABLES {
-            let Some(value) = lookup(name) else { continue };
+            let Some(value) = std::env::var_os(name) else { continue };
             // Bytes that are not UTF-8 turn into a character that no clause accepts.
             let text = value.to_string_lossy();
             if !text.trim().is_empty() {
@@ -153,12 +152,7 @@ impl Config {
 
     /// Starts a builder from `defaults`.
     pub fn builder(defaults: Defaults) -> ConfigBuilder {
-        Self::new(defaults).to_builder()
-    }
-
-    /// Starts a builder from this config.
-    pub fn to_builder(&self) -> ConfigBuilder {
-        ConfigBuilder::new(self.clone())
+        ConfigBuilder { unchecked: Self::new(defaults) }
     }
 
     /// Whether there is any pooling. If not, every request goes to the provider.
@@ -186,7 +180,7 @@ impl Config {
         self.host_limit
     }
 
-    fn params_mut(&mut self, kind: PoolKind) -> &mut PoolParams {
+    pub(crate) fn params_mut(&mut self, kind: PoolKind) -> &mut PoolParams {
         &mut self.pools[kind as usize]
     }
 }

@@ -2,28 +2,17 @@
 
 use std::ops::Range;
 
-use super::display::Size;
 use super::error::{ConfigErrorKind as Kind, Fault};
+use super::setting::Value::Size;
+use super::setting::{DEBUG_GUARD, DEBUG_QUARANTINE, SETTINGS, Syntax};
 use super::token::Token;
 use super::{Config, Defaults, LimitSize, PoolKind, PoolParams, value};
 
-const KEYS: [&str; 11] = [
-    "min_bucket",
-    "large_blocks",
-    "vmm",
-    "release_threshold",
-    "decay",
-    "initial",
-    "limit",
-    "debug",
-    "guard",
-    "fill",
-    "quarantine",
-];
-
-/// What `debug=on` sets.
-const DEBUG_GUARD: usize = 256;
-const DEBUG_QUARANTINE: usize = 64 << 20;
+/// The keys of the table, and the two that are no setting of one pool.
+fn keys() -> Vec<&'static str> {
+    let keyed = SETTINGS.iter().filter(|setting| setting.syntax != Syntax::Field);
+    keyed.map(|setting| setting.name).chain(["limit", "debug"]).collect()
+}
 
 pub(super) fn parse(text: &str, defaults: Defaults) -> Result<Config, Fault> {
     let mut parser = Parser {
@@ -103,23 +92,16 @@ impl Parser<'_> {
     fn pool_fields(&mut self, kind: Option<PoolKind>, body: Token) -> Result<(), Fault> {
         let fields: Vec<_> = body.split(',').collect();
         for (index, &field) in fields.iter().enumerate().filter(|(_, field)| !field.is_empty()) {
-            match index {
-                0 => self.set(kind, value::size(field)?, |pool| &mut pool.max_poolable_size),
-                1 => {
-                    let capacity = value::capacity(field, fields.len() == 2)?;
-                    self.set(kind, capacity, |pool| &mut pool.capacity);
-                }
-                2 => {
-                    let size = value::finite_size(field, "SlabMinSize")?;
-                    self.set(kind, size, |pool| &mut pool.slab_min_size);
-                }
-                _ => {
-                    let message = "a fourth field; a clause has at most three: \
-                                   MaxPoolableSize,Capacity,SlabMinSize";
-                    let surplus = fields[2].range().end..body.range().end;
-                    return Err(field.fault(Kind::TooManyFields, message).suggest_at(surplus, ""));
-                }
+            let Some(setting) = SETTINGS.get(index).filter(|it| it.syntax == Syntax::Field) else {
+                let message = "a fourth field; a clause has at most three: \
+                               MaxPoolableSize,Capacity,SlabMinSize";
+                let surplus = fields[2].range().end..body.range().end;
+                return Err(field.fault(Kind::TooManyFields, message).suggest_at(surplus, ""));
+            };
+            if (index, fields.len()) == (1, 2) {
+                value::capacity(field, true)?;
             }
+            self.pools(kind).try_for_each(|pool| (setting.parse)(field, pool))?;
         }
         Ok(())
     }
@@ -127,54 +109,25 @@ impl Parser<'_> {
     fn keyed(
         &mut self,
         clause: Token,
-        kind: Option<PoolKind>,
+        mut kind: Option<PoolKind>,
         key: Token,
         value: Token,
     ) -> Result<(), Fault> {
-        match KEYS.into_iter().find(|name| key.is(name)) {
-            Some("min_bucket") => {
-                self.set(kind, value::min_bucket(value)?, |pool| &mut pool.min_bucket_size);
-            }
-            Some("large_blocks") => {
-                self.set(kind, value::switch(value)?, |pool| &mut pool.large_blocks);
-            }
-            Some("vmm") => self.set(kind, value::switch(value)?, |pool| &mut pool.vmm),
-            Some("release_threshold") => {
-                let threshold = value::unless_off(value, value::size)?;
-                self.set(kind, threshold, |pool| &mut pool.release_threshold);
-            }
-            Some("decay") => {
-                let is_auto = value.is("auto");
-                let period =
-                    if is_auto { None } else { value::unless_off(value, value::duration)? };
-                self.set(kind, period, |pool| &mut pool.decay);
-                self.set(kind, is_auto || period.is_some(), |pool| &mut pool.decays_pageable);
-            }
-            Some("initial") => {
-                let kind = kind.unwrap_or(PoolKind::Device);
-                self.config.params_mut(kind).initial = value::finite_size(value, "initial")?;
-                self.initial_clauses[kind as usize] = clause.range();
-            }
-            Some("debug") => {
-                let on = value::switch(value)?;
-                self.set(kind, usize::from(on) * DEBUG_GUARD, |pool| &mut pool.guard);
-                self.set(kind, on, |pool| &mut pool.fill);
-                self.set(kind, usize::from(on) * DEBUG_QUARANTINE, |pool| &mut pool.quarantine);
-            }
-            Some("guard") => {
-                let bytes =
-                    value::switched_size(value, DEBUG_GUARD, |it| value::finite_size(it, "guard"))?;
-                self.set(kind, bytes, |pool| &mut pool.guard);
-            }
-            Some("fill") => self.set(kind, value::switch(value)?, |pool| &mut pool.fill),
-            Some("quarantine") => {
-                let bytes = value::switched_size(value, DEBUG_QUARANTINE, value::size)?;
-                self.set(kind, bytes, |pool| &mut pool.quarantine);
-            }
-            Some("limit") => self.limit(clause, kind, value)?,
-            _ => return Err(unknown_key(key, value)),
+        if key.is("limit") {
+            return self.limit(clause, kind, value);
         }
-        Ok(())
+        if key.is("debug") {
+            let on = value::switch(value)?;
+            let debug = if on { (DEBUG_GUARD, on, DEBUG_QUARANTINE) } else { (0, on, 0) };
+            self.pools(kind).for_each(|pool| (pool.guard, pool.fill, pool.quarantine) = debug);
+            return Ok(());
+        }
+        let setting = SETTINGS.iter().find(|it| it.syntax != Syntax::Field && key.is(it.name));
+        let setting = setting.ok_or_else(|| unknown_key(key, value))?;
+        if setting.syntax == Syntax::DeviceKey {
+            self.initial_clauses[*kind.get_or_insert(PoolKind::Device) as usize] = clause.range();
+        }
+        self.pools(kind).try_for_each(|pool| (setting.parse)(value, pool))
     }
 
     fn limit(&mut self, clause: Token, kind: Option<PoolKind>, value: Token) -> Result<(), Fault> {
@@ -194,18 +147,9 @@ impl Parser<'_> {
         Ok(())
     }
 
-    /// Sets a field of one kind, or of all.
-    fn set<T: Copy>(
-        &mut self,
-        kind: Option<PoolKind>,
-        value: T,
-        field: fn(&mut PoolParams) -> &mut T,
-    ) {
-        for each in PoolKind::ALL {
-            if kind.is_none_or(|kind| kind == each) {
-                *field(self.config.params_mut(each)) = value;
-            }
-        }
+    /// The settings of one kind, or of all.
+    fn pools(&mut self, kind: Option<PoolKind>) -> impl Iterator<Item = &mut PoolParams> {
+        self.config.pools[kind.map_or(0..4, |it| it as usize..it as usize + 1)].iter_mut()
     }
 
     /// Runs last, since the settings that `initial` depends on may stand on either side of it.
@@ -291,14 +235,14 @@ fn kind_named(name: Token, body: Token) -> Result<PoolKind, Fault> {
         let kinds = PoolKind::ALL.map(PoolKind::name);
         let message = format!("unknown kind `{}`; the kinds are {}", name.text, kinds.join(", "));
         let fault = name.fault(Kind::UnknownKind, message);
-        suggest_name(fault, name, body, (&kinds, ':'), (&KEYS, '='))
+        suggest_name(fault, name, body, (&kinds, ':'), (&keys(), '='))
     })
 }
 
 fn unknown_key(key: Token, value: Token) -> Fault {
-    let message = format!("unknown setting `{}`; the settings are {}", key.text, KEYS.join(", "));
+    let message = format!("unknown setting `{}`; the settings are {}", key.text, keys().join(", "));
     let kinds = PoolKind::ALL.map(PoolKind::name);
-    suggest_name(key.fault(Kind::UnknownKey, message), key, value, (&KEYS, '='), (&kinds, ':'))
+    suggest_name(key.fault(Kind::UnknownKey, message), key, value, (&keys(), '='), (&kinds, ':'))
 }
 
 /// Names, and the sign that follows each of them.

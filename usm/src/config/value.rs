@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use super::display::Size;
 use super::error::{ConfigErrorKind as Kind, Fault};
 use super::limit::{LimitSize, Percent};
+use super::setting::Value::Size;
 use super::token::Token;
 
 /// Keeps a period's nanoseconds within 64 bits.

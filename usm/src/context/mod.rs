@@ -6,11 +6,10 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::{Arc, OnceLock, Weak};
 
-use parking_lot::RwLock;
-use usmpool_pools::{ForkDelay, PoolGroup, PoolId, Scope, StreamGroup};
+use usmpool_pools::{ForkSafeLock, PoolGroup, PoolId, Scope, StreamGroup};
 use usmpool_providers::{Backend, DeviceInfo, MemoryUsage, open_backend};
 
-pub(crate) use operations::{Place, check_disjoint, check_pattern};
+pub(crate) use operations::{BlockPtr, check_disjoint, check_pattern};
 
 use crate::pool::{PoolState, free_in};
 use crate::sharing::Importers;
@@ -45,7 +44,7 @@ pub(crate) struct ContextState {
     pub(crate) has_streams: bool,
     pub(crate) default_pool: OnceLock<Weak<PoolState>>,
     pub(crate) importers: Importers,
-    pub(crate) owners: RwLock<BTreeMap<PoolId, (Weak<PoolState>, Memory)>>,
+    pub(crate) owners: ForkSafeLock<BTreeMap<PoolId, (Weak<PoolState>, Memory)>>,
 }
 
 impl ContextState {
@@ -58,7 +57,6 @@ impl ContextState {
     /// The live block that holds `ptr`.
     pub(crate) fn pointer_info(&self, ptr: UsmPtr) -> Result<PointerInfo> {
         let find = || {
-            let _delay = ForkDelay::begin();
             let id = self.scope.pool_at(ptr.address())?;
             let (state, memory) = self.owners.read().get(&id)?.clone();
             let pool = UsmPool(state.upgrade()?);
@@ -113,7 +111,7 @@ impl Context {
             host_pools: PoolGroup::new(),
             scope: Scope::default().child(),
             importers: Importers::default(),
-            owners: RwLock::default(),
+            owners: ForkSafeLock::default(),
         };
         Ok(Self { default_pool: UsmPool::create(Arc::new(state), None, default_pool.into())? })
     }

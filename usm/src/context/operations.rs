@@ -14,7 +14,7 @@ const STAGING_BYTES: usize = 4 << 20;
 
 /// An address inside a live block, with the way to its provider.
 #[derive(Clone, Copy)]
-pub(crate) struct Place<'a> {
+pub(crate) struct BlockPtr<'a> {
     context: &'a ContextState,
     pool: &'a Pool,
     address: usize,
@@ -36,7 +36,7 @@ pub(crate) fn check_disjoint(dst: usize, src: usize, len: usize) -> Result<()> {
 
 /// The unsafe methods need their range to lie inside the block, with nothing else writing it or,
 /// where they write, using it.
-impl<'a> Place<'a> {
+impl<'a> BlockPtr<'a> {
     /// `ptr` points into a live block of `memory` from `pool`.
     pub(crate) fn new(pool: &'a UsmPool, memory: Memory, ptr: UsmPtr) -> Result<Self> {
         Ok(Self { context: &pool.0.context, pool: pool.pool_for(memory)?, address: ptr.address() })
@@ -123,7 +123,7 @@ impl<'a> Place<'a> {
     }
 
     /// Copies from any place of any back end.
-    pub(crate) unsafe fn copy_from(self, src: Place<'_>, len: usize) -> Result<()> {
+    pub(crate) unsafe fn copy_from(self, src: BlockPtr<'_>, len: usize) -> Result<()> {
         if len == 0 {
             return Ok(());
         }
@@ -178,7 +178,7 @@ impl Context {
     /// During the call, the block is not freed and nothing else uses the range.
     pub unsafe fn write(&self, dst: UsmPtr, src: &[u8]) -> Result<()> {
         // SAFETY: the range is checked, and the caller vouches for its use.
-        self.with_place(dst, src.len(), |place| unsafe { place.after_its_work()?.write(src) })
+        self.with_block_ptr(dst, src.len(), |at| unsafe { at.after_its_work()?.write(src) })
     }
 
     /// Copies from `src` to host bytes.
@@ -188,7 +188,7 @@ impl Context {
     /// The range has been written. During the call, the block is not freed and nothing writes it.
     pub unsafe fn read(&self, dst: &mut [u8], src: UsmPtr) -> Result<()> {
         // SAFETY: the range is checked, and the caller vouches for its use.
-        self.with_place(src, dst.len(), |place| unsafe { place.after_its_work()?.read(dst) })
+        self.with_block_ptr(src, dst.len(), |at| unsafe { at.after_its_work()?.read(dst) })
     }
 
     /// Copies between two ranges that do not overlap, of any kinds and on any of the devices.
@@ -213,9 +213,9 @@ impl Context {
         src: UsmPtr,
         len: usize,
     ) -> Result<()> {
-        self.with_place(dst, len, |dst| {
+        self.with_block_ptr(dst, len, |dst| {
             // SAFETY: both ranges are checked, and the caller vouches for their use.
-            source.with_place(src, len, |src| unsafe {
+            source.with_block_ptr(src, len, |src| unsafe {
                 dst.after_its_work()?.copy_from(src.after_its_work()?, len)
             })
         })
@@ -228,7 +228,7 @@ impl Context {
     /// As for [`write`](Self::write).
     pub unsafe fn fill(&self, dst: UsmPtr, len: usize, pattern: &[u8]) -> Result<()> {
         // SAFETY: the range is checked, and the caller vouches for its use.
-        self.with_place(dst, len, |place| unsafe { place.after_its_work()?.fill(len, pattern) })
+        self.with_block_ptr(dst, len, |at| unsafe { at.after_its_work()?.fill(len, pattern) })
     }
 
     /// Migrates shared memory to the host, or to the device that it was allocated for.
@@ -238,7 +238,7 @@ impl Context {
     /// The block is not freed during the call.
     pub unsafe fn prefetch(&self, ptr: UsmPtr, len: usize, to: Placement) -> Result<()> {
         // SAFETY: the range is checked, and the caller keeps it live.
-        self.with_place(ptr, len, |place| unsafe { place.prefetch(len, to) })
+        self.with_block_ptr(ptr, len, |at| unsafe { at.prefetch(len, to) })
     }
 
     /// Tells the driver how shared memory will be used. Advice holds for whole pages, and outlasts
@@ -249,17 +249,17 @@ impl Context {
     /// The block is not freed during the call.
     pub unsafe fn advise(&self, ptr: UsmPtr, len: usize, advice: Advice) -> Result<()> {
         // SAFETY: the range is checked, and the caller keeps it live.
-        self.with_place(ptr, len, |place| unsafe { place.advise(len, advice) })
+        self.with_block_ptr(ptr, len, |at| unsafe { at.advise(len, advice) })
     }
 
-    pub(crate) fn with_place<R>(
+    pub(crate) fn with_block_ptr<R>(
         &self,
         ptr: UsmPtr,
         len: usize,
-        work: impl FnOnce(Place<'_>) -> Result<R>,
+        work: impl FnOnce(BlockPtr<'_>) -> Result<R>,
     ) -> Result<R> {
         let block = self.block_around(ptr, len)?;
-        work(Place::new(&block.pool, block.memory, ptr)?)
+        work(BlockPtr::new(&block.pool, block.memory, ptr)?)
     }
 
     /// The live block that holds all `len` bytes at `ptr`.

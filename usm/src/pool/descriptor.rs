@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use usmpool_pools::{IdleLimit, Limit, OutOfMemory, OutOfMemoryHandler};
 
+use crate::config::PoolKind;
 use crate::sharing::{Observe, Subscriber, Subscription};
 use crate::{Config, Leak};
 
@@ -14,8 +15,8 @@ type LeakHandler = Arc<dyn Fn(&[Leak]) + Send + Sync>;
 #[derive(Clone, Default)]
 pub struct PoolDescriptor {
     pub(super) config: Option<Config>,
-    pub(super) max_poolable_size: Option<usize>,
-    pub(super) min_driver_allocation: Option<usize>,
+    max_poolable_size: Option<usize>,
+    min_driver_allocation: Option<usize>,
     pub(super) zero_initialise: Option<bool>,
     pub(super) exportable: bool,
     pub(super) subscriptions: Vec<Observe>,
@@ -97,6 +98,15 @@ impl PoolDescriptor {
     #[must_use]
     pub fn on_leak(self, handler: impl Fn(&[Leak]) + Send + Sync + 'static) -> Self {
         Self { on_leak: Some(Arc::new(handler)), ..self }
+    }
+
+    pub(super) fn overriding(&self, mut config: Config) -> Config {
+        for kind in PoolKind::ALL {
+            let pool = config.params_mut(kind);
+            pool.max_poolable_size = self.max_poolable_size.unwrap_or(pool.max_poolable_size);
+            pool.slab_min_size = self.min_driver_allocation.unwrap_or(pool.slab_min_size);
+        }
+        config
     }
 }
 

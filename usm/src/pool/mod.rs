@@ -9,17 +9,18 @@ mod snapshot;
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
-use usmpool_pools::{ForkDelay, IdleLimit, Pool, PoolError, Scope};
+use usmpool_pools::{ForkSafeLock, PoolError, Scope};
 use usmpool_providers::AllocFlags;
 
 pub use descriptor::PoolDescriptor;
 pub use report::{Leak, UsmStats};
 pub use snapshot::{PoolSnapshot, Snapshot};
 
-use crate::context::{ContextState, Place};
+use crate::config::AppliedConfig;
+use crate::context::{BlockPtr, ContextState};
+use crate::ffi::NoCancel;
 use crate::sharing::Trackers;
-use crate::{Config, Context, Memory, Result, UsmPtr};
+use crate::{Config, Context, Error, Memory, Result, UsmPtr};
 use members::Members;
 
 /// The host pool of a context, and the device and shared pools of each of its devices.
@@ -36,13 +37,14 @@ pub(crate) struct PoolState {
     scope: Scope,
     descriptor: PoolDescriptor,
     config: Config,
-    idle_limit: IdleLimit,
+    /// The config with the descriptor's overrides.
+    applied: AppliedConfig,
     pub(crate) context: Arc<ContextState>,
     zero_initialises: bool,
     /// Keeps the context alive. `None` in its default pool, and in an orphan.
-    owner: Mutex<Option<Context>>,
+    owner: ForkSafeLock<Option<Context>>,
     /// In a default pool: the context's pools that only a bare pointer's block still needs.
-    orphans: Mutex<Vec<UsmPool>>,
+    orphans: ForkSafeLock<Vec<UsmPool>>,
 }
 
 impl UsmPool {
@@ -57,18 +59,17 @@ impl UsmPool {
         descriptor: PoolDescriptor,
     ) -> Result<Self> {
         let config = descriptor.config.clone().map_or_else(Config::from_env, Ok)?;
-        let configured = || config.max_pool_size().map(IdleLimit::new).unwrap_or_default();
         let pool = Self(Arc::new(PoolState {
             members: Members::new(context.devices.len()),
             trackers: Trackers::default(),
             scope: context.scope.child(),
-            idle_limit: descriptor.idle_limit.clone().unwrap_or_else(configured),
+            applied: AppliedConfig::new(descriptor.overriding(config.clone())),
             zero_initialises: descriptor.zero_initialise.unwrap_or(descriptor.exportable),
             descriptor,
             config,
             context,
-            owner: Mutex::new(owner),
-            orphans: Mutex::default(),
+            owner: ForkSafeLock::new(owner),
+            orphans: ForkSafeLock::default(),
         }));
         pool.0.context.default_pool.get_or_init(|| Arc::downgrade(&pool.0));
         pool.reserve_initial()?;
@@ -130,8 +131,12 @@ impl UsmPool {
         let ptr = UsmPtr::from_address(pool.alloc(size, align)?);
         if zero {
             let size = pool.block_at(ptr.address()).map_or(size, |block| block.size);
-            // SAFETY: the block is new, and `size` bytes long.
-            unsafe { self.free_on_error(ptr, Place::new(self, memory, ptr)?.fill(size, &[0])) }?;
+            let _no_cancel = NoCancel::enter();
+            // SAFETY: the block is new and `size` bytes long, and nobody else has seen it.
+            unsafe {
+                let filled = BlockPtr::new(self, memory, ptr)?.fill(size, &[0]);
+                filled.inspect_err(|_| drop(self.free(ptr)))?;
+            }
         }
         Ok(ptr)
     }
@@ -153,24 +158,17 @@ impl UsmPool {
         if old.base != ptr {
             return Err(PoolError::InteriorPointer { address, base: old.base.address() }.into());
         }
-        let src = Place::new(self, old.memory, ptr)?.after_its_work()?;
-        let is_aligned = align == 0 || (align.is_power_of_two() && address.is_multiple_of(align));
-        let is_guarded = self.pool_for(old.memory)?.has_guard_zones();
-        let least = if is_guarded { old.size } else { old.size.div_ceil(2) };
-        if is_aligned && (least..=old.size).contains(&size) {
-            return Ok(ptr);
-        }
-        let new = self.alloc(old.memory, size, align)?;
-        let dst = Place::new(self, old.memory, new)?;
+        let src = BlockPtr::new(self, old.memory, ptr)?.after_its_work()?;
+        let pool = self.pool_for(old.memory)?;
+        let block = pool.block_at(address).ok_or(Error::UnknownPointer(address))?;
+        let alloc = || self.alloc(old.memory, size, align).map(UsmPtr::address);
         // SAFETY: both blocks are the caller's, and hold the bytes that are copied.
         unsafe {
-            match dst.copy_from(src, size.min(old.size)).and_then(|()| self.free(ptr)) {
-                // The old block has been freed all the same.
-                Err(crate::Error::Pool(PoolError::Corrupted(_))) => {}
-                moved => self.free_on_error(new, moved)?,
-            }
+            let copy = |new, len| {
+                BlockPtr::new(self, old.memory, UsmPtr::from_address(new))?.copy_from(src, len)
+            };
+            pool.realloc(block, (size, align), alloc, copy, Error::from).map(UsmPtr::from_address)
         }
-        Ok(new)
     }
 
     /// Frees a block of this pool, from any thread. A pointer that does not start a live block of
@@ -198,14 +196,6 @@ impl UsmPool {
     pub unsafe fn free_cached(&self, ptr: UsmPtr) -> bool {
         // SAFETY: as in `free`.
         unsafe { self.0.scope.free_cached(ptr.address()) }
-    }
-
-    /// # Safety
-    ///
-    /// `ptr` is a new block that nobody else has seen.
-    unsafe fn free_on_error(&self, ptr: UsmPtr, outcome: Result<()>) -> Result<()> {
-        // SAFETY: by the caller's promise. The first error is the one to report.
-        outcome.inspect_err(|_| drop(unsafe { self.free(ptr) }))
     }
 
     /// Empties every thread's cache, and gives idle memory back to the driver until at most
@@ -303,10 +293,9 @@ impl PoolState {
 
 impl Drop for PoolState {
     fn drop(&mut self) {
-        let delay = ForkDelay::begin();
         let mut owners = self.context.owners.write();
         self.members.iter().for_each(|(pool, _)| drop(owners.remove(&pool.id())));
-        drop((owners, delay));
+        drop(owners);
         if let Some(handler) = &self.descriptor.on_leak {
             let leaks = self.stats().leaks();
             if !leaks.is_empty() {

@@ -2,38 +2,35 @@
 
 #![forbid(unsafe_code)]
 
-use usmpool_pools::ForkDelay;
-
 use super::UsmPool;
 
 impl UsmPool {
     /// Drops this reference, and lets the pool's live blocks stay allocated if it was the last.
     pub(crate) fn leave_blocks_allocated(self) {
-        let (keeper, _delay) = (self.context().default_pool, ForkDelay::begin());
+        let default_pool = self.context().default_pool;
         // Held while counting, so that of two last references one is seen to be alone.
-        let mut orphans = keeper.0.orphans.lock();
+        let mut orphans = default_pool.0.orphans.write();
         let is_due = orphans.len() == orphans.capacity();
         if self.ref_count() == 1 {
-            *self.0.owner.lock() = None;
+            *self.0.owner.write() = None;
             orphans.push(self);
         } else {
             drop(self);
         }
         drop(orphans);
-        if keeper.ref_count() == 1 {
+        if default_pool.ref_count() == 1 {
             // With the context gone, nothing can free the block any more, and so it stays.
-            return std::mem::forget(keeper);
+            return std::mem::forget(default_pool);
         }
         // Looking only when the list has to grow keeps the cost for each pool constant.
         if is_due {
-            keeper.drop_empty_orphans();
+            default_pool.drop_empty_orphans();
         }
     }
 
     pub(super) fn drop_empty_orphans(&self) {
-        let _delay = ForkDelay::begin();
         let is_empty = |pool: &mut Self| pool.stats().leaks().is_empty();
-        let empty: Vec<_> = self.0.orphans.lock().extract_if(.., is_empty).collect();
+        let empty: Vec<_> = self.0.orphans.write().extract_if(.., is_empty).collect();
         drop(empty);
     }
 }

@@ -5,20 +5,20 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use usmpool_pools::ForkDelay;
 use usmpool_providers::sharing::{Import, Importer};
 use usmpool_providers::{AllocFlags, ErrorKind, NoDriverCalls, Transfer};
 
 use super::{IpcError, IpcHandle};
 use crate::context::check_disjoint;
 use crate::error::{check_range, unsupported};
+use crate::ffi::ProviderCall;
 use crate::{Context, Memory, Result, UsmPtr};
 
 impl Context {
     /// Maps another process's block for the device with this number. A block whose driver
     /// allocation is already open for another import takes no driver call.
     pub fn open_ipc(&self, handle: &IpcHandle, device: usize) -> Result<IpcImport> {
-        let _delay = ForkDelay::begin();
+        let _call = ProviderCall::enter();
         let memory = Memory::of_kind(handle.kind(), self.state().device(device)?.canonical);
         let importer = self.importer(memory).map_err(|error| match error.provider_error() {
             Some(cause) if cause.kind() == ErrorKind::Unsupported => {
@@ -40,19 +40,19 @@ impl Context {
     /// Tries again to close other processes' memory that the driver refused to close with its last
     /// import, and returns how many driver allocations stay open, in use or not.
     pub fn trim_imports(&self) -> usize {
-        let _delay = ForkDelay::begin();
-        let importers: Vec<_> = self.state().importers.lock().values().cloned().collect();
+        let _call = ProviderCall::enter();
+        let importers: Vec<_> = self.state().importers.read().values().cloned().collect();
         importers.iter().map(|importer| importer.trim()).sum()
     }
 
     fn importer(&self, memory: Memory) -> Result<Arc<Importer>> {
         let state = self.state();
-        if let Some(importer) = state.importers.lock().get(&memory) {
+        if let Some(importer) = state.importers.read().get(&memory) {
             return Ok(Arc::clone(importer));
         }
         let (device, flags) = (state.device(memory.device)?.index, AllocFlags::NONE.exportable());
         let importer = Importer::new(state.backend.provider(memory.kind, device, flags)?);
-        Ok(Arc::clone(state.importers.lock().entry(memory).or_insert(Arc::new(importer))))
+        Ok(Arc::clone(state.importers.write().entry(memory).or_insert(Arc::new(importer))))
     }
 }
 
@@ -74,7 +74,7 @@ impl Drop for IpcImport {
         // SAFETY: the field is not used again.
         let import = unsafe { ManuallyDrop::take(&mut self.import) };
         let close = move |is_idle| {
-            let _delay = ForkDelay::begin();
+            let _call = ProviderCall::enter();
             // If the wait has failed, work may still use the mapping.
             if is_idle { drop(import) } else { std::mem::forget(import) }
         };
@@ -116,7 +116,7 @@ impl IpcImport {
     /// The handle was an export's, unchanged. During the call, that export does not end and nothing
     /// writes the range.
     pub unsafe fn read(&self, offset: usize, dst: &mut [u8]) -> Result<()> {
-        let (transfer, src) = self.place(offset, dst.len())?;
+        let (transfer, src) = self.locate(offset, dst.len())?;
         // SAFETY: the range is checked, and the caller vouches for its use.
         Ok(unsafe { transfer.read(dst, src) }?)
     }
@@ -127,7 +127,7 @@ impl IpcImport {
     ///
     /// As for [`read`](Self::read). Also, nothing else reads the range or holds a slice of it.
     pub unsafe fn write(&self, offset: usize, src: &[u8]) -> Result<()> {
-        let (transfer, dst) = self.place(offset, src.len())?;
+        let (transfer, dst) = self.locate(offset, src.len())?;
         // SAFETY: the range is checked, and the caller vouches for its use.
         Ok(unsafe { transfer.write(dst, src) }?)
     }
@@ -138,7 +138,7 @@ impl IpcImport {
     ///
     /// As for [`read`](Self::read) and, for `dst`, [`Context::write`].
     pub unsafe fn copy_to(&self, offset: usize, dst: UsmPtr, len: usize) -> Result<()> {
-        let (transfer, src) = self.place_beside(offset, dst, len)?;
+        let (transfer, src) = self.locate_beside(offset, dst, len)?;
         // SAFETY: both ranges are checked, and the caller vouches for their use.
         Ok(unsafe { transfer.copy(dst.address(), src, len) }?)
     }
@@ -149,12 +149,12 @@ impl IpcImport {
     ///
     /// As for [`write`](Self::write) and, for `src`, [`Context::read`].
     pub unsafe fn copy_from(&self, offset: usize, src: UsmPtr, len: usize) -> Result<()> {
-        let (transfer, dst) = self.place_beside(offset, src, len)?;
+        let (transfer, dst) = self.locate_beside(offset, src, len)?;
         // SAFETY: both ranges are checked, and the caller vouches for their use.
         Ok(unsafe { transfer.copy(dst, src.address(), len) }?)
     }
 
-    fn place(&self, offset: usize, len: usize) -> Result<(&dyn Transfer, usize)> {
+    fn locate(&self, offset: usize, len: usize) -> Result<(&dyn Transfer, usize)> {
         check_range(offset, len, self.size())?;
         self.check()?;
         if self.is_lent.load(Relaxed) && !NoDriverCalls::is_active() {
@@ -165,9 +165,9 @@ impl IpcImport {
         Ok((transfer, self.import.address() + offset))
     }
 
-    fn place_beside(&self, at: usize, own: UsmPtr, len: usize) -> Result<(&dyn Transfer, usize)> {
-        self.context.with_place(own, len, |place| place.after_its_work().map(drop))?;
-        let (transfer, address) = self.place(at, len)?;
+    fn locate_beside(&self, at: usize, own: UsmPtr, len: usize) -> Result<(&dyn Transfer, usize)> {
+        self.context.with_block_ptr(own, len, |at| at.after_its_work().map(drop))?;
+        let (transfer, address) = self.locate(at, len)?;
         check_disjoint(address, own.address(), len).map(|()| (transfer, address))
     }
 }

@@ -11,8 +11,7 @@ mod subscription;
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 
-use parking_lot::{Mutex, RwLock};
-use usmpool_pools::Pool;
+use usmpool_pools::{ForkSafeLock, Pool};
 use usmpool_providers::MemoryProvider;
 use usmpool_providers::sharing::{Importer, Observer, Tracked};
 
@@ -27,11 +26,11 @@ use crate::Memory;
 pub(crate) type Observe = Arc<dyn Fn(Memory) -> Arc<dyn Observer> + Send + Sync>;
 
 /// A context's importers, made on first use.
-pub(crate) type Importers = Mutex<HashMap<Memory, Arc<Importer>>>;
+pub(crate) type Importers = ForkSafeLock<HashMap<Memory, Arc<Importer>>>;
 
 /// The adaptors in front of a `UsmPool`'s providers.
 #[derive(Default)]
-pub(crate) struct Trackers(RwLock<Vec<Weak<Tracked>>>);
+pub(crate) struct Trackers(ForkSafeLock<Vec<Weak<Tracked>>>);
 
 impl Trackers {
     /// Puts an adaptor in front of `provider`.

@@ -7,7 +7,7 @@ use std::fmt;
 use std::ops::Range;
 use std::sync::Arc;
 
-use parking_lot::RwLock;
+use usmpool_pools::ForkSafeLock;
 use usmpool_providers::ProviderError;
 use usmpool_providers::sharing::{BackingRange, Observer};
 
@@ -83,7 +83,7 @@ pub struct Subscription<S: Subscriber>(Arc<Table<S>>);
 
 struct Table<S: Subscriber> {
     subscriber: S,
-    ranges: RwLock<Ranges<S::Value>>,
+    ranges: ForkSafeLock<Ranges<S::Value>>,
 }
 
 /// With each range's identity, by its first address.
@@ -92,7 +92,7 @@ type Ranges<T> = BTreeMap<usize, (u64, Registration<T>)>;
 impl<S: Subscriber> Subscription<S> {
     /// A subscription to no pool yet.
     pub fn new(subscriber: S) -> Self {
-        Self(Arc::new(Table { subscriber, ranges: RwLock::default() }))
+        Self(Arc::new(Table { subscriber, ranges: ForkSafeLock::default() }))
     }
 
     /// The subscriber.
@@ -122,7 +122,7 @@ impl<S: Subscriber> Subscription<S> {
 
     pub(crate) fn observe(&self) -> Observe {
         let table = Arc::clone(&self.0);
-        Arc::new(move |memory| Arc::new(Watcher { table: Arc::clone(&table), memory }))
+        Arc::new(move |memory| Arc::new(TableObserver { table: Arc::clone(&table), memory }))
     }
 }
 
@@ -138,12 +138,12 @@ impl<S: Subscriber> fmt::Debug for Subscription<S> {
     }
 }
 
-struct Watcher<S: Subscriber> {
+struct TableObserver<S: Subscriber> {
     table: Arc<Table<S>>,
     memory: Memory,
 }
 
-impl<S: Subscriber> Observer for Watcher<S> {
+impl<S: Subscriber> Observer for TableObserver<S> {
     fn added(&self, range: &BackingRange) -> Result<(), ProviderError> {
         let (addresses, ranges) = (range.addresses(), &self.table.ranges);
         // A descriptor may name a subscription twice.

@@ -6,6 +6,7 @@ use usmpool_pools::{self as pools, Scope, UseExtent};
 
 use super::{Event, Stream};
 use crate::context::ContextState;
+use crate::ffi::NoCancel;
 use crate::pool::free_in;
 use crate::{Error, Memory, Result, UsmPool, UsmPtr};
 
@@ -51,7 +52,7 @@ impl UsmPool {
 
     #[inline(never)]
     fn zero_on(&self, stream: &Stream, ptr: UsmPtr) -> Result<UsmPtr> {
-        let size = self.0.context.pointer_info(ptr)?.size;
+        let (size, _no_cancel) = (self.0.context.pointer_info(ptr)?.size, NoCancel::enter());
         // SAFETY: the block is new, and the stream's.
         unsafe {
             let zeroed = stream.fill(ptr, size, &[0]).and_then(|()| stream.barrier());

@@ -77,22 +77,45 @@ fn a_bad_free_is_refused() {
                 );
                 assert_eq!(refused(pool, || stranger.free(ptr)), PoolError::WrongPool(base));
                 assert_eq!(stranger.pointer_info(ptr).unwrap_err(), Error::UnknownPointer(base));
-
-                free(pool, ptr);
-                let is_held = pool.stats().of(memory).reserved >= size;
-                for error in [refused(pool, || pool.free(ptr)), refused(pool, || context.free(ptr))]
-                {
-                    // What went back to the driver may already be another test's.
-                    let is_gone = [PoolError::ForeignPointer(base), PoolError::WrongPool(base)];
-                    let is_double = error == PoolError::DoubleFree(base);
-                    assert!(if is_held { is_double } else { is_gone.contains(&error) }, "{error}");
-                }
             }
+            free(pool, ptr);
         }
         let on_stack = 0_u8;
         for address in [0, 1, (&raw const on_stack).addr(), usize::MAX] {
             let error = refused(pool, || unsafe { context.free(UsmPtr::from_address(address)) });
             assert_eq!(error, PoolError::ForeignPointer(address));
+        }
+    });
+}
+
+fn assert_second_free_is(error: fn(usize) -> PoolError, pool: &UsmPool, memory: Memory) {
+    for size in [100, 3 * MIB] {
+        let (ptr, context) = (pool.alloc(memory, size, 0).unwrap(), pool.context());
+        free(pool, ptr);
+        assert_eq!(refused(pool, || unsafe { pool.free(ptr) }), error(ptr.address()));
+        assert_eq!(refused(pool, || unsafe { context.free(ptr) }), error(ptr.address()));
+    }
+}
+
+#[test]
+fn a_second_free_of_pooled_memory_is_a_double_free() {
+    for text in ["1;;4M,4,64K", "1;;4M,4,64K;vmm=off", "1;;4M,4,64K;large_blocks=off"] {
+        for memory in MEMORIES {
+            on_both(config(text), |pool| {
+                assert_second_free_is(PoolError::DoubleFree, pool, memory)
+            });
+        }
+    }
+}
+
+#[test]
+fn a_second_free_of_memory_that_has_gone_back_is_foreign() {
+    // Another test's pool could get the address.
+    usmpool_test_support::alone(|| {
+        for memory in MEMORIES {
+            on_both(config("0"), |pool| {
+                assert_second_free_is(PoolError::ForeignPointer, pool, memory)
+            });
         }
     });
 }
@@ -145,7 +168,7 @@ fn an_unknown_back_end_is_named() {
 }
 
 #[test]
-fn descriptor_sizes_at_their_extremes_work_or_are_exhaustion() {
+fn descriptor_sizes_at_their_extremes_work() {
     let use_block = |pool: &UsmPool| free(pool, pool.alloc(DEVICE, 100, 0).unwrap());
     for text in STRATEGIES {
         for size in [0, 1, 1000] {
@@ -153,11 +176,16 @@ fn descriptor_sizes_at_their_extremes_work_or_are_exhaustion() {
             on_both(config(text).max_poolable_size(size), use_block);
         }
         on_both(config(text).max_poolable_size(usize::MAX), use_block);
+    }
+    on_both(config("0").min_driver_allocation(usize::MAX), use_block);
+}
+
+#[test]
+fn a_slab_that_no_driver_can_give_is_exhaustion() {
+    for text in STRATEGIES.into_iter().filter(|text| *text != "0") {
         on_both(config(text).min_driver_allocation(usize::MAX), |pool| {
-            match pool.alloc(DEVICE, 100, 0) {
-                Ok(ptr) => free(pool, ptr),
-                Err(error) => assert!(error.is_out_of_memory(), "{error}"),
-            }
+            let error = pool.alloc(DEVICE, 100, 0).unwrap_err();
+            assert!(error.is_out_of_memory(), "{text}: {error}");
         });
     }
 }

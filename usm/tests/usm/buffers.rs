@@ -168,8 +168,10 @@ fn a_pair_copies_only_the_range_that_is_asked_for() {
 
         pair.device_mut().resize(3).unwrap();
         assert!(pair.upload(..).is_err() && pair.download(..).is_err());
-        let (host, device) = pair.into_buffers();
-        assert_eq!((&*host, device.to_vec().unwrap()), (&[5, 6, 0, 0][..], vec![1, 6, 0]));
+        assert_eq!(
+            (pair.host(), pair.device().to_vec().unwrap()),
+            (&[5, 6, 0, 0][..], vec![1, 6, 0])
+        );
     });
 }
 

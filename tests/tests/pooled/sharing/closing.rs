@@ -1,9 +1,12 @@
 //! An import closes with its last user.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use usmpool::{GraphScope, StreamOrder};
-use usmpool_tests::in_forked_child;
+use usmpool_test_support::{fork, in_forked_child};
 
 use super::*;
 
@@ -60,6 +63,29 @@ fn threads_that_open_and_drop_at_once_never_lose_their_memory() {
                 }
             });
             assert!(!has_open(target));
+        });
+    });
+}
+
+#[test]
+fn a_child_that_is_forked_while_others_open_and_close_can_open() {
+    on_system(|target| {
+        importing(target, "1", |context, handle| {
+            let is_done = AtomicBool::new(false);
+            let open = || assert_holds(&context.open_ipc(handle, 0).unwrap(), 512, 1);
+            let works = |_| fork(open).wait_for(Duration::from_secs(20)).success();
+            std::thread::scope(|scope| {
+                for _ in 0..2 {
+                    scope.spawn(|| {
+                        while !is_done.load(Relaxed) {
+                            open();
+                        }
+                    });
+                }
+                let outcome = catch_unwind(AssertUnwindSafe(|| (0..100).all(works)));
+                is_done.store(true, Relaxed);
+                assert!(outcome.unwrap());
+            });
         });
     });
 }
