@@ -7,6 +7,8 @@ use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 
+use usmpool::ffi::NoCancel;
+
 use crate::abi::{Error, INVALID_ARGUMENT, NOT_SUPPORTED, SUCCESS, Status, UNKNOWN};
 
 pub(crate) type Result<T = ()> = std::result::Result<T, Error>;
@@ -23,6 +25,7 @@ pub(crate) fn require(is_valid: bool) -> Result {
 /// A result code cannot carry a reason, so whoever has asked for UMF's log gets it there.
 pub(crate) fn log(reason: &dyn Display) {
     if std::env::var_os("UMF_LOG").is_some() {
+        let _no_cancel = NoCancel::enter();
         let _ = writeln!(std::io::stderr(), "usmpool: {reason}");
     }
 }
@@ -37,7 +40,10 @@ pub(crate) fn output<T: Default>(call: impl FnOnce(*mut T) -> Result) -> Result<
 macro_rules! call {
     ($entry:expr $(, $argument:expr)*) => {
         match $entry {
-            Some(entry) => $crate::boundary::check(entry($($argument),*)),
+            Some(entry) => {
+                let _no_cancel = usmpool::ffi::NoCancel::enter();
+                $crate::boundary::check(entry($($argument),*))
+            }
             None => Err($crate::abi::NOT_SUPPORTED),
         }
     };
@@ -251,20 +257,29 @@ impl Reply for usize {
 
 /// Turns a panic into an error. Inlined, it adds no instruction to a call that does not panic.
 #[inline(always)]
-pub(crate) fn guard<T: Reply>(body: impl FnOnce() -> Result<T>) -> T::C {
+pub(crate) fn catch<T: Reply>(body: impl FnOnce() -> Result<T>) -> T::C {
     T::to_c(catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(UNKNOWN)))
+}
+
+/// As [`catch`], and keeps the thread from being cancelled.
+pub(crate) fn guard<T: Reply>(body: impl FnOnce() -> Result<T>) -> T::C {
+    let _no_cancel = NoCancel::enter();
+    catch(body)
 }
 
 /// Defines C functions whose bodies get checked [`Argument`]s and return a [`Result`]: of `()` for
 /// a result code, or of `usize` where the function says `-> usize`.
+///
+/// They run under [`guard`]. That costs two atomic operations, so the frequent ones are listed after
+/// `catch:`, and leave cancellation to the pools and to the calls of users' tables.
 macro_rules! entries {
-    ($($(#[$meta:meta])* fn $name:ident($($argument:ident: $type:ty),* $(,)?) $(-> $reply:ty)?
-        $body:block)*) => {$(
+    ($guard:ident: $($(#[$meta:meta])* fn $name:ident($($argument:ident: $type:ty),* $(,)?)
+        $(-> $reply:ty)? $body:block)*) => {$(
         $(#[$meta])*
         pub(crate) unsafe extern "C" fn $name(
             $($argument: <$type as $crate::boundary::Argument>::C),*
         ) -> $crate::boundary::entries!(@returns $($reply)?) {
-            $crate::boundary::guard::<$crate::boundary::entries!(@reply $($reply)?)>(|| {
+            $crate::boundary::$guard::<$crate::boundary::entries!(@reply $($reply)?)>(|| {
                 // SAFETY: the caller's pointers and handles are null or as UMF's headers say.
                 $(let $argument: $type = unsafe { $crate::boundary::Argument::from_c($argument) }?;)*
                 $body
@@ -275,6 +290,7 @@ macro_rules! entries {
     (@returns $reply:ty) => { $reply };
     (@reply) => { () };
     (@reply $reply:ty) => { $reply };
+    ($($functions:tt)*) => { $crate::boundary::entries! { guard: $($functions)* } };
 }
 
 /// As [`entries`], exported under their names.

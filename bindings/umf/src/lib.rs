@@ -11,14 +11,19 @@
 
 pub mod abi;
 mod boundary;
+mod builtin_provider;
 mod ctl;
 mod ipc;
-mod ledger;
-mod native;
 mod pool;
 mod properties;
 mod provider;
+mod status;
+mod tracker;
 mod unsupported;
+
+#[cfg(target_env = "gnu")]
+#[global_allocator]
+static BOOKKEEPING: usmpool::ffi::LibcAllocator = usmpool::ffi::LibcAllocator;
 
 boundary::exports! {
     /// All state starts on first use and lasts as long as the process.

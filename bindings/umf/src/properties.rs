@@ -1,9 +1,9 @@
 //! Memory properties, which describe the provider's allocation around an address.
 
 use crate::abi::{self, INVALID_ARGUMENT};
-use crate::boundary::{Argument, Out, Result, exports, require};
-use crate::ledger::Record;
-use crate::pool::{Pool, pool_at, with_import};
+use crate::boundary::{Argument, Out, Result, entries, require};
+use crate::pool::UmfPool;
+use crate::tracker::{Record, pool_at, with_import};
 
 enum Property {
     Word(usize),
@@ -12,9 +12,9 @@ enum Property {
     Other,
 }
 
-fn property(record: &Record, id: i32) -> Result<(&Pool, Property)> {
+fn property(record: &Record, id: i32) -> Result<(&UmfPool, Property)> {
     // SAFETY: a record does not outlive its pool.
-    let pool = unsafe { <&Pool>::from_c(record.pool) }?;
+    let pool = unsafe { <&UmfPool>::from_c(record.pool) }?;
     let property = match id {
         ..=abi::PROPERTY_INVALID => return Err(INVALID_ARGUMENT),
         abi::PROPERTY_PROVIDER => Property::Word(pool.provider().handle()),
@@ -37,19 +37,23 @@ fn size(record: &Record, id: i32) -> Result<usize> {
     }
 }
 
-exports! {
+entries! {
+    catch:
+    #[unsafe(no_mangle)]
     fn umfGetMemoryPropertiesHandle(address: usize, out: Out<usize>) {
         // SAFETY: the caller is not destroying the pool that holds the address.
-        let pool = unsafe { pool_at(address).and_then(|pool| <&Pool>::from_c(pool)) }.ok();
+        let pool = unsafe { pool_at(address).and_then(|pool| <&UmfPool>::from_c(pool)) }.ok();
         let handle = |record: &Record| std::ptr::from_ref(record).expose_provenance();
-        let found = pool.and_then(|pool| pool.provider().ledger()?.with_record(address, handle));
+        let found = pool.and_then(|pool| pool.provider().tracker()?.with_record(address, handle));
         out.set(found.or_else(|| with_import(address, handle)).ok_or(INVALID_ARGUMENT)?)
     }
 
+    #[unsafe(no_mangle)]
     fn umfGetMemoryPropertySize(record: &Record, id: i32, out: Out<usize>) {
         out.set(size(record, id)?)
     }
 
+    #[unsafe(no_mangle)]
     fn umfGetMemoryProperty(record: &Record, id: i32, out: Out<u8>, room: usize) {
         require(room >= size(record, id)?.max(1))?;
         let (pool, property) = property(record, id)?;

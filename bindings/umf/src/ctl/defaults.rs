@@ -1,11 +1,8 @@
 //! Settings for pools and providers that are yet to be created, by their names.
 
-use std::sync::LazyLock;
+use usmpool_pools::ForkSafeLock;
 
-use parking_lot::Mutex;
-
-use super::query::{Query, WILDCARD};
-use super::split;
+use super::query::{Query, WILDCARD, split};
 use crate::abi::{self, CtlEntry, INVALID_CTL_PATH, NOT_SUPPORTED};
 use crate::boundary::Result;
 
@@ -26,25 +23,27 @@ impl Family {
 }
 
 #[derive(Clone)]
-pub(super) struct Setting {
+pub(crate) struct Entry {
     family: Family,
     name: String,
-    pub(super) path: String,
+    pub(crate) path: String,
     /// Says whether the value is binary, or a C string.
     source: i32,
     value: Vec<u8>,
 }
 
 /// Oldest first, so that the last one wins.
-static SETTINGS: LazyLock<Mutex<Vec<Setting>>> = LazyLock::new(|| {
+static SETTINGS: ForkSafeLock<Option<Vec<Entry>>> = ForkSafeLock::new(None);
+
+fn from_environment() -> Vec<Entry> {
     let given = std::env::var("UMF_CONF").unwrap_or_default();
     let file = std::env::var_os("UMF_CONF_FILE").and_then(|it| std::fs::read_to_string(it).ok());
     let lines = file.iter().flat_map(|text| text.lines());
     let file: String = lines.flat_map(|line| line.split('#').next()).collect();
-    Mutex::new(given.split(';').chain(file.split(';')).filter_map(Setting::parse).collect())
-});
+    given.split(';').chain(file.split(';')).filter_map(Entry::parse).collect()
+}
 
-impl Setting {
+impl Entry {
     /// Reads `umf.FAMILY.default.NAME.PATH=VALUE`.
     fn parse(entry: &str) -> Option<Self> {
         let (path, value) = entry.split_once('=').filter(|(path, _)| !path.contains(WILDCARD))?;
@@ -55,7 +54,7 @@ impl Setting {
     }
 
     /// The value as an `int` or a `size_t`.
-    pub(super) fn number(&self) -> Option<usize> {
+    pub(crate) fn number(&self) -> Option<usize> {
         let bytes = self.value.as_slice();
         if self.source == abi::FROM_PROGRAM {
             let int = || usize::try_from(i32::from_ne_bytes(bytes.try_into().ok()?)).ok();
@@ -69,14 +68,21 @@ impl Setting {
     }
 }
 
-pub(super) fn settings_for(family: Family, name: &str) -> Vec<Setting> {
-    SETTINGS.lock().iter().filter(|it| it.family == family && it.name == name).cloned().collect()
+pub(crate) fn settings_for(family: Family, name: &str) -> Vec<Entry> {
+    let mut settings = SETTINGS.write();
+    settings
+        .get_or_insert_with(from_environment)
+        .iter()
+        .filter(|it| it.family == family && it.name == name)
+        .cloned()
+        .collect()
 }
 
 /// Reads or writes a default.
 pub(super) fn access(family: Family, name: &str, path: &str, query: &Query) -> Result {
-    let is_same = |it: &Setting| it.family == family && it.name == name && it.path == path;
-    let mut settings = SETTINGS.lock();
+    let is_same = |it: &Entry| it.family == family && it.name == name && it.path == path;
+    let mut settings = SETTINGS.write();
+    let settings = settings.get_or_insert_with(from_environment);
     match query.kind() {
         _ if path.contains(WILDCARD) => Err(NOT_SUPPORTED),
         abi::QUERY_READ => query
@@ -84,7 +90,7 @@ pub(super) fn access(family: Family, name: &str, path: &str, query: &Query) -> R
         abi::QUERY_WRITE => {
             let (source, value) = (abi::FROM_PROGRAM, query.bytes()?.to_vec());
             settings.retain(|it| !is_same(it));
-            settings.push(Setting { family, name: name.into(), path: path.into(), source, value });
+            settings.push(Entry { family, name: name.into(), path: path.into(), source, value });
             Ok(())
         }
         _ => Err(NOT_SUPPORTED),

@@ -1,24 +1,17 @@
 //! `umfCtlGet`, `umfCtlSet` and `umfCtlExec`: a tree of settings and statistics.
 
-mod builtin;
-mod defaults;
-mod query;
+pub(crate) mod defaults;
+pub(crate) mod query;
 
 use std::ffi::CStr;
 
-pub(crate) use builtin::{apply_disjoint_defaults, builtin_pool};
-pub(crate) use defaults::{Family, apply_defaults, post_initialize};
-pub(crate) use query::Query;
+use defaults::Family;
+use query::{Query, split};
 
 use crate::abi::{self, INVALID_ARGUMENT, INVALID_CTL_PATH, NOT_SUPPORTED};
 use crate::boundary::{Argument, Result, exports, require};
-use crate::pool::Pool;
+use crate::pool::UmfPool;
 use crate::provider::Provider;
-
-/// A path's first node, and the rest.
-fn split(path: &str) -> (&str, &str) {
-    path.split_once('.').unwrap_or((path, ""))
-}
 
 exports! {
     fn usmpool_umf_query(path: &CStr, query: &Query) {
@@ -35,7 +28,7 @@ exports! {
                 ("provider", "by_handle") => {
                     <&Provider>::from_c(query.handle(subject)?)?.ctl(rest, query)
                 }
-                ("pool", "by_handle") => <&Pool>::from_c(query.handle(subject)?)?.ctl(rest, query),
+                ("pool", "by_handle") => <&UmfPool>::from_c(query.handle(subject)?)?.ctl(rest, query),
                 ("pool", "by_name") => by_name(&query.name(subject)?, rest, query),
                 (_, "default") => {
                     let family = Family::named(family).ok_or(INVALID_CTL_PATH)?;
@@ -53,10 +46,10 @@ exports! {
 ///
 /// No pool of that name is being destroyed.
 unsafe fn by_name(name: &str, path: &str, query: &Query) -> Result {
-    let pools = Pool::named(name);
+    let pools = UmfPool::named(name);
     require(!pools.is_empty())?;
     // SAFETY: the caller's promise.
-    let ask = |handle: &usize, path| unsafe { <&Pool>::from_c(*handle) }?.ctl(path, query);
+    let ask = |handle: &usize, path| unsafe { <&UmfPool>::from_c(*handle) }?.ctl(path, query);
     let (first, rest) = split(path);
     match query.index(first) {
         Some(index) => ask(pools.get(index).ok_or(INVALID_ARGUMENT)?, rest),

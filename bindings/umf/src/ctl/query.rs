@@ -8,6 +8,11 @@ use crate::boundary::{Argument, Out, Result, check, require};
 
 pub(super) const WILDCARD: &str = "{}";
 
+/// A path's first node, and the rest.
+pub(crate) fn split(path: &str) -> (&str, &str) {
+    path.split_once('.').unwrap_or((path, ""))
+}
+
 /// The `struct query` of `variadic.c`. Whoever makes one vouches that `value` is null or has
 /// `size` bytes, and that the arguments fit the wildcards.
 #[repr(C)]
@@ -92,7 +97,7 @@ impl Query {
     }
 
     /// The index that a node is or stands for.
-    pub(super) fn index(&self, node: &str) -> Option<usize> {
+    pub(crate) fn index(&self, node: &str) -> Option<usize> {
         if node != WILDCARD || self.wildcards.is_null() {
             return node.parse().ok();
         }

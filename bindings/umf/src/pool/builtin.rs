@@ -3,107 +3,83 @@
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::Arc;
 
-use usmpool_pools::{Hold, Pool, PoolError, PoolOptions, PoolStats};
+use usmpool_pools::{Pool, PoolError, PoolOptions, PoolStats};
 
-use super::overrides::Kind;
-use super::supply::{Supply, status_of};
-use super::{Design, Params};
-use crate::abi::{self, Error, INVALID_ARGUMENT, NOT_SUPPORTED, OUT_OF_HOST_MEMORY};
+use super::adapter::ProviderAdapter;
+use super::config::KnownMemory;
+use super::params::{BuiltinParams, PoolType};
+use crate::abi::{self, INVALID_ARGUMENT, NOT_SUPPORTED, OUT_OF_HOST_MEMORY};
 use crate::boundary::{Argument, Out, Result};
-use crate::ledger::SCOPE;
+use crate::ipc::handles;
 use crate::provider::Provider;
-use crate::{ctl, ipc};
+use crate::{status, tracker};
 
-pub(crate) struct Builtin {
+pub(super) struct BuiltinPool {
     pool: Pool,
-    design: Design,
-    /// Dropped after the pool.
-    supply: LastUser,
-    params: Params,
+    pool_type: PoolType,
+    provider: Provider,
+    params: BuiltinParams,
     has_large_blocks: bool,
-}
-
-/// A rival that is trimming the pool keeps it alive for a moment. This waits for that, so that no
-/// call reaches the provider once the pool is destroyed.
-struct LastUser(Arc<Supply>);
-
-impl Drop for LastUser {
-    fn drop(&mut self) {
-        while Arc::get_mut(&mut self.0).is_none() {
-            std::thread::yield_now();
-        }
-    }
-}
-
-#[cold]
-#[inline(never)]
-pub(super) fn status(error: PoolError) -> Error {
-    match error {
-        PoolError::InvalidAlignment(_) => abi::INVALID_ALIGNMENT,
-        PoolError::SizeOverflow => OUT_OF_HOST_MEMORY,
-        PoolError::OutOfMemory(state) => state.cause.as_ref().map_or(OUT_OF_HOST_MEMORY, status_of),
-        PoolError::Provider(error) => status_of(&error),
-        _ => INVALID_ARGUMENT,
-    }
 }
 
 /// Size 0 gets a null pointer, and is no error.
 #[cold]
 #[inline(never)]
 fn failed_alloc(error: PoolError) -> Result {
-    if error == PoolError::ZeroSize { Ok(()) } else { Err(status(error)) }
+    if error == PoolError::ZeroSize { Ok(()) } else { Err(status::of_pool(error)) }
 }
 
 #[cold]
 #[inline(never)]
 fn failed_free(error: PoolError) -> Result {
-    if error == PoolError::ForeignPointer(0) { Ok(()) } else { Err(status(error)) }
+    if error == PoolError::ForeignPointer(0) { Ok(()) } else { Err(status::of_pool(error)) }
 }
 
-impl Builtin {
+impl BuiltinPool {
     /// With a `handle`, the pool can be found by address.
     ///
     /// # Safety
     ///
-    /// `params` is null or the design's, and `provider` outlives the pool.
+    /// `params` is null or the pool type's.
     pub(super) unsafe fn new(
-        design: Design,
+        pool_type: PoolType,
         provider: &Provider,
         params: usize,
         handle: Option<usize>,
     ) -> Result<Self> {
         // SAFETY: the caller's promise. The proxy pool has no parameters, and reads none.
-        let given = (design != Design::Proxy).then(|| unsafe { <&Params>::from_c(params) }.ok());
-        let mut params = given.flatten().cloned().unwrap_or_else(|| Params::new(design));
-        let name = params.name();
-        if design == Design::Disjoint {
-            ctl::apply_disjoint_defaults(&name, &mut params);
+        let given = (pool_type != PoolType::Proxy)
+            .then(|| unsafe { <&BuiltinParams>::from_c(params) }.ok());
+        let mut params = given.flatten().cloned().unwrap_or_else(|| BuiltinParams::new(pool_type));
+        if pool_type == PoolType::Disjoint {
+            params.apply_defaults();
         }
         if params.min_bucket_size == 0 {
             let line = provider.cache_line().ok().filter(|line| line.is_power_of_two());
             params.min_bucket_size = line.unwrap_or(8);
         }
 
-        let kind = Kind::of(provider, &name);
-        let configured = kind.filter(|_| design != Design::Proxy).map(Kind::configured);
-        let (settings, idle_limit, limit) = match configured.transpose()?.flatten() {
-            Some(it) => (it.params, it.idle_limit, it.limit),
-            None => (params.for_pool(design), params.idle_limit.clone(), None),
+        let memory = KnownMemory::of(provider, &params.name());
+        let configured =
+            memory.filter(|_| pool_type != PoolType::Proxy).map(KnownMemory::configured);
+        let (in_force, mut options) = configured.transpose()?.flatten().unwrap_or_else(|| {
+            let given = params.for_pool(pool_type);
+            (given, PoolOptions::new(given).idle_limit(params.idle_limit.clone()))
+        });
+        params.adopt(&in_force);
+        options = match memory {
+            Some(memory) => memory.label(options).group(memory.siblings()),
+            None => options.group(provider.pools().clone()),
         };
-        params.adopt(&settings);
-        let rivals = kind.map_or_else(|| provider.pools().clone(), Kind::rivals);
-        let mut options = PoolOptions::new(settings).idle_limit(idle_limit).group(rivals);
-        options = limit.into_iter().fold(options, PoolOptions::limit);
-        options = options.on_out_of_memory(Arc::new(|_| ipc::end_abandoned()));
-        options = kind.into_iter().fold(options, |options, kind| kind.label(options));
+        options = options.on_out_of_memory(Arc::new(|_| handles::end_abandoned()));
         if let Some(handle) = handle {
-            options = options.scope(*SCOPE).tag(handle);
+            options = options.scope(tracker::scope()).tag(handle);
         }
 
-        // SAFETY: the caller's promise, and `LastUser` keeps the supply from outliving the pool.
-        let supply = LastUser(Arc::new(unsafe { Supply::new(provider, design, &params) }));
-        let pool = Pool::new(supply.0.clone(), options).map_err(status)?;
-        Ok(Self { pool, design, supply, params, has_large_blocks: settings.large_blocks })
+        let adapter = Arc::new(ProviderAdapter::new(provider, pool_type, &params));
+        let pool = Pool::new(adapter, options).map_err(status::of_pool)?;
+        let provider = provider.clone();
+        Ok(Self { pool, pool_type, provider, params, has_large_blocks: in_force.large_blocks })
     }
 
     #[inline(always)]
@@ -111,20 +87,20 @@ impl Builtin {
         &self.pool
     }
 
-    pub(crate) fn design(&self) -> Design {
-        self.design
+    pub(super) fn pool_type(&self) -> PoolType {
+        self.pool_type
     }
 
     /// The parameters in force.
-    pub(crate) fn params(&self) -> &Params {
+    pub(super) fn params(&self) -> &BuiltinParams {
         &self.params
     }
 
-    pub(crate) fn has_large_blocks(&self) -> bool {
+    pub(super) fn has_large_blocks(&self) -> bool {
         self.has_large_blocks
     }
 
-    pub(crate) fn stats(&self) -> PoolStats {
+    pub(super) fn stats(&self) -> PoolStats {
         self.pool.stats()
     }
 
@@ -145,7 +121,7 @@ impl Builtin {
 
     #[inline(always)]
     pub(super) fn usable_size(&self, address: usize, out: Out<usize>) -> Result {
-        if self.design == Design::Proxy {
+        if self.pool_type == PoolType::Proxy {
             return out.set(0).and(Err(NOT_SUPPORTED));
         }
         match self.pool.block_at(address) {
@@ -155,28 +131,19 @@ impl Builtin {
         }
     }
 
-    pub(super) fn is_live(&self, address: usize) -> bool {
-        self.pool.block_at(address).is_some()
-    }
-
-    pub(super) fn hold(&self, address: usize) -> Result<Hold> {
-        let hold = Hold::new();
-        self.pool.hold(address, &hold).then_some(hold).ok_or(INVALID_ARGUMENT)
-    }
-
     pub(super) fn trim(&self, keep: usize) -> Result {
-        match self.design {
-            Design::Proxy => Err(NOT_SUPPORTED),
-            _ => self.pool.trim(keep).map_err(|error| status_of(&error)),
+        match self.pool_type {
+            PoolType::Proxy => Err(NOT_SUPPORTED),
+            _ => self.pool.trim(keep).map_err(|error| status::of_provider(&error)),
         }
     }
 
     /// Allocates a block that the CPU is known to reach. UMF's scalable pool takes no other memory.
     fn alloc_on_host(&self, size: usize) -> Result<usize> {
-        let provider = self.supply.0.provider();
-        match provider.native() {
-            Some(native) if native.is_host_accessible() => self.alloc(size, 0),
-            None if self.design == Design::Scalable => self.alloc(size, 0),
+        let provider = &self.provider;
+        match provider.builtin() {
+            Some(builtin) if builtin.is_host_accessible() => self.alloc(size, 0),
+            None if self.pool_type == PoolType::Scalable => self.alloc(size, 0),
             None if provider.property_size(abi::PROPERTY_POINTER_TYPE).is_ok() => {
                 let address = self.alloc(size, 0)?;
                 let on_host = [Ok(abi::MEMORY_HOST), Ok(abi::MEMORY_SHARED)];
@@ -208,20 +175,14 @@ impl Builtin {
             return self.alloc_on_host(size);
         }
         let block = self.pool.block_at(old).filter(|it| it.base == old).ok_or(INVALID_ARGUMENT)?;
-        let least = if self.pool.has_guard_zones() { block.size } else { block.size / 2 + 1 };
-        if (least..=block.size).contains(&size) {
-            return Ok(old);
-        }
-        let new = self.alloc_on_host(size)?;
-        // SAFETY: both blocks are the caller's and within the CPU's reach, or the size is 0.
-        unsafe {
-            let (from, len) = (with_exposed_provenance::<u8>(old), size.min(block.size));
-            from.copy_to_nonoverlapping(with_exposed_provenance_mut(new), len);
-            match self.pool.free(old) {
-                // Debug mode has reported that, and has freed the block all the same.
-                Ok(()) | Err(PoolError::Corrupted(_)) => Ok(new),
-                Err(error) => Err(status(error)).inspect_err(|_| _ = self.free(new)),
-            }
-        }
+        let copy = |new, len| {
+            let from = with_exposed_provenance::<u8>(old);
+            // SAFETY: both blocks are the caller's and within the CPU's reach, or the length is 0.
+            unsafe { from.copy_to_nonoverlapping(with_exposed_provenance_mut(new), len) };
+            Ok(())
+        };
+        let alloc = || self.alloc_on_host(size);
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.pool.realloc(block, (size, 0), alloc, copy, status::of_pool) }
     }
 }

@@ -5,15 +5,16 @@ use std::ffi::{CStr, CString};
 use usmpool_pools::{IdleLimit, PoolParams};
 
 use crate::boundary::{Out, export_params, export_setters, exports, into_handle, require};
+use crate::ctl::defaults::{Family, settings_for};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Design {
+pub(super) enum PoolType {
     Disjoint,
     Proxy,
     Scalable,
 }
 
-impl Design {
+impl PoolType {
     pub(super) fn name(self) -> &'static CStr {
         match self {
             Self::Disjoint => c"disjoint",
@@ -23,25 +24,25 @@ impl Design {
     }
 }
 
-/// One struct serves all three designs, and each reads its own fields.
+/// One struct serves all three types, and each reads its own fields.
 #[derive(Clone)]
-pub(crate) struct Params {
+pub(super) struct BuiltinParams {
     pub(super) name: CString,
-    pub(crate) slab_min_size: usize,
-    pub(crate) max_poolable_size: usize,
-    pub(crate) capacity: usize,
+    pub(super) slab_min_size: usize,
+    pub(super) max_poolable_size: usize,
+    pub(super) capacity: usize,
     /// 0 stands for the provider's cache line.
-    pub(crate) min_bucket_size: usize,
-    pub(crate) trace: i32,
+    pub(super) min_bucket_size: usize,
+    pub(super) trace: i32,
     pub(super) idle_limit: IdleLimit,
     pub(super) granularity: usize,
     pub(super) keep_all: bool,
 }
 
-impl Params {
-    pub(super) fn new(design: Design) -> Self {
+impl BuiltinParams {
+    pub(super) fn new(pool_type: PoolType) -> Self {
         Self {
-            name: design.name().into(),
+            name: pool_type.name().into(),
             slab_min_size: 64 << 10,
             max_poolable_size: 2 << 20,
             capacity: 4,
@@ -57,13 +58,28 @@ impl Params {
         self.name.to_string_lossy().into_owned()
     }
 
-    pub(super) fn for_pool(&self, design: Design) -> PoolParams {
-        let mut params = match design {
-            Design::Disjoint => {
+    /// Takes on the disjoint pool's defaults that `umfCtlSet` and `UMF_CONF` have given for its name.
+    pub(super) fn apply_defaults(&mut self) {
+        for setting in settings_for(Family::Pool, &self.name()) {
+            let Some(value) = setting.number() else { continue };
+            match setting.path.as_str() {
+                "params.slab_min_size" => self.slab_min_size = value,
+                "params.max_poolable_size" => self.max_poolable_size = value,
+                "params.capacity" => self.capacity = value,
+                "params.min_bucket_size" if value.is_power_of_two() => self.min_bucket_size = value,
+                "params.pool_trace" => self.trace = value.try_into().unwrap_or(i32::MAX),
+                _ => {}
+            }
+        }
+    }
+
+    pub(super) fn for_pool(&self, pool_type: PoolType) -> PoolParams {
+        let mut params = match pool_type {
+            PoolType::Disjoint => {
                 PoolParams::size_classes(self.max_poolable_size, self.capacity, self.slab_min_size)
             }
-            Design::Proxy => PoolParams::PASS_THROUGH,
-            Design::Scalable => PoolParams::TUNED,
+            PoolType::Proxy => PoolParams::PASS_THROUGH,
+            PoolType::Scalable => PoolParams::TUNED,
         };
         params.min_bucket_size = self.min_bucket_size;
         params
@@ -78,11 +94,11 @@ impl Params {
     }
 }
 
-export_params!(Params: umfDisjointPoolParamsDestroy, umfDisjointPoolParamsSetName);
-export_params!(Params: umfScalablePoolParamsDestroy, umfScalablePoolParamsSetName);
+export_params!(BuiltinParams: umfDisjointPoolParamsDestroy, umfDisjointPoolParamsSetName);
+export_params!(BuiltinParams: umfScalablePoolParamsDestroy, umfScalablePoolParamsSetName);
 
 export_setters! {
-    Params:
+    BuiltinParams:
     umfDisjointPoolParamsSetSlabMinSize => slab_min_size: usize,
     umfDisjointPoolParamsSetMaxPoolableSize => max_poolable_size: usize,
     umfDisjointPoolParamsSetCapacity => capacity: usize,
@@ -92,16 +108,16 @@ export_setters! {
 
 exports! {
     fn umfDisjointPoolParamsCreate(out: Out<usize>) {
-        out.set(into_handle(Params::new(Design::Disjoint)))
+        out.set(into_handle(BuiltinParams::new(PoolType::Disjoint)))
     }
 
-    fn umfDisjointPoolParamsSetMinBucketSize(params: &mut Params, size: usize) {
+    fn umfDisjointPoolParamsSetMinBucketSize(params: &mut BuiltinParams, size: usize) {
         require(size.is_power_of_two())?;
         params.min_bucket_size = size;
         Ok(())
     }
 
-    fn umfDisjointPoolParamsSetSharedLimits(params: &mut Params, limit: Option<&IdleLimit>) {
+    fn umfDisjointPoolParamsSetSharedLimits(params: &mut BuiltinParams, limit: Option<&IdleLimit>) {
         params.idle_limit = limit.cloned().unwrap_or_default();
         Ok(())
     }
@@ -116,10 +132,10 @@ exports! {
     }
 
     fn umfScalablePoolParamsCreate(out: Out<usize>) {
-        out.set(into_handle(Params::new(Design::Scalable)))
+        out.set(into_handle(BuiltinParams::new(PoolType::Scalable)))
     }
 
-    fn umfScalablePoolParamsSetGranularity(params: &mut Params, granularity: usize) {
+    fn umfScalablePoolParamsSetGranularity(params: &mut BuiltinParams, granularity: usize) {
         require(granularity != 0)?;
         params.granularity = granularity;
         Ok(())

@@ -5,10 +5,12 @@
 
 use std::ffi::{CStr, c_char};
 
-use super::{Builtin, Design};
+use super::builtin::BuiltinPool;
+use super::ctl;
+use super::params::PoolType;
 use crate::abi::{POOL_OPS_VERSION, PoolOps};
 use crate::boundary::{Out, entries, export_tables, exports, into_handle, last_allocation_error};
-use crate::ctl::{self, Query};
+use crate::ctl::query::Query;
 use crate::provider::Provider;
 
 unsafe extern "C" {
@@ -17,15 +19,15 @@ unsafe extern "C" {
 }
 
 macro_rules! table {
-    ($design:expr) => {{
+    ($pool_type:expr) => {{
         entries! {
             fn initialize(provider: &Provider, params: usize, out: Out<usize>) {
-                // SAFETY: the caller passes the design's parameters and keeps the provider alive.
-                out.set(into_handle(unsafe { Builtin::new($design, provider, params, None) }?))
+                // SAFETY: the caller passes the pool type's parameters.
+                out.set(into_handle(unsafe { BuiltinPool::new($pool_type, provider, params, None) }?))
             }
 
-            fn name(pool: Option<&Builtin>, out: Out<*const c_char>) {
-                out.set(pool.map_or($design.name(), |pool| &pool.params().name).as_ptr())
+            fn name(pool: Option<&BuiltinPool>, out: Out<*const c_char>) {
+                out.set(pool.map_or($pool_type.name(), |pool| &pool.params().name).as_ptr())
             }
         }
         PoolOps {
@@ -46,9 +48,9 @@ macro_rules! table {
     }};
 }
 
-static DISJOINT: PoolOps = table!(Design::Disjoint);
-static PROXY: PoolOps = table!(Design::Proxy);
-static SCALABLE: PoolOps = table!(Design::Scalable);
+static DISJOINT: PoolOps = table!(PoolType::Disjoint);
+static PROXY: PoolOps = table!(PoolType::Proxy);
+static SCALABLE: PoolOps = table!(PoolType::Scalable);
 
 export_tables! {
     PoolOps:
@@ -57,40 +59,40 @@ export_tables! {
     umfScalablePoolOps => &SCALABLE,
 }
 
-pub(super) fn design_of(ops: *const PoolOps) -> Option<Design> {
-    [(&DISJOINT, Design::Disjoint), (&PROXY, Design::Proxy), (&SCALABLE, Design::Scalable)]
+pub(super) fn type_of(ops: *const PoolOps) -> Option<PoolType> {
+    [(&DISJOINT, PoolType::Disjoint), (&PROXY, PoolType::Proxy), (&SCALABLE, PoolType::Scalable)]
         .into_iter()
-        .find_map(|(table, design)| std::ptr::eq(table, ops).then_some(design))
+        .find_map(|(table, pool_type)| std::ptr::eq(table, ops).then_some(pool_type))
 }
 
 entries! {
-    fn finalize(pool: Box<Builtin>) {
+    fn finalize(pool: Box<BuiltinPool>) {
         drop(pool);
         Ok(())
     }
 
-    fn malloc(pool: &Builtin, size: usize) -> usize {
+    fn malloc(pool: &BuiltinPool, size: usize) -> usize {
         pool.alloc(size, 0)
     }
 
-    fn aligned_malloc(pool: &Builtin, size: usize, align: usize) -> usize {
+    fn aligned_malloc(pool: &BuiltinPool, size: usize, align: usize) -> usize {
         pool.alloc(size, align)
     }
 
-    fn calloc(pool: &Builtin, count: usize, size: usize) -> usize {
+    fn calloc(pool: &BuiltinPool, count: usize, size: usize) -> usize {
         pool.calloc(count, size)
     }
 
-    fn realloc(pool: &Builtin, address: usize, size: usize) -> usize {
+    fn realloc(pool: &BuiltinPool, address: usize, size: usize) -> usize {
         // SAFETY: the caller's promise.
         unsafe { pool.realloc(address, size) }
     }
 
-    fn usable_size(pool: &Builtin, address: usize, out: Out<usize>) {
+    fn usable_size(pool: &BuiltinPool, address: usize, out: Out<usize>) {
         pool.usable_size(address, out)
     }
 
-    fn free(pool: &Builtin, address: usize) {
+    fn free(pool: &BuiltinPool, address: usize) {
         // SAFETY: the caller's promise.
         unsafe { pool.free(address) }
     }
@@ -99,13 +101,13 @@ entries! {
         last_allocation_error()
     }
 
-    fn trim(pool: &Builtin, keep: usize) {
+    fn trim(pool: &BuiltinPool, keep: usize) {
         pool.trim(keep)
     }
 }
 
 exports! {
-    fn usmpool_umf_builtin_query(pool: &Builtin, path: &CStr, query: &Query) {
-        ctl::builtin_pool(pool, &path.to_string_lossy(), query)
+    fn usmpool_umf_builtin_query(pool: &BuiltinPool, path: &CStr, query: &Query) {
+        ctl::answer(pool, &path.to_string_lossy(), query)
     }
 }

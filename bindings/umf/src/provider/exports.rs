@@ -3,7 +3,7 @@
 use std::ffi::c_char;
 
 use super::{LAST_FAILED, Provider};
-use crate::abi::ProviderOps;
+use crate::abi::{INVALID_ARGUMENT, ProviderOps};
 use crate::boundary::{Argument, Out, call, exports, require};
 
 exports! {
@@ -14,7 +14,7 @@ exports! {
 
     fn umfMemoryProviderDestroy(provider: Option<&Provider>) {
         let Some(provider) = provider else { return Ok(()) };
-        require(provider.ledger().is_none())?;
+        require(provider.tracker().is_none())?;
         // SAFETY: it is the user's handle, which the caller gives up.
         unsafe { Box::<Provider>::from_c(provider.handle()) }?.destroy()
     }
@@ -31,7 +31,7 @@ exports! {
     fn umfMemoryProviderGetLastNativeError(
         provider: &Provider, message: Out<*const c_char>, code: Out<i32>,
     ) {
-        let (ops, state) = (&provider.shared.ops, provider.shared.state);
+        let (ops, state) = (&provider.instance.ops, provider.instance.state);
         // SAFETY: the caller's promise.
         unsafe { call!(ops.get_last_native_error, state, message.as_ptr(), code.as_ptr()) }
     }
@@ -70,6 +70,14 @@ exports! {
         require(address != 0)?;
         // SAFETY: the caller's promise.
         provider.with(|ops, state| unsafe { call!(ops.ext_purge_force, state, address, size) })
+    }
+
+    fn umfLevelZeroMemoryProviderResidentDeviceChange(
+        provider: &Provider, device: usize, is_adding: bool,
+    ) {
+        let builtin = provider.builtin().filter(|_| device != 0).ok_or(INVALID_ARGUMENT)?;
+        // SAFETY: the caller vouches for the device.
+        unsafe { builtin.set_resident(device, is_adding) }
     }
 
     fn umfMemoryProviderAllocationSplit(

@@ -6,7 +6,7 @@ use crate::boundary::{Out, Result, call, exports, output, require};
 impl Provider {
     pub(crate) fn ipc_handle_size(&self) -> Result<usize> {
         self.with(|ops, state| {
-            // SAFETY: see `Shared`.
+            // SAFETY: see `Instance`.
             output(|out| unsafe { call!(ops.ext_get_ipc_handle_size, state, out) })
         })
     }

@@ -9,27 +9,30 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use usmpool_pools::{ForkDelay, PoolGroup};
+use usmpool::ffi::ProviderCall;
+use usmpool_pools::PoolGroup;
 
 use crate::abi::{self, INVALID_ARGUMENT, INVALID_CTL_PATH, NOT_SUPPORTED, ProviderOps};
 use crate::boundary::{Result, call, output, read_name, read_table, require};
-use crate::ctl::{self, Family, Query};
-use crate::ledger::Ledger;
-use crate::native::Native;
+use crate::builtin_provider::{BuiltinProvider, table};
+use crate::ctl::defaults::{self, Family};
+use crate::ctl::query::Query;
+use crate::tracker::Tracker;
 
 thread_local! {
     static LAST_FAILED: Cell<usize> = const { Cell::new(0) };
 }
 
 /// The user's handle, or a pool's view of it, which also records the pool's allocations.
+#[derive(Clone)]
 pub(crate) struct Provider {
-    shared: Arc<Shared>,
-    ledger: Option<Ledger>,
+    instance: Arc<Instance>,
+    tracker: Option<Arc<Tracker>>,
 }
 
 /// The entries of `ops` are as UMF's header describes them and take `state`. That, and the
 /// arguments that a method's own caller vouches for, makes each call of them sound.
-struct Shared {
+struct Instance {
     ops: ProviderOps,
     state: usize,
     /// The user's handle.
@@ -39,14 +42,14 @@ struct Shared {
     pools: PoolGroup,
 }
 
-impl Shared {
+impl Instance {
     fn finalize(&mut self) -> Result {
         // SAFETY: nothing else has the state, and this happens once.
         unsafe { call!(self.ops.finalize.take(), self.state) }
     }
 }
 
-impl Drop for Shared {
+impl Drop for Instance {
     fn drop(&mut self) {
         let _ = self.finalize();
     }
@@ -85,76 +88,77 @@ impl Provider {
         // SAFETY: likewise.
         let state = output(|out| unsafe { call!(ops.initialize, params, out) })?;
         let [handle, allocated, peak] = [0; 3].map(AtomicUsize::new);
-        let shared = Shared { ops, state, handle, allocated, peak, pools: PoolGroup::new() };
-        let provider = Box::new(Self { shared: Arc::new(shared), ledger: None });
+        let instance = Instance { ops, state, handle, allocated, peak, pools: PoolGroup::new() };
+        let provider = Box::new(Self { instance: Arc::new(instance), tracker: None });
         let name = provider.name()?;
-        // SAFETY: see `Shared`.
+        // SAFETY: see `Instance`.
         unsafe {
-            ctl::apply_defaults(Family::Provider, &name, ops.ext_ctl, state);
+            defaults::apply_defaults(Family::Provider, &name, ops.ext_ctl, state);
             // Version 1.0 had no such step, and Unified Runtime's provider refuses it.
             if ops.version & 0xffff > 0 {
-                ctl::post_initialize(ops.ext_ctl, state)?;
+                defaults::post_initialize(ops.ext_ctl, state)?;
             }
         }
-        let shared = Arc::clone(&provider.shared);
+        let instance = Arc::clone(&provider.instance);
         let handle = Box::into_raw(provider).expose_provenance();
-        shared.handle.store(handle, Relaxed);
+        instance.handle.store(handle, Relaxed);
         Ok(handle)
     }
 
     /// Finalizes the provider, or leaves that to the last pool that still uses it.
     pub(crate) fn destroy(self) -> Result {
-        Arc::into_inner(self.shared).map_or(Ok(()), |mut shared| shared.finalize())
+        Arc::into_inner(self.instance).map_or(Ok(()), |mut instance| instance.finalize())
     }
 
     /// A view of the provider for one pool.
-    pub(crate) fn recording_in(&self, ledger: Ledger) -> Self {
-        Self { shared: Arc::clone(&self.shared), ledger: Some(ledger) }
+    pub(crate) fn tracked_by(&self, tracker: Arc<Tracker>) -> Self {
+        Self { instance: Arc::clone(&self.instance), tracker: Some(tracker) }
     }
 
     /// A view of the provider that records nothing.
-    pub(crate) fn unrecorded(&self) -> Self {
-        Self { shared: Arc::clone(&self.shared), ledger: None }
+    pub(crate) fn untracked(&self) -> Self {
+        Self { instance: Arc::clone(&self.instance), tracker: None }
     }
 
     pub(crate) fn name(&self) -> Result<String> {
-        // SAFETY: see `Shared`.
-        unsafe { read_name(|out| call!(self.shared.ops.get_name, self.shared.state, out)) }
+        // SAFETY: see `Instance`.
+        unsafe { read_name(|out| call!(self.instance.ops.get_name, self.instance.state, out)) }
     }
 
-    pub(crate) fn ledger(&self) -> Option<&Ledger> {
-        self.ledger.as_ref()
+    pub(crate) fn tracker(&self) -> Option<&Tracker> {
+        self.tracker.as_deref()
     }
 
     pub(crate) fn handle(&self) -> usize {
-        self.shared.handle.load(Relaxed)
+        self.instance.handle.load(Relaxed)
     }
 
     /// The pools that compete for this provider's memory.
     pub(crate) fn pools(&self) -> &PoolGroup {
-        &self.shared.pools
+        &self.instance.pools
     }
 
-    pub(crate) fn native(&self) -> Option<&Native> {
+    pub(crate) fn builtin(&self) -> Option<&BuiltinProvider> {
         // SAFETY: the state is what this table made, and lives as long as `self`.
-        unsafe { Native::of(&self.shared.ops, self.shared.state) }
+        unsafe { table::state_of(&self.instance.ops, self.instance.state) }
     }
 
     /// Runs a call of the table, and remembers a failure.
     fn with<T>(&self, call: impl FnOnce(&ProviderOps, usize) -> Result<T>) -> Result<T> {
-        call(&self.shared.ops, self.shared.state).inspect_err(|_| LAST_FAILED.set(self.handle()))
+        let _call = ProviderCall::enter();
+        call(&self.instance.ops, self.instance.state)
+            .inspect_err(|_| LAST_FAILED.set(self.handle()))
     }
 
     pub(crate) fn alloc(&self, size: usize, align: usize) -> Result<usize> {
-        let _delay = ForkDelay::begin();
         let address = self.with(|ops, state| {
-            // SAFETY: see `Shared`.
+            // SAFETY: see `Instance`.
             output(|out| unsafe { call!(ops.alloc, state, size, align, out) })
         })?;
         if address != 0 {
-            let allocated = self.shared.allocated.fetch_add(size, Relaxed).wrapping_add(size);
-            self.shared.peak.fetch_max(allocated, Relaxed);
-            self.ledger().inspect(|ledger| ledger.add(address, size));
+            let allocated = self.instance.allocated.fetch_add(size, Relaxed).wrapping_add(size);
+            self.instance.peak.fetch_max(allocated, Relaxed);
+            self.tracker().inspect(|tracker| tracker.add(address, size));
         }
         Ok(address)
     }
@@ -165,20 +169,19 @@ impl Provider {
     ///
     /// As for `umfMemoryProviderFree`.
     pub(crate) unsafe fn free(&self, address: usize, size: usize) -> Result {
-        let _delay = ForkDelay::begin();
         // The record goes first, since the provider may hand the address out again at once.
-        let taken = match self.ledger().filter(|_| address != 0) {
-            Some(ledger) => Some((ledger, ledger.take(address).ok_or(INVALID_ARGUMENT)?)),
+        let taken = match self.tracker().filter(|_| address != 0) {
+            Some(tracker) => Some((tracker, tracker.take(address).ok_or(INVALID_ARGUMENT)?)),
             None => None,
         };
         let size = taken.as_ref().map_or(size, |(_, record)| record.size);
         // SAFETY: the caller's promise.
         let outcome = self.with(|ops, state| unsafe { call!(ops.free, state, address, size) });
         match (outcome, taken) {
-            (Err(_), Some((ledger, record))) => ledger.restore(record),
+            (Err(_), Some((tracker, record))) => tracker.restore(record),
             (Ok(()), _) if address != 0 => {
                 let less = |allocated: usize| allocated.saturating_sub(size);
-                self.shared.allocated.update(Relaxed, Relaxed, less);
+                self.instance.allocated.update(Relaxed, Relaxed, less);
             }
             _ => {}
         }
@@ -191,7 +194,7 @@ impl Provider {
     ///
     /// Nothing uses that memory any more.
     pub(crate) unsafe fn free_all(&self) -> Result {
-        let bases = self.ledger().map(Ledger::bases).unwrap_or_default();
+        let bases = self.tracker().map(Tracker::bases).unwrap_or_default();
         // SAFETY: the caller's promise.
         bases.into_iter().map(|base| unsafe { self.free(base, 0) }).fold(Ok(()), Result::and)
     }
@@ -203,21 +206,21 @@ impl Provider {
         new: &[(usize, usize)],
         call: impl FnOnce(&ProviderOps, usize) -> Result,
     ) -> Result {
-        let Some(ledger) = self.ledger() else { return self.with(call) };
+        let Some(tracker) = self.tracker() else { return self.with(call) };
         for &(base, size) in old {
-            require(ledger.with_record(base, |it| (it.base, it.size)) == Some((base, size)))?;
+            require(tracker.with_record(base, |it| (it.base, it.size)) == Some((base, size)))?;
         }
-        old.iter().for_each(|&(base, _)| ledger.end_exports(base));
+        old.iter().for_each(|&(base, _)| tracker.end_exports(base));
         self.with(call)?;
-        new.iter().for_each(|&(base, size)| ledger.add(base, size));
-        old.iter().skip(1).for_each(|&(base, _)| drop(ledger.take(base)));
+        new.iter().for_each(|&(base, size)| tracker.add(base, size));
+        old.iter().skip(1).for_each(|&(base, _)| drop(tracker.take(base)));
         Ok(())
     }
 
     /// `address` is null, or in an allocation of the provider.
     pub(crate) fn min_page_size(&self, address: usize) -> Result<usize> {
         self.with(|ops, state| {
-            // SAFETY: see `Shared`.
+            // SAFETY: see `Instance`.
             output(|out| unsafe { call!(ops.get_min_page_size, state, address, out) })
         })
     }
@@ -225,15 +228,15 @@ impl Provider {
     pub(crate) fn cache_line(&self) -> Result<usize> {
         const BEFORE_VERSION_1_2: usize = 64;
         self.with(|ops, state| match ops.get_cache_line_size {
-            // SAFETY: see `Shared`.
+            // SAFETY: see `Instance`.
             Some(_) => output(|out| unsafe { call!(ops.get_cache_line_size, state, out) }),
             None => Ok(BEFORE_VERSION_1_2),
         })
     }
 
     pub(crate) fn property_size(&self, id: i32) -> Result<usize> {
-        let Shared { ops, state, .. } = &*self.shared;
-        // SAFETY: see `Shared`.
+        let Instance { ops, state, .. } = &*self.instance;
+        // SAFETY: see `Instance`.
         output(|out| unsafe { call!(ops.ext_get_allocation_properties_size, *state, id, out) })
     }
 
@@ -241,7 +244,7 @@ impl Provider {
     ///
     /// `address` is in an allocation of the provider, and `out` has room for the property.
     pub(crate) unsafe fn property(&self, address: usize, id: i32, out: *mut u8) -> Result {
-        let Shared { ops, state, .. } = &*self.shared;
+        let Instance { ops, state, .. } = &*self.instance;
         // SAFETY: the caller's promise.
         unsafe { call!(ops.ext_get_allocation_properties, *state, address, id, out) }
     }
@@ -258,8 +261,8 @@ impl Provider {
 
     /// The provider's own answer comes first. Those that have none still get statistics.
     pub(crate) fn ctl(&self, path: &str, query: &Query) -> Result {
-        let Shared { ops, state, allocated, peak, .. } = &*self.shared;
-        // SAFETY: see `Shared`.
+        let Instance { ops, state, allocated, peak, .. } = &*self.instance;
+        // SAFETY: see `Instance`.
         match (unsafe { query.forward(ops.ext_ctl, *state, path) }, path) {
             (Err(INVALID_CTL_PATH), "stats.allocated_memory") => {
                 query.answer(allocated.load(Relaxed))
@@ -270,9 +273,8 @@ impl Provider {
                 peak.store(allocated.load(Relaxed), Relaxed);
                 Ok(())
             }
-            (Err(INVALID_CTL_PATH), "params.ipc_enabled") if self.native().is_some() => {
-                query.answer(i32::from(self.native().is_some_and(|it| it.ipc_handle_len().is_ok())))
-            }
+            (Err(INVALID_CTL_PATH), "params.ipc_enabled") if self.builtin().is_some() => query
+                .answer(i32::from(self.builtin().is_some_and(|it| it.ipc_handle_len().is_ok()))),
             (outcome, _) => outcome,
         }
     }

@@ -52,7 +52,9 @@ fn check_kinds(driver: &Control, context: usize, device: usize, provider: impl F
                 [POINTER_TYPE, CONTEXT].map(|id| property(address, id)),
                 [Ok(kind as usize), Ok(context)]
             );
-            assert!(name == "host" || (block.device, property(address, DEVICE)) == (1, Ok(device)));
+            if name != "host" {
+                assert_eq!((block.device, property(address, DEVICE)), (1, Ok(device)));
+            }
             ok(unsafe { umfFree(address) });
         }
         assert_eq!(pool.calloc(1, 100).err(), (name == "device").then_some(NOT_SUPPORTED));
@@ -91,8 +93,8 @@ fn level_zero_serves_all_kinds_in_the_callers_context() {
             assert_eq!(level_zero_provider(&ze, 2, no_device), Err(INVALID_ARGUMENT));
 
             // Another provider's idle memory goes first, and the size is past the device's usual limit.
-            let (pool, rival) = (Pool::disjoint(plain(2)), Pool::disjoint(plain(2)));
-            rival.cycle(2 * MIB);
+            let (pool, sibling) = (Pool::disjoint(plain(2)), Pool::disjoint(plain(2)));
+            sibling.cycle(2 * MIB);
             pool.cycle(64 * MIB);
             assert_eq!(
                 (pool.alloc(65 * MIB), native_error()),

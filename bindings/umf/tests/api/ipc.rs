@@ -14,7 +14,7 @@ use crate::mock::{Mock, OPENED_AT};
 const SIZES: [usize; 3] = [512, 512, 5 * MIB];
 
 /// A handle's address, and a copy of its bytes.
-fn export(address: usize) -> Result<(usize, Vec<u8>), i32> {
+pub(crate) fn export(address: usize) -> Result<(usize, Vec<u8>), i32> {
     let mut size = 0;
     let handle = get(|out| unsafe { umfGetIPCHandle(address, out, &mut size) })?;
     assert_eq!(
@@ -24,16 +24,16 @@ fn export(address: usize) -> Result<(usize, Vec<u8>), i32> {
     Ok((handle, bytes(handle, size).to_vec()))
 }
 
-fn open(pool: Pool, handle: &[u8]) -> Result<usize, i32> {
+pub(crate) fn open(pool: Pool, handle: &[u8]) -> Result<usize, i32> {
     let handler = get(|out| unsafe { umfPoolGetIPCHandler(pool.0, out) })?;
     get(|out| unsafe { umfOpenIPCHandle(handler, handle.as_ptr(), out) })
 }
 
-fn put(handle: usize) -> i32 {
+pub(crate) fn put(handle: usize) -> i32 {
     unsafe { umfPutIPCHandle(handle) }
 }
 
-fn close(address: usize) -> i32 {
+pub(crate) fn close(address: usize) -> i32 {
     unsafe { umfCloseIPCHandle(address) }
 }
 
@@ -41,7 +41,7 @@ fn trim(pool: Pool) {
     ok(unsafe { umfPoolTrimMemory(pool.0, 0) });
 }
 
-fn shared_os_provider() -> usize {
+pub(crate) fn shared_os_provider() -> usize {
     let params = get(|out| unsafe { umfOsMemoryProviderParamsCreate(out) }).unwrap();
     ok(unsafe { umfOsMemoryProviderParamsSetVisibility(params, 2) });
     new_provider(unsafe { umfOsMemoryProviderOps() }, params)
@@ -110,7 +110,7 @@ fn swap_on_device(backend: &dyn Backend) -> impl Fn(usize, u32) -> u32 {
 }
 
 #[test]
-fn shared_os_memory_opens_in_a_second_process() {
+pub(crate) fn shared_os_memory_opens_in_a_second_process() {
     Sandbox::new([]).run(|| exchange(shared_os_provider, swap_on_host, || None));
 }
 

@@ -9,8 +9,10 @@ mod ctl;
 mod gpu;
 mod host_providers;
 mod ipc;
+mod layout;
 mod mock;
 mod pools;
+mod process;
 mod stacking;
 
 use usmpool_umf as _;

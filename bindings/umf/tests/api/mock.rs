@@ -20,6 +20,8 @@ pub(crate) struct State {
     pub(crate) refuses_frees: bool,
     pub(crate) refuses_closes: bool,
     pub(crate) is_finalized: bool,
+    /// Runs in each allocation and each opening, with the state locked.
+    pub(crate) on_call: Option<fn()>,
     /// Takes its memory from this pool.
     pub(crate) upstream: Option<Pool>,
     /// The IPC handles that are out, and the allocations that are open.
@@ -91,6 +93,7 @@ extern "C" fn finalize(mock: &Mock) -> i32 {
 extern "C" fn alloc(mock: &Mock, size: usize, align: usize, out: &mut usize) -> i32 {
     static NEXT: AtomicUsize = AtomicUsize::new(0xff00 << 48);
     let mut state = mock.state();
+    state.on_call.inspect(|call| call());
     if state.capacity.is_some_and(|it| size > it - state.live.values().sum::<usize>()) {
         return PROVIDER_SPECIFIC;
     }
@@ -140,7 +143,9 @@ extern "C" fn put(mock: &Mock, &[address, _]: &[usize; 2]) -> i32 {
 
 extern "C" fn open(mock: &Mock, &[address, size]: &[usize; 2], out: &mut usize) -> i32 {
     *out = address + OPENED_AT;
-    mock.state().opened.push((*out, size));
+    let mut state = mock.state();
+    state.on_call.inspect(|call| call());
+    state.opened.push((*out, size));
     0
 }
 

@@ -113,9 +113,9 @@ fn idle_memory_goes_back_before_the_providers_own_error_is_passed_on() {
     let mock = Mock::new();
     mock.state().capacity = Some(4 * MIB);
     let provider = mock.provider();
-    let (pool, rival) = (Pool::disjoint(provider), Pool::disjoint(provider));
+    let (pool, sibling) = (Pool::disjoint(provider), Pool::disjoint(provider));
     pool.cycle(2 * MIB);
-    rival.cycle(2 * MIB);
+    sibling.cycle(2 * MIB);
     let all = pool.alloc(4 * MIB).unwrap();
     assert_eq!(pool.alloc(100), Err(PROVIDER_SPECIFIC));
     assert_eq!(get(|out| unsafe { umfGetLastFailedMemoryProvider(out) }), Ok(provider));

@@ -1,48 +1,20 @@
 //! The IPC entries of the built-in providers. A handle is a serialised [`IpcHandle`].
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-use usmpool_providers::sharing::{BackingRange, Export, Import, Importer, IpcError, IpcHandle};
-use usmpool_providers::{MemoryProvider, Piece};
+use usmpool_providers::Piece;
+use usmpool_providers::sharing::{BackingRange, Export, IpcError, IpcHandle};
 
-use super::{Call, Native};
+use super::{BuiltinProvider, Call, Exported};
 use crate::abi::{Error, INVALID_ARGUMENT, NOT_SUPPORTED};
 use crate::boundary::{Result, require};
-use crate::ipc::{read_handle, status};
+use crate::ipc::read_handle;
+use crate::status;
 
 /// The length of CUDA's and Level Zero's own handles.
 const DRIVER_HANDLE_LEN: usize = 64;
 
-pub(super) struct Sharing {
-    /// By the address of their allocation.
-    exported: Mutex<BTreeMap<usize, Exported>>,
-    imports: Mutex<Vec<Import>>,
-    importer: Importer,
-}
-
-struct Exported {
-    /// With their bytes.
-    handles: Vec<(Vec<u8>, Export)>,
-    range: Arc<BackingRange>,
-}
-
-impl Sharing {
-    /// A driver that refuses this process's own handles finds their memory where it is.
-    pub(super) fn new(memory: Arc<dyn MemoryProvider>, opens_own_handles: bool) -> Self {
-        let importer = Importer::new(memory);
-        let importer = if opens_own_handles { importer.opening_own_handles() } else { importer };
-        Self { exported: Mutex::default(), imports: Mutex::default(), importer }
-    }
-
-    /// Makes an allocation's handles stale, before it is freed, split or merged.
-    pub(super) fn end_exports(&self, base: usize) {
-        self.exported.lock().remove(&base);
-    }
-}
-
-impl Native {
+impl BuiltinProvider {
     pub(crate) fn ipc_handle_len(&self) -> Result<usize> {
         self.memory.ipc().ok_or(NOT_SUPPORTED)?;
         let driver_len = if self.gpu.is_some() { DRIVER_HANDLE_LEN } else { 0 };
@@ -50,7 +22,7 @@ impl Native {
     }
 
     fn ipc_status(&self, error: IpcError) -> Error {
-        status(error, |error| self.fail(error, Call::Alloc))
+        status::of_ipc(error, |error| self.fail(error, Call::Alloc))
     }
 
     /// # Safety
@@ -58,10 +30,10 @@ impl Native {
     /// `out` has room for a handle, and the allocation is not freed during the call.
     pub(super) unsafe fn get_ipc_handle(&self, address: usize, len: usize, out: *mut u8) -> Result {
         let handle_len = self.ipc_handle_len()?;
-        let below = self.live.lock().range(..=address).next_back().map(|(_, it)| *it);
+        let below = self.live.read().range(..=address).next_back().map(|(_, it)| *it);
         let allocation = below.ok_or(INVALID_ARGUMENT)?;
         require(len > 0 && (address - allocation.address).saturating_add(len) <= allocation.len)?;
-        let mut exported = self.sharing.exported.lock();
+        let mut exported = self.ipc.exported.write();
         let Exported { handles, range } = exported.entry(allocation.address).or_insert_with(|| {
             let (memory, piece) = (self.memory.clone(), Piece::Allocation(allocation));
             // SAFETY: `end_exports` drops the range before the allocation changes.
@@ -84,7 +56,7 @@ impl Native {
     pub(super) unsafe fn put_ipc_handle(&self, handle: *const u8) -> Result {
         // SAFETY: the caller's promise.
         let handle = unsafe { read_handle(handle, self.ipc_handle_len()?) }?;
-        let (bytes, mut exported) = (handle.to_bytes(), self.sharing.exported.lock());
+        let (bytes, mut exported) = (handle.to_bytes(), self.ipc.exported.write());
         let base = handle.base_in_exporter();
         let handles = &mut exported.get_mut(&base).ok_or(INVALID_ARGUMENT)?.handles;
         require(handles.extract_if(.., |(known, _)| *known == bytes).count() == 1)
@@ -96,15 +68,15 @@ impl Native {
     pub(super) unsafe fn open_ipc_handle(&self, handle: *const u8) -> Result<usize> {
         // SAFETY: the caller's promise.
         let handle = unsafe { read_handle(handle, self.ipc_handle_len()?) }?;
-        let import = self.sharing.importer.open(&handle).map_err(|it| self.ipc_status(it))?;
+        let import = self.ipc.importer.open(&handle).map_err(|it| self.ipc_status(it))?;
         let address = import.address();
-        self.sharing.imports.lock().push(import);
+        self.ipc.imports.write().push(import);
         Ok(address)
     }
 
     pub(super) fn close_ipc_handle(&self, address: usize) -> Result {
         self.ipc_handle_len()?;
-        let mut imports = self.sharing.imports.lock();
+        let mut imports = self.ipc.imports.write();
         let at = imports.iter().rposition(|it| it.address() == address).ok_or(INVALID_ARGUMENT)?;
         let closed = imports.swap_remove(at);
         drop((imports, closed));
@@ -112,6 +84,6 @@ impl Native {
     }
 
     pub(crate) fn trim_imports(&self) {
-        self.sharing.importer.trim();
+        self.ipc.importer.trim();
     }
 }

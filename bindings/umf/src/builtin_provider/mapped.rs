@@ -16,7 +16,7 @@ use usmpool_providers::{
 };
 
 use super::numa::{self, Partition, Policy};
-use super::{Call, Flavor, Native, backing_file};
+use super::{BuiltinProvider, Call, ProviderParams, backing_file};
 use crate::abi::{self, Error, INVALID_ARGUMENT, PROVIDER_SPECIFIC, UNKNOWN};
 use crate::boundary::{
     Out, Result, export_params, export_setters, exports, into_handle, log, read_array, require,
@@ -122,10 +122,10 @@ fn protection(value: i32) -> Result<MprotectFlags> {
     Ok(known.into_iter().filter(|(bit, _)| value & bit != 0).map(|(_, flag)| flag).collect())
 }
 
-impl Flavor for OsParams {
+impl ProviderParams for OsParams {
     const NAME: &CStr = c"OS";
 
-    fn open(&self) -> Result<Native> {
+    fn open(&self) -> Result<BuiltinProvider> {
         let (protection, policy) = (protection(self.protection)?, Policy::new(&self.numa)?);
         let pages = match visibility(self.visibility)? {
             Visibility::Private => System::new()
@@ -138,23 +138,27 @@ impl Flavor for OsParams {
                 Arc::new(pages.map_err(|_| UNKNOWN)?)
             }
         };
-        Ok(Native::new(&self.name, Mapped::new(pages, protection, policy), |error, call| {
-            let code = match call {
-                Call::Alloc if numa::is_failure(error) => abi::OS_BIND_FAILED,
-                Call::Alloc => abi::OS_ALLOC_FAILED,
-                Call::Free => abi::OS_FREE_FAILED,
-                Call::Purge(PurgeMode::Lazy) => abi::OS_PURGE_LAZY_FAILED,
-                Call::Purge(PurgeMode::Forced) => abi::OS_PURGE_FORCE_FAILED,
-            };
-            (status(error), code)
-        }))
+        Ok(BuiltinProvider::new(
+            &self.name,
+            Mapped::new(pages, protection, policy),
+            |error, call| {
+                let code = match call {
+                    Call::Alloc if numa::is_failure(error) => abi::OS_BIND_FAILED,
+                    Call::Alloc => abi::OS_ALLOC_FAILED,
+                    Call::Free => abi::OS_FREE_FAILED,
+                    Call::Purge(PurgeMode::Lazy) => abi::OS_PURGE_LAZY_FAILED,
+                    Call::Purge(PurgeMode::Forced) => abi::OS_PURGE_FORCE_FAILED,
+                };
+                (status(error), code)
+            },
+        ))
     }
 }
 
-impl Flavor for FileParams {
+impl ProviderParams for FileParams {
     const NAME: &CStr = c"FILE";
 
-    fn open(&self) -> Result<Native> {
+    fn open(&self) -> Result<BuiltinProvider> {
         let (protection, visibility) = (protection(self.protection)?, visibility(self.visibility)?);
         let path = Path::new(OsStr::from_bytes(self.path.as_bytes()));
         let refuse = |reason: &dyn Display| {
@@ -166,7 +170,7 @@ impl Flavor for FileParams {
         let pages = unsafe { FileProvider::persistent(file, visibility) };
         let memory =
             Mapped::new(Arc::new(pages.map_err(|error| refuse(&error))?), protection, None);
-        let native = Native::new(&self.name, memory, |error, call| {
+        let builtin = BuiltinProvider::new(&self.name, memory, |error, call| {
             let code = match call {
                 Call::Alloc => abi::FILE_ALLOC_FAILED,
                 Call::Free => abi::FILE_FREE_FAILED,
@@ -175,7 +179,7 @@ impl Flavor for FileParams {
             (status(error), code)
         });
         // As in UMF. A mapping that stayed would also keep the file locked.
-        Ok(Native { frees_all: true, ..native })
+        Ok(BuiltinProvider { frees_all: true, ..builtin })
     }
 }
 

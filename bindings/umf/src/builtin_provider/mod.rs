@@ -2,48 +2,35 @@
 
 mod backing_file;
 mod cuda;
+mod driver;
 mod fixed;
 mod ipc;
 mod level_zero;
 mod mapped;
 mod numa;
-mod table;
+pub(crate) mod table;
 
-use std::cell::RefCell;
+use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::ffi::{CStr, CString};
+use std::ffi::{CStr, CString, c_char};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use usmpool_pools::ForkSafeLock;
+use usmpool_providers::sharing::{BackingRange, Export, Import, Importer};
 use usmpool_providers::{
-    AddressSpace, Allocation, ErrorKind, Leftover, MemoryKind, MemoryProvider, ProviderError,
-    ProviderInfo, PurgeMode,
+    AddressSpace, Allocation, Leftover, MemoryKind, MemoryProvider, ProviderError, ProviderInfo,
+    PurgeMode,
 };
 
-use crate::abi::{self, Error, INVALID_ALIGNMENT, INVALID_ARGUMENT, NOT_SUPPORTED, ProviderOps};
-use crate::boundary::{Argument, Result, export_tables, require};
-use ipc::Sharing;
-
-static OS: ProviderOps = table::of::<mapped::OsParams>();
-static FILE: ProviderOps = table::of::<mapped::FileParams>();
-static FIXED: ProviderOps = table::of::<fixed::Params>();
-static CUDA: ProviderOps = table::of::<cuda::Params>();
-static LEVEL_ZERO: ProviderOps = table::of::<level_zero::Params>();
-
-export_tables! {
-    ProviderOps:
-    umfOsMemoryProviderOps => &OS,
-    umfFileMemoryProviderOps => &FILE,
-    umfFixedMemoryProviderOps => &FIXED,
-    umfCUDAMemoryProviderOps => &CUDA,
-    umfLevelZeroMemoryProviderOps => &LEVEL_ZERO,
-}
+use crate::abi::{self, Error, INVALID_ALIGNMENT, INVALID_ARGUMENT, NOT_SUPPORTED};
+use crate::boundary::{Result, require};
+use level_zero::memory::LevelZeroMemory;
 
 /// The parameters of one built-in provider.
-trait Flavor {
+trait ProviderParams {
     const NAME: &CStr;
 
-    fn open(&self) -> Result<Native>;
+    fn open(&self) -> Result<BuiltinProvider>;
 }
 
 /// The call that failed.
@@ -58,8 +45,13 @@ enum Call {
 type Translate = fn(&ProviderError, Call) -> (Error, i32);
 
 thread_local! {
-    static LAST_ERROR: RefCell<(CString, i32)> = RefCell::default();
+    /// The text and code of the thread's last failure. It has no destructor, since registering one
+    /// calls the program's `calloc`.
+    static LAST_ERROR: Cell<(*const c_char, i32)> = const { Cell::new((c"".as_ptr(), 0)) };
 }
+
+/// Owns those texts, by the address of their `LAST_ERROR`. Later threads reuse the addresses.
+static MESSAGES: ForkSafeLock<BTreeMap<usize, CString>> = ForkSafeLock::new(BTreeMap::new());
 
 /// Where a GPU provider's memory lives.
 #[derive(Clone, Copy)]
@@ -71,27 +63,54 @@ pub(crate) struct Gpu {
     device_size: usize,
 }
 
+struct IpcState {
+    /// By the address of their allocation.
+    exported: ForkSafeLock<BTreeMap<usize, Exported>>,
+    imports: ForkSafeLock<Vec<Import>>,
+    importer: Importer,
+}
+
+struct Exported {
+    /// With their bytes.
+    handles: Vec<(Vec<u8>, Export)>,
+    range: Arc<BackingRange>,
+}
+
+impl IpcState {
+    /// A driver that refuses this process's own handles finds their memory where it is.
+    fn new(memory: Arc<dyn MemoryProvider>, opens_own_handles: bool) -> Self {
+        let importer = Importer::new(memory);
+        let importer = if opens_own_handles { importer.opening_own_handles() } else { importer };
+        Self { exported: ForkSafeLock::default(), imports: ForkSafeLock::default(), importer }
+    }
+
+    /// Makes an allocation's handles stale, before it is freed, split or merged.
+    fn end_exports(&self, base: usize) {
+        self.exported.write().remove(&base);
+    }
+}
+
 /// The state of a built-in provider.
-pub(crate) struct Native {
+pub(crate) struct BuiltinProvider {
     name: CString,
     memory: Arc<dyn MemoryProvider>,
     /// The same, if it is Level Zero's.
-    level_zero: Option<Arc<level_zero::Memory>>,
+    level_zero: Option<Arc<LevelZeroMemory>>,
     translate: Translate,
     gpu: Option<Gpu>,
     /// C frees by address, so the rest of each allocation is kept here.
-    live: Mutex<BTreeMap<usize, Allocation>>,
+    live: ForkSafeLock<BTreeMap<usize, Allocation>>,
     /// What failed allocations have left with the driver. Each later allocation tries to free it.
-    leftovers: Mutex<Vec<Leftover>>,
-    sharing: Sharing,
+    leftovers: ForkSafeLock<Vec<Leftover>>,
+    ipc: IpcState,
     /// Whether what is still allocated goes with the provider.
     frees_all: bool,
 }
 
-impl Native {
+impl BuiltinProvider {
     fn new(name: &CStr, memory: Arc<dyn MemoryProvider>, translate: Translate) -> Self {
-        let (name, live) = (name.into(), Mutex::default());
-        let sharing = Sharing::new(memory.clone(), true);
+        let (name, live) = (name.into(), ForkSafeLock::default());
+        let ipc = IpcState::new(memory.clone(), true);
         Self {
             name,
             memory,
@@ -99,23 +118,10 @@ impl Native {
             translate,
             gpu: None,
             live,
-            leftovers: Mutex::default(),
-            sharing,
+            leftovers: ForkSafeLock::default(),
+            ipc,
             frees_all: false,
         }
-    }
-
-    /// The state, if the table is a built-in one or a copy that initializes in the same way.
-    ///
-    /// # Safety
-    ///
-    /// `state` is what `ops` has initialized, and outlives the result.
-    pub(crate) unsafe fn of<'a>(ops: &ProviderOps, state: usize) -> Option<&'a Self> {
-        let initializer = |ops: &ProviderOps| ops.initialize.map(|it| it as usize);
-        let tables = [&OS, &FILE, &FIXED, &CUDA, &LEVEL_ZERO];
-        tables.into_iter().find(|table| initializer(table) == initializer(ops))?;
-        // SAFETY: those tables' state is a `Native`.
-        unsafe { <&Self>::from_c(state) }.ok()
     }
 
     pub(crate) fn info(&self) -> &ProviderInfo {
@@ -133,8 +139,8 @@ impl Native {
     fn fail(&self, error: &ProviderError, call: Call) -> Error {
         let (status, code) = (self.translate)(error, call);
         let message = CString::new(error.to_string()).unwrap_or_default();
-        // A thread that is exiting has nowhere to keep it.
-        let _ = LAST_ERROR.try_with(|last| last.replace((message, code)));
+        let (thread, mut messages) = (LAST_ERROR.with(|it| it.as_ptr().addr()), MESSAGES.write());
+        LAST_ERROR.set((messages.entry(thread).insert_entry(message).get().as_ptr(), code));
         status
     }
 
@@ -142,20 +148,20 @@ impl Native {
         if !align.max(1).is_power_of_two() {
             return Err(INVALID_ALIGNMENT);
         }
-        self.leftovers.lock().retain(|leftover| leftover.free().is_err());
+        self.leftovers.write().retain(|leftover| leftover.free().is_err());
         let allocation = self.memory.alloc(size, align).map_err(|mut error| {
-            self.leftovers.lock().extend(error.take_leftover());
+            self.leftovers.write().extend(error.take_leftover());
             self.fail(&error, Call::Alloc)
         })?;
-        self.live.lock().insert(allocation.address, allocation);
+        self.live.write().insert(allocation.address, allocation);
         Ok(allocation.address)
     }
 
     /// # Safety
     ///
     /// With `frees_all`, nothing uses the provider's memory.
-    unsafe fn finalize(mut self) -> Result {
-        let left = Vec::from_iter(self.live.get_mut().keys().copied().filter(|_| self.frees_all));
+    unsafe fn finalize(self) -> Result {
+        let left = Vec::from_iter(self.live.read().keys().copied().filter(|_| self.frees_all));
         // SAFETY: the caller's promise.
         left.into_iter().map(|address| unsafe { self.free(address, 0) }).fold(Ok(()), Result::and)
     }
@@ -172,15 +178,15 @@ impl Native {
         if address == 0 {
             return Ok(());
         }
-        let mut live = self.live.lock();
+        let mut live = self.live.write();
         let allocation = *live.get(&address).ok_or(INVALID_ARGUMENT)?;
         require(size == 0 || self.gpu.is_some() || self.is_whole(&allocation, size))?;
         live.remove(&address);
         drop(live);
-        self.sharing.end_exports(address);
+        self.ipc.end_exports(address);
         // SAFETY: it is live, and the caller vouches for the rest.
         unsafe { self.memory.free(allocation) }.map_err(|error| {
-            self.live.lock().insert(address, allocation);
+            self.live.write().insert(address, allocation);
             self.fail(&error, Call::Free)
         })
     }
@@ -199,27 +205,37 @@ impl Native {
 
     fn split(&self, address: usize, total: usize, first: usize) -> Result {
         let cutter = self.memory.split_merge().ok_or(NOT_SUPPORTED)?;
-        let mut live = self.live.lock();
+        let mut live = self.live.write();
         let whole = live.get(&address).filter(|whole| self.is_whole(whole, total));
         // SAFETY: it is a live allocation of this provider.
         let parts = unsafe { cutter.split(*whole.ok_or(INVALID_ARGUMENT)?, first) };
         let (low, high) = parts.map_err(|_| INVALID_ARGUMENT)?;
-        self.sharing.end_exports(address);
+        self.ipc.end_exports(address);
         live.extend([(low.address, low), (high.address, high)]);
         Ok(())
     }
 
     fn merge(&self, low: usize, high: usize, total: usize) -> Result {
         let cutter = self.memory.split_merge().ok_or(NOT_SUPPORTED)?;
-        let mut live = self.live.lock();
+        let mut live = self.live.write();
         let (&low, &high) = live.get(&low).zip(live.get(&high)).ok_or(INVALID_ARGUMENT)?;
         require(self.is_whole(&high, total.saturating_sub(low.len)))?;
         // SAFETY: both are live allocations of this provider.
         let whole = unsafe { cutter.merge(low, high) }.map_err(|_| INVALID_ARGUMENT)?;
-        [low, high].iter().for_each(|part| self.sharing.end_exports(part.address));
+        [low, high].iter().for_each(|part| self.ipc.end_exports(part.address));
         live.remove(&high.address);
         live.insert(whole.address, whole);
         Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// The device belongs to the provider's context.
+    pub(crate) unsafe fn set_resident(&self, device: usize, is_resident: bool) -> Result {
+        let memory = self.level_zero.as_ref().ok_or(INVALID_ARGUMENT)?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { memory.set_resident(device, is_resident) }
+            .map_err(|it| self.fail(&it, Call::Alloc))
     }
 
     /// A property's value and its size in bytes.
@@ -244,27 +260,4 @@ const MEMORY_TYPES: [(i32, MemoryKind); 3] = [
 fn memory_kind(memory_type: i32) -> Result<MemoryKind> {
     let known = MEMORY_TYPES.iter().find(|(value, _)| *value == memory_type);
     known.map(|(_, kind)| *kind).ok_or(INVALID_ARGUMENT)
-}
-
-fn invalid(message: &str) -> ProviderError {
-    ProviderError::new(ErrorKind::InvalidArgument, message)
-}
-
-/// A driver's library, which stays loaded.
-struct Driver(std::mem::ManuallyDrop<libloading::Library>);
-
-impl Driver {
-    fn load(soname: &str) -> Result<Self> {
-        // SAFETY: the names are those of vendors' drivers, which the caller already uses.
-        let library = unsafe { libloading::Library::new(soname) };
-        Ok(Self(std::mem::ManuallyDrop::new(library.map_err(|_| abi::DEPENDENCY_UNAVAILABLE)?)))
-    }
-
-    /// # Safety
-    ///
-    /// `F` is the function's type.
-    unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
-        // SAFETY: the caller's promise, and the library is never unloaded.
-        unsafe { self.0.get(name) }.map(|it| *it).map_err(|_| abi::DEPENDENCY_UNAVAILABLE)
-    }
 }

@@ -1,14 +1,14 @@
-//! The nodes of the built-in pools.
+//! The `umfCtl*` nodes of the built-in pools.
 
 #![forbid(unsafe_code)]
 
 use usmpool_pools::ClassStats;
 
-use super::defaults::{Family, settings_for};
-use super::{Query, split};
+use super::builtin::BuiltinPool;
+use super::params::{BuiltinParams, PoolType};
 use crate::abi::{self, INVALID_ARGUMENT, INVALID_CTL_PATH, NOT_SUPPORTED};
 use crate::boundary::Result;
-use crate::pool::{Builtin, Design, Params};
+use crate::ctl::query::{Query, split};
 
 /// A bucket's statistic: its name, the trace level from which UMF keeps it, and its value.
 type Counter = (&'static str, i32, fn(&ClassStats) -> usize);
@@ -23,24 +23,10 @@ const COUNTERS: &[Counter] = &[
     ("max_slabs_in_pool", 1, |class| class.peak_empty_slabs),
 ];
 
-pub(crate) fn apply_disjoint_defaults(name: &str, params: &mut Params) {
-    for setting in settings_for(Family::Pool, name) {
-        let Some(value) = setting.number() else { continue };
-        match setting.path.as_str() {
-            "params.slab_min_size" => params.slab_min_size = value,
-            "params.max_poolable_size" => params.max_poolable_size = value,
-            "params.capacity" => params.capacity = value,
-            "params.min_bucket_size" if value.is_power_of_two() => params.min_bucket_size = value,
-            "params.pool_trace" => params.trace = value.try_into().unwrap_or(i32::MAX),
-            _ => {}
-        }
-    }
-}
-
-pub(crate) fn builtin_pool(pool: &Builtin, path: &str, query: &Query) -> Result {
+pub(super) fn answer(pool: &BuiltinPool, path: &str, query: &Query) -> Result {
     match split(path) {
         ("stats", "alloc_count") => query.answer(pool.stats().live_blocks),
-        _ if pool.design() != Design::Disjoint => Err(INVALID_CTL_PATH),
+        _ if pool.pool_type() != PoolType::Disjoint => Err(INVALID_CTL_PATH),
         ("params", name) => parameter(pool.params(), name, query),
         ("stats", name @ ("used_memory" | "reserved_memory")) => {
             let (used, reserved) = pooled_bytes(pool);
@@ -53,7 +39,7 @@ pub(crate) fn builtin_pool(pool: &Builtin, path: &str, query: &Query) -> Result 
     }
 }
 
-fn parameter(params: &Params, name: &str, query: &Query) -> Result {
+fn parameter(params: &BuiltinParams, name: &str, query: &Query) -> Result {
     let size = match name {
         "slab_min_size" => Some(params.slab_min_size),
         "max_poolable_size" => Some(params.max_poolable_size),
@@ -71,7 +57,7 @@ fn parameter(params: &Params, name: &str, query: &Query) -> Result {
 }
 
 /// The used and the reserved bytes. UMF counts only slabs, which would miss the large blocks.
-fn pooled_bytes(pool: &Builtin) -> (usize, usize) {
+fn pooled_bytes(pool: &BuiltinPool) -> (usize, usize) {
     let stats = pool.stats();
     if pool.has_large_blocks() {
         return (stats.used, stats.reserved);
@@ -83,14 +69,14 @@ fn pooled_bytes(pool: &Builtin) -> (usize, usize) {
 }
 
 /// UMF lists buckets up to 2 GiB, whatever is pooled: powers of two and their midpoints.
-fn bucket_sizes(params: &Params) -> Vec<usize> {
+fn bucket_sizes(params: &BuiltinParams) -> Vec<usize> {
     const LAST: u32 = 31;
     let unit = params.min_bucket_size.max(8);
     let sizes = (unit.ilog2()..LAST).flat_map(|power| [2, 3].map(|halves| halves << (power - 1)));
     sizes.filter(|size| size % unit == 0).chain([unit.max(1 << LAST)]).collect()
 }
 
-fn bucket(pool: &Builtin, path: &str, query: &Query) -> Result {
+fn bucket(pool: &BuiltinPool, path: &str, query: &Query) -> Result {
     let (index, rest) = split(path);
     let (index, sizes) = (query.index(index).ok_or(INVALID_CTL_PATH)?, bucket_sizes(pool.params()));
     let size = *sizes.get(index).ok_or(INVALID_ARGUMENT)?;
@@ -103,7 +89,7 @@ fn bucket(pool: &Builtin, path: &str, query: &Query) -> Result {
 }
 
 fn counter(
-    pool: &Builtin,
+    pool: &BuiltinPool,
     name: &str,
     counts: impl Fn(&&ClassStats) -> bool,
     query: &Query,

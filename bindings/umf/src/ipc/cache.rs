@@ -1,41 +1,42 @@
-//! A pool's way to other processes: its provider's IPC entries, and what it has open.
+//! A pool's exports through its provider's IPC entries, and the allocations that it has open.
 
 use std::sync::Arc;
 
+use usmpool::ffi::ProviderCall;
 use usmpool_providers::sharing::{BackingRange, Export, Import, Importer, IpcHandle};
 use usmpool_providers::{
     self as providers, Allocation, ErrorKind, Ipc, MemoryKind, MemoryProvider, Piece,
     ProviderError, ProviderInfo, Ticket,
 };
 
-use super::status;
 use crate::abi::INVALID_ARGUMENT;
 use crate::boundary::Result;
-use crate::ledger::Ledger;
-use crate::pool::{failure, status_of};
 use crate::provider::Provider;
+use crate::status;
+use crate::tracker::{Owner, Tracker};
 
-pub(crate) struct Gateway {
+pub(crate) struct IpcCache {
     importer: Importer,
     handle_len: usize,
-    opened: Arc<Ledger>,
+    pool: usize,
 }
 
-impl Gateway {
+impl IpcCache {
     pub(crate) fn new(provider: &Provider, pool: usize) -> Result<Self> {
-        let ticket_len = provider.ipc_handle_size()?;
+        let driver_len = provider.ipc_handle_size()?;
         // A built-in provider may have any name, and checks its back end itself.
-        let name = if provider.native().is_some() { "umf".into() } else { provider.name()? };
-        let handle_len = IpcHandle::len_for(name.len(), ticket_len);
+        let name = if provider.builtin().is_some() { "umf".into() } else { provider.name()? };
+        let handle_len = IpcHandle::len_for(name.len(), driver_len);
         let info = ProviderInfo::new(name, MemoryKind::Device, 1);
-        let (provider, opened) = (provider.unrecorded(), Arc::new(Ledger::of_imports(pool)));
-        let entries = Arc::new(Entries { provider, info, ticket_len, opened: opened.clone() });
-        Ok(Self { importer: Importer::new(entries).opening_own_handles(), handle_len, opened })
+        let (provider, opened) = (provider.untracked(), Tracker::new(pool, Owner::Peers, false));
+        opened.list();
+        let adapter = Arc::new(IpcAdapter { provider, info, driver_len, opened });
+        Ok(Self { importer: Importer::new(adapter).opening_own_handles(), handle_len, pool })
     }
 
-    /// The allocations of other processes that are open.
-    pub(crate) fn opened(&self) -> &Ledger {
-        &self.opened
+    /// The pool's handle.
+    pub(super) fn pool(&self) -> usize {
+        self.pool
     }
 
     pub(super) fn handle_len(&self) -> usize {
@@ -44,55 +45,57 @@ impl Gateway {
 
     /// Exports from `address` to the end of its allocation. `provider` is the pool's view.
     pub(super) fn export(&self, provider: &Provider, address: usize) -> Result<Export> {
-        let range = provider.ledger().and_then(|ledger| {
-            ledger.with_record(address, |record| {
+        let _call = ProviderCall::enter();
+        let range = provider.tracker().and_then(|tracker| {
+            tracker.with_record(address, |record| {
                 let allocation = Allocation { address: record.base, len: record.size, handle: 0 };
-                let (entries, piece) = (self.importer.provider(), Piece::Allocation(allocation));
+                let (adapter, piece) = (self.importer.provider(), Piece::Allocation(allocation));
                 // SAFETY: the record retires the range before the allocation is freed or reshaped.
-                let new = || Arc::new(unsafe { BackingRange::new(entries.clone(), piece, 0..0) });
+                let new = || Arc::new(unsafe { BackingRange::new(adapter.clone(), piece, 0..0) });
                 Arc::clone(record.exported.get_or_init(new))
             })
         });
         let range = range.ok_or(INVALID_ARGUMENT)?;
         let bytes = address..range.addresses().end;
-        Export::new(&[range], bytes).map_err(|error| status(error, status_of))
+        Export::new(&[range], bytes).map_err(|error| status::of_ipc(error, status::of_provider))
     }
 
     pub(super) fn open(&self, handle: &IpcHandle) -> Result<Import> {
-        self.importer.open(handle).map_err(|error| status(error, status_of))
+        self.importer.open(handle).map_err(|error| status::of_ipc(error, status::of_provider))
     }
 
     /// Tries again to close what `provider`, or the driver behind it, has refused to.
     pub(crate) fn trim(&self, provider: &Provider) {
+        let _call = ProviderCall::enter();
         self.importer.trim();
-        provider.native().inspect(|native| native.trim_imports());
+        provider.builtin().inspect(|builtin| builtin.trim_imports());
     }
 }
 
-/// A UMF provider that has only IPC. A ticket's bytes are its handle.
-struct Entries {
+/// A UMF provider that has only IPC. Its handles have `driver_len` bytes.
+struct IpcAdapter {
     provider: Provider,
     info: ProviderInfo,
-    ticket_len: usize,
-    opened: Arc<Ledger>,
+    driver_len: usize,
+    opened: Arc<Tracker>,
 }
 
-impl Entries {
+impl IpcAdapter {
     /// Runs `call` on a copy of a handle that is aligned for any struct, and returns that copy.
     fn on_copy<T>(
         &self,
         bytes: &[u8],
         call: impl FnOnce(*mut u8) -> Result<T>,
     ) -> providers::Result<(T, Vec<u8>)> {
-        if bytes.len() != self.ticket_len {
-            return Err(failure(INVALID_ARGUMENT));
+        if bytes.len() != self.driver_len {
+            return Err(status::to_provider_error(INVALID_ARGUMENT));
         }
         let mut words = vec![0_u128; bytes.len().div_ceil(size_of::<u128>()).max(1)];
         // SAFETY: the words are at least that many bytes.
         let copy =
             unsafe { std::slice::from_raw_parts_mut(words.as_mut_ptr().cast(), bytes.len()) };
         copy.copy_from_slice(bytes);
-        Ok((call(copy.as_mut_ptr()).map_err(failure)?, copy.to_vec()))
+        Ok((call(copy.as_mut_ptr()).map_err(status::to_provider_error)?, copy.to_vec()))
     }
 }
 
@@ -101,7 +104,7 @@ fn only_ipc() -> ProviderError {
 }
 
 // SAFETY: it makes no allocations.
-unsafe impl MemoryProvider for Entries {
+unsafe impl MemoryProvider for IpcAdapter {
     fn info(&self) -> &ProviderInfo {
         &self.info
     }
@@ -119,12 +122,12 @@ unsafe impl MemoryProvider for Entries {
     }
 }
 
-impl Ipc for Entries {
+impl Ipc for IpcAdapter {
     unsafe fn export(&self, piece: Piece) -> providers::Result<Ticket> {
         let range = piece.range();
         // SAFETY: the caller promises a live allocation, and the copy has room for a handle.
         let get = |out| unsafe { self.provider.get_ipc_handle(range.start, range.len(), out) };
-        let ((), bytes) = self.on_copy(&vec![0; self.ticket_len], get)?;
+        let ((), bytes) = self.on_copy(&vec![0; self.driver_len], get)?;
         Ok(Ticket::new(bytes))
     }
 
@@ -148,6 +151,6 @@ impl Ipc for Entries {
         let closed = unsafe { self.provider.close_ipc_handle(opened.address, opened.len) };
         closed
             .inspect_err(|_| record.into_iter().for_each(|it| self.opened.restore(it)))
-            .map_err(failure)
+            .map_err(status::to_provider_error)
     }
 }

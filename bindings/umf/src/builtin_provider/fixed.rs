@@ -4,48 +4,48 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, CString};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use rustix::mm::{Advice, madvise};
-use usmpool_pools::{Pool, PoolError, PoolParams};
+use usmpool_pools::{ForkSafeLock, Pool, PoolError, PoolParams};
 use usmpool_providers::{
     self as providers, AddressSpace, Allocation, ErrorKind, MemoryKind, MemoryProvider,
     ProviderError, ProviderInfo, Purge, PurgeMode, SplitMerge,
 };
 
-use super::{Flavor, Native, invalid};
+use super::{BuiltinProvider, ProviderParams};
 use crate::abi::{self, INVALID_ARGUMENT, NOT_SUPPORTED, OUT_OF_HOST_MEMORY, PROVIDER_SPECIFIC};
 use crate::boundary::{Out, Result, export_params, exports, into_handle, require};
+use crate::tracker;
 
 /// Every piece starts at a multiple of this.
 const UNIT: usize = 8;
 
-pub(super) struct Params {
+pub(super) struct FixedParams {
     name: CString,
     address: usize,
     len: usize,
 }
 
-export_params!(Params: umfFixedMemoryProviderParamsDestroy, umfFixedMemoryProviderParamsSetName);
+export_params!(FixedParams: umfFixedMemoryProviderParamsDestroy, umfFixedMemoryProviderParamsSetName);
 
 exports! {
     fn umfFixedMemoryProviderParamsCreate(address: usize, len: usize, out: Out<usize>) {
         require(address != 0 && len != 0)?;
-        out.set(into_handle(Params { name: Params::NAME.into(), address, len }))
+        out.set(into_handle(FixedParams { name: FixedParams::NAME.into(), address, len }))
     }
 
-    fn umfFixedMemoryProviderParamsSetMemory(params: &mut Params, address: usize, len: usize) {
+    fn umfFixedMemoryProviderParamsSetMemory(params: &mut FixedParams, address: usize, len: usize) {
         require(address != 0 && len != 0)?;
         (params.address, params.len) = (address, len);
         Ok(())
     }
 }
 
-impl Flavor for Params {
+impl ProviderParams for FixedParams {
     const NAME: &CStr = c"FIXED";
 
-    fn open(&self) -> Result<Native> {
+    fn open(&self) -> Result<BuiltinProvider> {
         let mut info = ProviderInfo::new("fixed", MemoryKind::Host, UNIT);
-        if !crate::pool::may_be_host_memory(self.address) {
+        if tracker::is_device_only(self.address) {
             info.address_space = AddressSpace::Device;
         }
         let mut range = info.clone();
@@ -60,8 +60,8 @@ impl Flavor for Params {
 
         (info.min_page_size, info.recommended_page_size) = (1, rustix::param::page_size());
         (info.max_alignment, info.total_memory) = (info.recommended_page_size, Some(self.len));
-        let memory = Arc::new(Fixed { info, pool, in_use: Mutex::default() });
-        Ok(Native::new(&self.name, memory, |error, _| match error.kind() {
+        let memory = Arc::new(Fixed { info, pool, in_use: ForkSafeLock::default() });
+        Ok(BuiltinProvider::new(&self.name, memory, |error, _| match error.kind() {
             ErrorKind::OutOfMemory => (OUT_OF_HOST_MEMORY, 0),
             ErrorKind::InvalidArgument => (INVALID_ARGUMENT, 0),
             ErrorKind::Unsupported => (NOT_SUPPORTED, 0),
@@ -70,12 +70,16 @@ impl Flavor for Params {
     }
 }
 
+fn invalid(message: &str) -> ProviderError {
+    ProviderError::new(ErrorKind::InvalidArgument, message)
+}
+
 struct Fixed {
     info: ProviderInfo,
     pool: Pool,
     /// Each of the pool's blocks by address: its end, and how many of its bytes are not yet freed.
     /// After a split or a merge, an allocation is part of a block or covers several.
-    in_use: Mutex<BTreeMap<usize, (usize, usize)>>,
+    in_use: ForkSafeLock<BTreeMap<usize, (usize, usize)>>,
 }
 
 // SAFETY: the pool's blocks are disjoint, and one is freed only when no allocation overlaps it.
@@ -91,13 +95,13 @@ unsafe impl MemoryProvider for Fixed {
             }
             _ => invalid(&error.to_string()),
         })?;
-        self.in_use.lock().insert(address, (address + len, len));
+        self.in_use.write().insert(address, (address + len, len));
         Ok(Allocation { address, len, handle: 0 })
     }
 
     unsafe fn free(&self, allocation: Allocation) -> providers::Result<()> {
         let (mut at, end) = (allocation.address, allocation.address + allocation.len);
-        let mut in_use = self.in_use.lock();
+        let mut in_use = self.in_use.write();
         while at < end
             && let Some((&base, (block_end, left))) = in_use.range_mut(..=at).next_back()
         {

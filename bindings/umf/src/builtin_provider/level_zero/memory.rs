@@ -1,16 +1,16 @@
 //! Allocating, freeing and residency through the Level Zero loader.
 
 use std::collections::BTreeMap;
+use std::ffi::CString;
 use std::ptr;
 
-use parking_lot::Mutex;
+use usmpool_pools::ForkSafeLock;
 use usmpool_providers::level_zero::{LevelZero, LevelZeroOptions};
 use usmpool_providers::{
     Allocation, ErrorKind, Ipc, MemoryKind, MemoryProvider, ProviderError, ProviderInfo, Result,
 };
 
-use super::Params;
-use crate::native::{Driver, invalid};
+use crate::builtin_provider::driver::Driver;
 use crate::{abi, boundary};
 
 pub(super) const OUT_OF_HOST_MEMORY: u32 = 0x7000_0002;
@@ -20,6 +20,17 @@ const UNSUPPORTED_FEATURE: u32 = 0x7800_0003;
 pub(super) const INVALID_ARGUMENT: u32 = 0x7800_0004;
 const UNSUPPORTED_SIZE: u32 = 0x7800_0009;
 pub(super) const UNSUPPORTED_ALIGNMENT: u32 = 0x7800_000a;
+
+#[derive(Default)]
+pub(crate) struct LevelZeroParams {
+    pub(super) name: CString,
+    pub(super) context: usize,
+    pub(super) device: usize,
+    pub(super) memory_type: i32,
+    pub(super) free_policy: i32,
+    pub(super) ordinal: u32,
+    pub(super) resident_on: Vec<usize>,
+}
 
 /// The shape of the descriptors used here. Only the device's has the last field.
 #[repr(C)]
@@ -78,7 +89,7 @@ struct Residency {
     allocations: BTreeMap<usize, usize>,
 }
 
-pub(in crate::native) struct Memory {
+pub(crate) struct LevelZeroMemory {
     api: Api,
     info: ProviderInfo,
     context: usize,
@@ -86,7 +97,7 @@ pub(in crate::native) struct Memory {
     ordinal: u32,
     /// A `ze_driver_memory_free_policy_ext_flags_t`, or 0 for a plain free.
     free_policy: u32,
-    residency: Mutex<Residency>,
+    residency: ForkSafeLock<Residency>,
     ipc: Option<Box<dyn Ipc + Send + Sync>>,
 }
 
@@ -99,11 +110,11 @@ fn check(call: &str, status: u32) -> Result<()> {
     Err(ProviderError::new(kind, format!("{call} failed")).with_code(status))
 }
 
-impl Memory {
+impl LevelZeroMemory {
     /// # Safety
     ///
     /// The handles in `params` are the loader's, and outlive the result.
-    pub(super) unsafe fn new(params: &Params, kind: MemoryKind) -> boundary::Result<Self> {
+    pub(super) unsafe fn new(params: &LevelZeroParams, kind: MemoryKind) -> boundary::Result<Self> {
         let free_policy = match params.free_policy {
             abi::FREE_AT_ONCE => 0,
             abi::FREE_BLOCKING => 1,
@@ -128,9 +139,9 @@ impl Memory {
         let mut info = ProviderInfo::new("level-zero", kind, 1);
         info.survives_fork = false;
         (info.max_alignment, info.recommended_page_size) = (64 << 10, 64 << 10);
-        let Params { context, device, ordinal, .. } = *params;
+        let LevelZeroParams { context, device, ordinal, .. } = *params;
         let devices = params.resident_on.clone();
-        let residency = Mutex::new(Residency { devices, allocations: BTreeMap::new() });
+        let residency = ForkSafeLock::new(Residency { devices, allocations: BTreeMap::new() });
         // SAFETY: the caller's promise is the same.
         let ipc = || unsafe { LevelZero::ipc_in(&LevelZeroOptions::default(), context, device) };
         let ipc = (kind == MemoryKind::Device).then(ipc).and_then(Result::ok);
@@ -175,12 +186,15 @@ impl Memory {
     /// # Safety
     ///
     /// The device is the context's.
-    pub(super) unsafe fn set_resident(&self, device: usize, is_resident: bool) -> Result<()> {
-        let Residency { devices, allocations } = &mut *self.residency.lock();
+    pub(crate) unsafe fn set_resident(&self, device: usize, is_resident: bool) -> Result<()> {
+        let Residency { devices, allocations } = &mut *self.residency.write();
         match (devices.contains(&device), is_resident) {
             (false, true) => devices.push(device),
             (true, false) => devices.retain(|other| *other != device),
-            _ => return Err(invalid("the device is already added, or already removed")),
+            _ => {
+                let why = "the device is already added, or already removed";
+                return Err(ProviderError::new(ErrorKind::InvalidArgument, why));
+            }
         }
         // SAFETY: an allocation leaves the list before it is freed.
         let change = |(&address, &len): (&usize, &usize)| unsafe {
@@ -197,7 +211,7 @@ impl Memory {
 }
 
 // SAFETY: the driver's allocations are disjoint, and the CPU can reach its host and shared memory.
-unsafe impl MemoryProvider for Memory {
+unsafe impl MemoryProvider for LevelZeroMemory {
     fn info(&self) -> &ProviderInfo {
         &self.info
     }
@@ -211,7 +225,7 @@ unsafe impl MemoryProvider for Memory {
         }
         check("zeMemAlloc", status)?;
         let allocation = Allocation { address, len, handle: address };
-        let mut residency = self.residency.lock();
+        let mut residency = self.residency.write();
         residency.allocations.insert(address, len);
         let devices = residency.devices.clone();
         drop(residency);
@@ -219,7 +233,7 @@ unsafe impl MemoryProvider for Memory {
         unsafe {
             (devices.into_iter().try_for_each(|device| self.make_resident(device, address, len)))
                 .map_err(|error| {
-                self.residency.lock().allocations.remove(&address);
+                self.residency.write().allocations.remove(&address);
                 let (api, context, policy) = (self.api, self.context, self.free_policy);
                 error.after_freeing(move || api.free(context, policy, address))
             })?;
@@ -228,10 +242,10 @@ unsafe impl MemoryProvider for Memory {
     }
 
     unsafe fn free(&self, Allocation { address, len, .. }: Allocation) -> Result<()> {
-        self.residency.lock().allocations.remove(&address);
+        self.residency.write().allocations.remove(&address);
         // SAFETY: the allocation is live and unused.
         unsafe { self.api.free(self.context, self.free_policy, address) }
-            .inspect_err(|_| _ = self.residency.lock().allocations.insert(address, len))
+            .inspect_err(|_| _ = self.residency.write().allocations.insert(address, len))
     }
 
     fn ipc(&self) -> Option<&dyn Ipc> {

@@ -4,39 +4,27 @@
 //! even for host memory, and UMF's parameters give neither. It would also create a command list
 //! for each of the many providers of a runtime's context.
 
-mod memory;
+pub(super) mod memory;
 
-use std::ffi::{CStr, CString};
+use std::ffi::CStr;
 use std::sync::Arc;
 
 use usmpool_providers::{MemoryKind, ProviderError};
 
-pub(super) use memory::Memory;
+use memory::{LevelZeroMemory, LevelZeroParams};
 
-use super::{Call, Flavor, Gpu, Native, memory_kind};
+use super::{BuiltinProvider, Call, Gpu, ProviderParams, memory_kind};
 use crate::abi::{self, Error, INVALID_ARGUMENT};
 use crate::boundary::{
     Out, Result, export_params, export_setters, exports, into_handle, read_array, require,
 };
-use crate::provider::Provider;
-
-#[derive(Default)]
-pub(super) struct Params {
-    name: CString,
-    context: usize,
-    device: usize,
-    memory_type: i32,
-    free_policy: i32,
-    ordinal: u32,
-    resident_on: Vec<usize>,
-}
 
 export_params! {
-    Params: umfLevelZeroMemoryProviderParamsDestroy, umfLevelZeroMemoryProviderParamsSetName
+    LevelZeroParams: umfLevelZeroMemoryProviderParamsDestroy, umfLevelZeroMemoryProviderParamsSetName
 }
 
 export_setters! {
-    Params:
+    LevelZeroParams:
     umfLevelZeroMemoryProviderParamsSetDevice => device: usize,
     umfLevelZeroMemoryProviderParamsSetMemoryType => memory_type: i32,
     umfLevelZeroMemoryProviderParamsSetFreePolicy => free_policy: i32,
@@ -45,17 +33,17 @@ export_setters! {
 
 exports! {
     fn umfLevelZeroMemoryProviderParamsCreate(out: Out<usize>) {
-        out.set(into_handle(Params { name: Params::NAME.into(), ..Params::default() }))
+        out.set(into_handle(LevelZeroParams { name: LevelZeroParams::NAME.into(), ..LevelZeroParams::default() }))
     }
 
-    fn umfLevelZeroMemoryProviderParamsSetContext(params: &mut Params, context: usize) {
+    fn umfLevelZeroMemoryProviderParamsSetContext(params: &mut LevelZeroParams, context: usize) {
         require(context != 0)?;
         params.context = context;
         Ok(())
     }
 
     fn umfLevelZeroMemoryProviderParamsSetResidentDevices(
-        params: &mut Params, devices: *const usize, count: u32,
+        params: &mut LevelZeroParams, devices: *const usize, count: u32,
     ) {
         // SAFETY: the caller's promise.
         let devices = unsafe { read_array(devices, count) }?;
@@ -63,30 +51,20 @@ exports! {
         params.resident_on = devices;
         Ok(())
     }
-
-    fn umfLevelZeroMemoryProviderResidentDeviceChange(
-        provider: &Provider, device: usize, is_adding: bool,
-    ) {
-        let native = provider.native().filter(|_| device != 0).ok_or(INVALID_ARGUMENT)?;
-        let memory = native.level_zero.as_ref().ok_or(INVALID_ARGUMENT)?;
-        // SAFETY: the caller vouches for the device.
-        unsafe { memory.set_resident(device, is_adding) }
-            .map_err(|error| native.fail(&error, Call::Alloc))
-    }
 }
 
-impl Flavor for Params {
+impl ProviderParams for LevelZeroParams {
     const NAME: &CStr = c"LEVEL_ZERO";
 
-    fn open(&self) -> Result<Native> {
+    fn open(&self) -> Result<BuiltinProvider> {
         let (kind, context, device) = (memory_kind(self.memory_type)?, self.context, self.device);
         require(context != 0 && (kind == MemoryKind::Host) == (device == 0))?;
         // SAFETY: the C caller keeps its context and devices alive as long as the provider.
-        let memory = Arc::new(unsafe { Memory::new(self, kind) }?);
-        Ok(Native {
+        let memory = Arc::new(unsafe { LevelZeroMemory::new(self, kind) }?);
+        Ok(BuiltinProvider {
             gpu: Some(Gpu { kind, context, device, device_size: size_of::<usize>() }),
             level_zero: Some(Arc::clone(&memory)),
-            ..Native::new(&self.name, memory, translate)
+            ..BuiltinProvider::new(&self.name, memory, translate)
         })
     }
 }

@@ -5,9 +5,12 @@ use std::mem::offset_of;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
+use usmpool::ffi::NoCancel;
+
 use crate::abi::PoolOps;
 use crate::boundary::{Result, call, output, read_name, read_table, require};
-use crate::ctl::{self, Family, Query};
+use crate::ctl::defaults::{self, Family};
+use crate::ctl::query::Query;
 use crate::provider::Provider;
 
 /// How much of the table each minor version has.
@@ -15,13 +18,13 @@ const TABLE_LENGTHS: [usize; 2] = [offset_of!(PoolOps, ext_trim_memory), size_of
 
 /// The entries of `ops` are as UMF's header describes them and take `state`. That, and the
 /// arguments that a method's own caller vouches for, makes each call of them sound.
-pub(super) struct Custom {
+pub(super) struct UserPool {
     ops: PoolOps,
     state: usize,
     live: AtomicUsize,
 }
 
-impl Custom {
+impl UserPool {
     /// Returns the pool's name too.
     ///
     /// # Safety
@@ -46,8 +49,8 @@ impl Custom {
             let pool = Self { ops, state, live: AtomicUsize::new(0) };
             let name = read_name(|out| pool.name(out))
                 .and_then(|name| {
-                    ctl::apply_defaults(Family::Pool, &name, ops.ext_ctl, state);
-                    ctl::post_initialize(ops.ext_ctl, state).map(|()| name)
+                    defaults::apply_defaults(Family::Pool, &name, ops.ext_ctl, state);
+                    defaults::post_initialize(ops.ext_ctl, state).map(|()| name)
                 })
                 .inspect_err(|_| _ = pool.finalize())?;
             Ok((name, pool))
@@ -75,18 +78,20 @@ impl Custom {
 
     #[inline(never)]
     pub(super) fn malloc(&self, size: usize) -> usize {
-        // SAFETY: see `Custom`.
+        let _no_cancel = NoCancel::enter();
+        // SAFETY: see `UserPool`.
         self.counted(self.ops.malloc.map(|entry| unsafe { entry(self.state, size) }))
     }
 
     #[inline(never)]
     pub(super) fn aligned_malloc(&self, size: usize, align: usize) -> usize {
-        // SAFETY: see `Custom`.
+        let _no_cancel = NoCancel::enter();
+        // SAFETY: see `UserPool`.
         self.counted(self.ops.aligned_malloc.map(|entry| unsafe { entry(self.state, size, align) }))
     }
 
     pub(super) fn calloc(&self, count: usize, size: usize) -> usize {
-        // SAFETY: see `Custom`.
+        // SAFETY: see `UserPool`.
         self.counted(self.ops.calloc.map(|entry| unsafe { entry(self.state, count, size) }))
     }
 
@@ -128,19 +133,19 @@ impl Custom {
     }
 
     pub(super) fn last_error(&self) -> Result {
-        // SAFETY: see `Custom`.
+        // SAFETY: see `UserPool`.
         unsafe { call!(self.ops.get_last_allocation_error, self.state) }
     }
 
     pub(super) fn trim(&self, keep: usize) -> Result {
-        // SAFETY: see `Custom`.
+        // SAFETY: see `UserPool`.
         unsafe { call!(self.ops.ext_trim_memory, self.state, keep) }
     }
 
     pub(super) fn ctl(&self, path: &str, query: &Query) -> Result {
         match path {
             "stats.alloc_count" => query.answer(self.live.load(Relaxed)),
-            // SAFETY: see `Custom`.
+            // SAFETY: see `UserPool`.
             _ => unsafe { query.forward(self.ops.ext_ctl, self.state, path) },
         }
     }

@@ -5,13 +5,14 @@ use std::ffi::{CStr, CString};
 use usmpool_providers::cuda::Cuda;
 use usmpool_providers::{AllocFlags, Backend, ErrorKind, MemoryKind, ProviderError};
 
-use super::{Driver, Flavor, Gpu, Native, Sharing, memory_kind};
+use super::driver::Driver;
+use super::{BuiltinProvider, Gpu, IpcState, ProviderParams, memory_kind};
 use crate::abi::{self, Error};
 use crate::boundary::{Out, Result, export_params, export_setters, exports, into_handle, require};
 
 const CU_MEMHOSTALLOC_WRITECOMBINED: u32 = 4;
 
-pub(super) struct Params {
+pub(super) struct CudaParams {
     name: CString,
     context: usize,
     device: i32,
@@ -19,10 +20,10 @@ pub(super) struct Params {
     flags: u32,
 }
 
-export_params!(Params: umfCUDAMemoryProviderParamsDestroy, umfCUDAMemoryProviderParamsSetName);
+export_params!(CudaParams: umfCUDAMemoryProviderParamsDestroy, umfCUDAMemoryProviderParamsSetName);
 
 export_setters! {
-    Params:
+    CudaParams:
     umfCUDAMemoryProviderParamsSetContext => context: usize,
     umfCUDAMemoryProviderParamsSetDevice => device: i32,
     umfCUDAMemoryProviderParamsSetMemoryType => memory_type: i32,
@@ -40,15 +41,15 @@ exports! {
                 driver.function::<Get<i32>>("cuCtxGetDevice")?(&mut device);
             }
         }
-        let (name, memory_type) = (Params::NAME.into(), abi::MEMORY_UNKNOWN);
-        out.set(into_handle(Params { name, context, device, memory_type, flags: 0 }))
+        let (name, memory_type) = (CudaParams::NAME.into(), abi::MEMORY_UNKNOWN);
+        out.set(into_handle(CudaParams { name, context, device, memory_type, flags: 0 }))
     }
 }
 
-impl Flavor for Params {
+impl ProviderParams for CudaParams {
     const NAME: &CStr = c"CUDA";
 
-    fn open(&self) -> Result<Native> {
+    fn open(&self) -> Result<BuiltinProvider> {
         let kind = memory_kind(self.memory_type)?;
         require(self.context != 0 && self.device >= 0)?;
         let mut flags = AllocFlags::NONE;
@@ -63,8 +64,8 @@ impl Flavor for Params {
         let gpu = Some(Gpu { kind, context, device, device_size: size_of::<i32>() });
         let translate =
             |error: &ProviderError, _| (status(error), error.code().unwrap_or(0) as i32);
-        let sharing = Sharing::new(memory.clone(), false);
-        Ok(Native { gpu, sharing, ..Native::new(&self.name, memory, translate) })
+        let ipc = IpcState::new(memory.clone(), false);
+        Ok(BuiltinProvider { gpu, ipc, ..BuiltinProvider::new(&self.name, memory, translate) })
     }
 }
 

@@ -1,18 +1,17 @@
 //! A UMF provider, as the pools see it.
 
-use std::ptr::NonNull;
 use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::Mutex;
+use usmpool_pools::ForkSafeLock;
 use usmpool_providers::{
-    AddressSpace, Allocation, ErrorKind, Leftover, MemoryKind, MemoryProvider, ProviderError,
-    ProviderInfo, Result,
+    AddressSpace, Allocation, Leftover, MemoryKind, MemoryProvider, ProviderInfo, Result,
 };
 
-use super::{Design, Params};
-use crate::abi::{self, Error};
+use super::params::{BuiltinParams, PoolType};
+use crate::abi;
 use crate::provider::Provider;
+use crate::status::to_provider_error;
 
 /// Slabs are aligned to the provider's page, up to this. Drivers report larger pages than they
 /// align their small allocations to.
@@ -25,65 +24,38 @@ const ASK_NOTHING: u8 = 0;
 const ASK: u8 = 1;
 const PAD: u8 = 2;
 
-pub(super) struct Supply {
-    provider: NonNull<Provider>,
+pub(super) struct ProviderAdapter {
+    provider: Provider,
     info: ProviderInfo,
     way: AtomicU8,
     /// What the pool has given back, if the provider may not have it yet.
-    kept: Option<Mutex<Vec<Allocation>>>,
+    kept: Option<ForkSafeLock<Vec<Allocation>>>,
 }
 
-// SAFETY: the pointer stands for a shared reference, and providers take calls from any thread.
-unsafe impl Send for Supply {}
-// SAFETY: likewise.
-unsafe impl Sync for Supply {}
-
-/// Carries the result code as it is. Any failure that is not the request's own fault may be
-/// exhaustion, which providers report in many ways.
-pub(crate) fn failure(status: Error) -> ProviderError {
-    let kind = match status {
-        abi::INVALID_ARGUMENT | abi::INVALID_ALIGNMENT => ErrorKind::InvalidArgument,
-        abi::NOT_SUPPORTED => ErrorKind::Unsupported,
-        _ => ErrorKind::OutOfMemory,
-    };
-    ProviderError::new(kind, "the provider failed").with_code(status.get())
-}
-
-pub(crate) fn status_of(error: &ProviderError) -> Error {
-    match (error.code(), error.kind()) {
-        (Some(code), _) => Error::new(code as i32).unwrap_or(abi::UNKNOWN),
-        (None, ErrorKind::OutOfMemory) => abi::OUT_OF_HOST_MEMORY,
-        (None, _) => abi::UNKNOWN,
-    }
-}
-
-impl Supply {
-    /// # Safety
-    ///
-    /// `provider` outlives the result.
-    pub(super) unsafe fn new(provider: &Provider, design: Design, params: &Params) -> Self {
-        let native = provider.native();
-        let max_alignment = match (design, native) {
-            (Design::Proxy, _) => MAX_UNIT,
-            (_, Some(native)) => native.info().max_alignment,
+impl ProviderAdapter {
+    pub(super) fn new(provider: &Provider, pool_type: PoolType, params: &BuiltinParams) -> Self {
+        let builtin = provider.builtin();
+        let max_alignment = match (pool_type, builtin) {
+            (PoolType::Proxy, _) => MAX_UNIT,
+            (_, Some(builtin)) => builtin.info().max_alignment,
             (_, None) => {
                 provider.min_page_size(0).ok().filter(|it| it.is_power_of_two()).unwrap_or(1)
             }
         };
         let alignment =
-            if design == Design::Proxy { 1 } else { max_alignment.min(MAX_SLAB_ALIGNMENT) };
+            if pool_type == PoolType::Proxy { 1 } else { max_alignment.min(MAX_SLAB_ALIGNMENT) };
         let mut info = ProviderInfo::new("umf", MemoryKind::Device, alignment);
         info.max_alignment = max_alignment;
-        if let Some(native) = native {
-            info.survives_fork = native.info().survives_fork;
-            info.location = native.info().location;
+        if let Some(builtin) = builtin {
+            info.survives_fork = builtin.info().survives_fork;
+            info.location = builtin.info().location;
             // A disjoint pool keeps the slabs that its parameters say, and no more.
-            info.is_pageable = native.info().is_pageable && design == Design::Scalable;
+            info.is_pageable = builtin.info().is_pageable && pool_type == PoolType::Scalable;
             // The CPU may not touch shared memory while some devices run a kernel.
-            if native.is_host_accessible() && native.info().kind == MemoryKind::Host {
+            if builtin.is_host_accessible() && builtin.info().kind == MemoryKind::Host {
                 info.kind = MemoryKind::Host;
                 // Under a sanitizer too, a proxy pool's blocks are exactly the provider's.
-                if design != Design::Proxy {
+                if pool_type != PoolType::Proxy {
                     info.address_space = AddressSpace::Host;
                 }
             }
@@ -92,19 +64,19 @@ impl Supply {
         info.cache_line = 1;
         info.min_page_size = params.granularity.min(MAX_UNIT).next_power_of_two();
         info.recommended_page_size = info.min_page_size;
-        let way = AtomicU8::new(if native.is_some() { ASK } else { ASK_NOTHING });
-        Self { provider: provider.into(), info, way, kept: params.keep_all.then(Mutex::default) }
-    }
-
-    pub(super) fn provider(&self) -> &Provider {
-        // SAFETY: the caller of `new` has promised that it is alive.
-        unsafe { self.provider.as_ref() }
+        let way = AtomicU8::new(if builtin.is_some() { ASK } else { ASK_NOTHING });
+        Self {
+            provider: provider.clone(),
+            info,
+            way,
+            kept: params.keep_all.then(ForkSafeLock::default),
+        }
     }
 
     /// [`Allocation::handle`] is the provider's address, which comes before any padding.
     fn ask(&self, len: usize, align: usize) -> Result<Allocation> {
-        match self.provider().alloc(len, align).map_err(failure)? {
-            0 => Err(failure(abi::OUT_OF_HOST_MEMORY)),
+        match self.provider.alloc(len, align).map_err(to_provider_error)? {
+            0 => Err(to_provider_error(abi::OUT_OF_HOST_MEMORY)),
             address => Ok(Allocation { address, len, handle: address }),
         }
     }
@@ -132,23 +104,20 @@ impl Supply {
     /// As for [`MemoryProvider::free`].
     unsafe fn give_back(&self, Allocation { address, len, handle }: Allocation) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.provider().free(handle, address - handle + len) }.map_err(failure)
+        unsafe { self.provider.free(handle, address - handle + len) }.map_err(to_provider_error)
     }
 
     /// # Safety
     ///
     /// As for [`give_back`](Self::give_back), and the allocation is not padded.
     unsafe fn leftover(&self, Allocation { address, len, .. }: Allocation) -> Leftover {
-        let provider = self.provider.expose_provenance();
-        // SAFETY: the pool takes the leftover, and drops it together with this supply.
-        Leftover::new(move || unsafe {
-            let provider = NonNull::<Provider>::with_exposed_provenance(provider).as_ref();
-            provider.free(address, len).map_err(failure)
-        })
+        let provider = self.provider.clone();
+        // SAFETY: the caller's promise.
+        Leftover::new(move || unsafe { provider.free(address, len) }.map_err(to_provider_error))
     }
 
     fn take_kept(&self, len: usize, align: usize) -> Option<Allocation> {
-        let mut kept = self.kept.as_ref()?.lock();
+        let mut kept = self.kept.as_ref()?.write();
         let align = if align == 0 { self.info.alignment } else { align };
         let fits = |it: &Allocation| it.len >= len && it.address.is_multiple_of(align);
         let (at, _) =
@@ -159,7 +128,7 @@ impl Supply {
 
 // SAFETY: a UMF provider's allocations are disjoint, and `info` lets the CPU touch only those
 // of a built-in provider that says so.
-unsafe impl MemoryProvider for Supply {
+unsafe impl MemoryProvider for ProviderAdapter {
     fn info(&self) -> &ProviderInfo {
         &self.info
     }
@@ -175,7 +144,7 @@ unsafe impl MemoryProvider for Supply {
 
     unsafe fn free(&self, allocation: Allocation) -> Result<()> {
         match &self.kept {
-            Some(kept) => kept.lock().push(allocation),
+            Some(kept) => kept.write().push(allocation),
             // SAFETY: the caller's promise is the same.
             None => unsafe { self.give_back(allocation) }?,
         }
@@ -183,10 +152,10 @@ unsafe impl MemoryProvider for Supply {
     }
 }
 
-impl Drop for Supply {
+impl Drop for ProviderAdapter {
     fn drop(&mut self) {
-        for allocation in self.kept.take().map(Mutex::into_inner).unwrap_or_default() {
-            // SAFETY: the pool has given it back. What fails stays in the provider's ledger.
+        for allocation in self.kept.iter().flat_map(|kept| std::mem::take(&mut *kept.write())) {
+            // SAFETY: the pool has given it back. What fails stays in the provider's tracker.
             let _ = unsafe { self.give_back(allocation) };
         }
     }

@@ -1,0 +1,23 @@
+//! Loading a vendor's library.
+
+use crate::abi;
+use crate::boundary::Result;
+
+/// A driver's library, which stays loaded.
+pub(super) struct Driver(std::mem::ManuallyDrop<libloading::Library>);
+
+impl Driver {
+    pub(super) fn load(soname: &str) -> Result<Self> {
+        // SAFETY: the names are those of vendors' drivers, which the caller already uses.
+        let library = unsafe { libloading::Library::new(soname) };
+        Ok(Self(std::mem::ManuallyDrop::new(library.map_err(|_| abi::DEPENDENCY_UNAVAILABLE)?)))
+    }
+
+    /// # Safety
+    ///
+    /// `F` is the function's type.
+    pub(super) unsafe fn function<F: Copy>(&self, name: &str) -> Result<F> {
+        // SAFETY: the caller's promise, and the library is never unloaded.
+        unsafe { self.0.get(name) }.map(|it| *it).map_err(|_| abi::DEPENDENCY_UNAVAILABLE)
+    }
+}
