@@ -5,8 +5,10 @@
 use std::ffi::{CStr, c_char, c_void};
 use std::{mem, ptr, slice};
 
+use usmpool::ffi::NoCancel;
+
 use crate::handle::{self, Object};
-use crate::result::{Failure, Result, USMPOOL_ERROR_UNSUPPORTED, boundary, usmpool_result};
+use crate::result::{Failure, Result, USMPOOL_ERROR_UNSUPPORTED, boundary, catch, usmpool_result};
 
 /// No struct will ever be this long, so a larger `struct_size` was never set.
 const MAX_STRUCT_SIZE: usize = 4096;
@@ -109,8 +111,18 @@ pub(crate) unsafe fn read_optional_struct<T: Growable>(source: *const T, name: &
 }
 
 /// The body of an exported function with one result, which is zero after an error.
-#[inline(always)]
 pub(crate) unsafe fn output<T: Default>(
+    out: *mut T,
+    body: impl FnOnce() -> Result<T>,
+) -> usmpool_result {
+    let _no_cancel = NoCancel::enter();
+    // SAFETY: the caller's promise is the same.
+    unsafe { catch_output(out, body) }
+}
+
+/// To [`output`] what [`catch`] is to [`boundary`].
+#[inline(always)]
+pub(crate) unsafe fn catch_output<T: Default>(
     out: *mut T,
     body: impl FnOnce() -> Result<T>,
 ) -> usmpool_result {
@@ -118,7 +130,7 @@ pub(crate) unsafe fn output<T: Default>(
         return is_null("out").report();
     }
     let mut value = T::default();
-    let result = boundary(|| body().map(|made| value = made));
+    let result = catch(|| body().map(|made| value = made));
     // SAFETY: it is valid, since it is not null.
     unsafe { out.write(value) };
     result

@@ -8,7 +8,7 @@ use crate::argument::{output, output_handle, pointer};
 use crate::context::usmpool_context;
 use crate::handle::{self, get, object};
 use crate::pool::usmpool_pool;
-use crate::result::{boundary, usmpool_result};
+use crate::result::{boundary, catch, usmpool_result};
 use crate::stream::usmpool_stream;
 
 /// A point in a stream. It may outlive the stream.
@@ -99,5 +99,5 @@ pub unsafe extern "C" fn usmpool_free_after(
     event: *mut usmpool_event,
 ) -> usmpool_result {
     // SAFETY: the crate's contract, and the caller vouches for the use of the memory.
-    boundary(|| unsafe { Ok(get(pool)?.inner.free_after(&get(event)?.0, ptr.into())?) })
+    catch(|| unsafe { Ok(get(pool)?.inner.free_after(&get(event)?.0, ptr.into())?) })
 }

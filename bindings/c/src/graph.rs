@@ -1,8 +1,7 @@
 //! Graph capture.
 
-use std::sync::{Mutex, PoisonError};
-
 use usmpool::GraphScope;
+use usmpool::pools::ForkSafeLock;
 
 use crate::argument::{array, output_handle};
 use crate::handle::{self, get, object};
@@ -10,7 +9,7 @@ use crate::result::{Result, boundary, usmpool_result};
 use crate::stream::usmpool_stream;
 
 /// Keeps the blocks of a CUDA or HIP graph out of reuse.
-pub struct usmpool_graph_scope(Mutex<GraphScope>);
+pub struct usmpool_graph_scope(ForkSafeLock<GraphScope>);
 object!(usmpool_graph_scope, 0xc6);
 
 /// Begins a scope, before the driver's capture, on the streams that will take part. Until the
@@ -27,7 +26,7 @@ pub unsafe extern "C" fn usmpool_graph_scope_begin(
         output_handle(out, || {
             let streams = array(streams, count, "streams")?.iter().map(|&it| Ok(&get(it)?.0));
             let scope = GraphScope::begin(streams.collect::<Result<Vec<_>>>()?)?;
-            Ok(usmpool_graph_scope(Mutex::new(scope)))
+            Ok(usmpool_graph_scope(ForkSafeLock::new(scope)))
         })
     }
 }
@@ -39,7 +38,7 @@ pub unsafe extern "C" fn usmpool_graph_scope_end_capture(
 ) -> usmpool_result {
     boundary(|| {
         // SAFETY: the crate's contract.
-        unsafe { get(scope) }?.0.lock().unwrap_or_else(PoisonError::into_inner).end_capture();
+        unsafe { get(scope) }?.0.write().end_capture();
         Ok(())
     })
 }

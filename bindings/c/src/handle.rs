@@ -48,9 +48,10 @@ pub(crate) use object;
 pub(crate) struct Table<T> {
     name: &'static str,
     tag: u8,
-    /// Slot 0 stays empty, since a null handle leads there.
+    /// A null handle leads to slot 0, which stays empty and holds a handle that leads elsewhere.
     inline: [Slot<T>; INLINE_SLOTS],
-    /// Chunk `n` has the indices from 2^n up to 2^(n+1), unless those are inline.
+    /// Chunk `n` has the indices from 2^n up to 2^(n+1), unless those are inline. One is made only
+    /// while `free_list` is locked, so a fork never copies it half made.
     chunks: [OnceLock<Box<[Slot<T>]>>; 32],
     free_list: ForkSafeLock<FreeList>,
 }
@@ -61,6 +62,8 @@ struct FreeList {
     first_unused: u32,
 }
 
+/// A size that is a power of two makes indexing quicker.
+#[repr(align(64))]
 struct Slot<T> {
     /// The live handle or 0, so that one comparison checks its type, generation and index.
     handle: AtomicUsize,
@@ -85,17 +88,19 @@ impl<T> Slot<T> {
         if self.handle.load(Acquire) != handle.addr() {
             return None;
         }
-        // SAFETY: the value has a reference and keeps it by the caller's promise, or this is slot 0.
-        unsafe { &*self.value.get() }.as_ref()
+        // SAFETY: the handle is live, so there is a value, which stays by the caller's promise.
+        Some(unsafe { (*self.value.get()).as_ref().unwrap_unchecked() })
     }
 }
 
 impl<T> Table<T> {
     pub(crate) const fn new(name: &'static str, tag: u8) -> Self {
+        let mut inline = [const { Slot::empty() }; INLINE_SLOTS];
+        inline[0].handle = AtomicUsize::new(1);
         Self {
             name,
             tag,
-            inline: [const { Slot::empty() }; INLINE_SLOTS],
+            inline,
             chunks: [const { OnceLock::new() }; 32],
             free_list: ForkSafeLock::new(FreeList { released: BinaryHeap::new(), first_unused: 1 }),
         }

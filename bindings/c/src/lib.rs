@@ -32,3 +32,7 @@ pub mod event;
 pub mod graph;
 
 pub mod sharing;
+
+#[cfg(target_env = "gnu")]
+#[global_allocator]
+static BOOKKEEPING: usmpool::ffi::LibcAllocator = usmpool::ffi::LibcAllocator;

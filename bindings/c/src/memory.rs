@@ -4,11 +4,11 @@ use std::ffi::c_void;
 
 use usmpool::{AllocFlags, Error, Memory, MemoryKind, Placement, UsmPtr};
 
-use crate::argument::{Growable, output, output_struct};
+use crate::argument::{Growable, catch_output, output_struct};
 use crate::context::usmpool_context;
 use crate::handle::{get, get_inline};
 use crate::pool::usmpool_pool;
-use crate::result::{Failure, Result, USMPOOL_SUCCESS, boundary, usmpool_result};
+use crate::result::{Failure, Result, USMPOOL_SUCCESS, catch, usmpool_result};
 
 /// A USMPOOL_KIND_* constant.
 pub type usmpool_kind = u32;
@@ -110,20 +110,20 @@ pub(crate) fn address(ptr: *const c_void) -> UsmPtr {
 #[inline(always)]
 unsafe fn alloc<const KIND: usmpool_kind>(
     pool: *mut usmpool_pool,
-    device: usize,
+    memory: Memory,
     size: usize,
     align: usize,
     flags: usmpool_flags,
     out: *mut *mut c_void,
 ) -> usmpool_result {
+    let device = memory.device_number().unwrap_or(0);
     // SAFETY: the caller's promise is the same.
     unsafe {
         if flags != 0 || out.is_null() {
             return alloc_slow::<KIND>(pool, device, size, align, flags, out);
         }
-        if let Ok(kind) = kind_from_c(KIND)
-            && let Some(pool) = get_inline(pool)
-            && let Some(ptr) = pool.inner.alloc_cached(Memory::of_kind(kind, device), size, align)
+        if let Some(pool) = get_inline(pool)
+            && let Some(ptr) = pool.inner.alloc_cached(memory, size, align)
         {
             out.write(ptr.as_ptr());
             return USMPOOL_SUCCESS;
@@ -144,7 +144,7 @@ unsafe extern "C" fn alloc_slow<const KIND: usmpool_kind>(
 ) -> usmpool_result {
     // SAFETY: the crate's contract.
     unsafe {
-        output(out, || {
+        catch_output(out, || {
             let pool = &get(pool)?.inner;
             let memory =
                 Memory::of_kind(kind_from_c(KIND)?, device).with_flags(flags_from_c(flags)?);
@@ -160,7 +160,7 @@ unsafe extern "C" fn alloc_slow<const KIND: usmpool_kind>(
 #[inline(never)]
 unsafe extern "C" fn free_slow(pool: *mut usmpool_pool, ptr: *mut c_void) -> usmpool_result {
     // SAFETY: the crate's contract, and the caller is done with the block.
-    boundary(|| unsafe { Ok(get(pool)?.inner.free(ptr.into())?) })
+    catch(|| unsafe { Ok(get(pool)?.inner.free(ptr.into())?) })
 }
 
 #[cold]
@@ -170,7 +170,7 @@ unsafe extern "C" fn free_any_slow(
     ptr: *mut c_void,
 ) -> usmpool_result {
     // SAFETY: the crate's contract, and the caller is done with the block.
-    boundary(|| unsafe { Ok(get(context)?.inner.free(ptr.into())?) })
+    catch(|| unsafe { Ok(get(context)?.inner.free(ptr.into())?) })
 }
 
 /// Allocates device memory. `size` is not 0. `align` is any power of two, or 0 for the default,
@@ -185,7 +185,7 @@ pub unsafe extern "C" fn usmpool_alloc_device(
     out: *mut *mut c_void,
 ) -> usmpool_result {
     // SAFETY: the crate's contract.
-    unsafe { alloc::<USMPOOL_KIND_DEVICE>(pool, device, size, align, flags, out) }
+    unsafe { alloc::<USMPOOL_KIND_DEVICE>(pool, Memory::device(device), size, align, flags, out) }
 }
 
 /// Allocates shared memory, as usmpool_alloc_device does.
@@ -199,7 +199,7 @@ pub unsafe extern "C" fn usmpool_alloc_shared(
     out: *mut *mut c_void,
 ) -> usmpool_result {
     // SAFETY: the crate's contract.
-    unsafe { alloc::<USMPOOL_KIND_SHARED>(pool, device, size, align, flags, out) }
+    unsafe { alloc::<USMPOOL_KIND_SHARED>(pool, Memory::shared(device), size, align, flags, out) }
 }
 
 /// Allocates host memory, as usmpool_alloc_device does.
@@ -212,7 +212,7 @@ pub unsafe extern "C" fn usmpool_alloc_host(
     out: *mut *mut c_void,
 ) -> usmpool_result {
     // SAFETY: the crate's contract.
-    unsafe { alloc::<USMPOOL_KIND_HOST>(pool, 0, size, align, flags, out) }
+    unsafe { alloc::<USMPOOL_KIND_HOST>(pool, Memory::host(), size, align, flags, out) }
 }
 
 /// Frees a block that nothing uses any more but recorded work. A `ptr` that does not start a live

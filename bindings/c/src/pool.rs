@@ -1,9 +1,7 @@
 //! Pools, and their config strings.
 
 use std::ffi::{CString, c_char, c_void};
-use std::sync::PoisonError;
 
-use usmpool::pools::ForkDelay;
 use usmpool::{Config, Defaults, Error, PoolDescriptor, UsmPool};
 
 use crate::argument::{Growable, UserData, output, read_optional_struct, string};
@@ -120,16 +118,14 @@ pub(crate) fn create_handle(
     let (owner, inner) = (context.get()?, pool.clone());
     let context = Retained::new(context.handle())?;
     let handle = handle::create(usmpool_pool { inner, context, config })?;
-    let _delay = ForkDelay::begin();
-    owner.pools.write().unwrap_or_else(PoisonError::into_inner).push((pool, handle.addr()));
+    owner.pools.write().push((pool, handle.addr()));
     Ok(handle)
 }
 
 impl usmpool_context {
     /// The handle of one of its pools, unless that has been released.
     pub(crate) fn handle_of(&self, pool: &UsmPool) -> Option<*mut usmpool_pool> {
-        let _delay = ForkDelay::begin();
-        let pools = self.pools.read().unwrap_or_else(PoisonError::into_inner);
+        let pools = self.pools.read();
         let &(_, handle) = pools.iter().find(|(it, _)| it == pool)?;
         Some(std::ptr::without_provenance_mut(handle))
     }
@@ -139,9 +135,7 @@ impl Drop for usmpool_pool {
     fn drop(&mut self) {
         // `inner` outlives the list's clone, so no callback runs under the lock.
         if let Ok(context) = self.context.get() {
-            let _delay = ForkDelay::begin();
-            let mut pools = context.pools.write().unwrap_or_else(PoisonError::into_inner);
-            pools.retain(|(pool, _)| *pool != self.inner);
+            context.pools.write().retain(|(pool, _)| *pool != self.inner);
         }
     }
 }

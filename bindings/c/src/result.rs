@@ -6,6 +6,7 @@ use std::ffi::{CStr, c_char};
 use std::fmt::Display;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use usmpool::ffi::NoCancel;
 use usmpool::providers::ErrorKind;
 use usmpool::sharing::IpcError;
 use usmpool::{Error, PoolError, ProviderError};
@@ -166,9 +167,16 @@ impl From<IpcError> for Failure {
     }
 }
 
-/// Runs the body of an exported function.
-#[inline(always)]
+/// Runs the body of an exported function, which is no cancellation point.
 pub(crate) fn boundary(body: impl FnOnce() -> Result<()>) -> usmpool_result {
+    let _no_cancel = NoCancel::enter();
+    catch(body)
+}
+
+/// As [`boundary`] without its two atomic operations, for the frequent calls. Those go straight to a
+/// pool, which sees to cancellation where it has to.
+#[inline(always)]
+pub(crate) fn catch(body: impl FnOnce() -> Result<()>) -> usmpool_result {
     match catch_unwind(AssertUnwindSafe(body)) {
         Ok(Ok(())) => USMPOOL_SUCCESS,
         Ok(Err(failure)) => failure.report(),
@@ -190,6 +198,7 @@ pub(crate) fn call_user(
     name: impl Display,
     call: impl FnOnce() -> usmpool_result,
 ) -> std::result::Result<(), ProviderError> {
+    let _no_cancel = NoCancel::enter();
     let changes = || LAST_ERROR.with(|last| last.changes.get());
     let (before, result) = (changes(), call());
     if result == USMPOOL_SUCCESS {

@@ -6,10 +6,11 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
+use usmpool::pools::ForkSafeLock;
 use usmpool::{Error, Memory, Stream, StreamOrder};
 
 use crate::error::{alloc_from_c, exception, from_c, from_python};
@@ -25,15 +26,11 @@ struct Param {
     /// Gives the calling thread's current [`CupyStream`], or `None`.
     find_current: Py<PyAny>,
     /// CuPy does not check for null, so the package does, and asks why.
-    last_error: Mutex<Option<Error>>,
+    last_error: ForkSafeLock<Option<Error>>,
 }
 
 /// References that were given up where a stream's last event could not have been recorded.
-static LEFT_BEHIND: Mutex<Vec<Arc<Param>>> = Mutex::new(Vec::new());
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+static LEFT_BEHIND: ForkSafeLock<Vec<Arc<Param>>> = ForkSafeLock::new(Vec::new());
 
 /// A pool's view of one of CuPy's streams, for one thread.
 #[pyclass(frozen, module = "usmpool._native")]
@@ -63,7 +60,7 @@ impl CupyStream {
             PER_THREAD_STREAM => adopt(DEFAULT_STREAM),
             _ => adopt(handle),
         })?;
-        let (stream, last_error) = (Owned::new(stream, &source.context), Mutex::default());
+        let (stream, last_error) = (Owned::new(stream, &source.context), ForkSafeLock::default());
         Ok(Self(Arc::new(Param { stream, _owner: owner.unbind(), find_current, last_error })))
     }
 
@@ -75,7 +72,7 @@ impl CupyStream {
 
     /// Raises the reason why the last allocation gave null.
     fn check(&self, py: Python<'_>) -> PyResult<()> {
-        let error = lock(&self.0.last_error).take();
+        let error = self.0.last_error.write().take();
         error.map_or(Ok(()), |error| Err(exception(py, &error)))
     }
 }
@@ -94,7 +91,7 @@ unsafe extern "C" fn usmpool_cupy_alloc(
     // SAFETY: the caller's promise is the same.
     let Param { stream, last_error, .. } = unsafe { &*param };
     let outcome = alloc_from_c(|| {
-        let left_behind = std::mem::take(&mut *lock(&LEFT_BEHIND));
+        let left_behind = std::mem::take(&mut *LEFT_BEHIND.write());
         drop(left_behind);
         if usize::try_from(device) != Ok(stream.device()) {
             return Err(Error::InvalidArgument("the stream is another device's"));
@@ -109,7 +106,7 @@ unsafe extern "C" fn usmpool_cupy_alloc(
             ptr.as_ptr()
         }
         Err(error) => {
-            *lock(last_error) = Some(error);
+            *last_error.write() = Some(error);
             ptr::null_mut()
         }
     }
@@ -138,7 +135,7 @@ unsafe extern "C" fn usmpool_cupy_free(param: *const Param, ptr: *mut c_void, _d
         // SAFETY: the block's reference ends with it.
         let param = unsafe { Arc::from_raw(param) };
         if !may_call_driver() {
-            lock(&LEFT_BEHIND).push(param);
+            LEFT_BEHIND.write().push(param);
         }
     }
 }

@@ -26,6 +26,11 @@ static CURRENT_STATE: LazyLock<Option<CurrentState>> = LazyLock::new(|| {
     })
 });
 
+/// Runs at import, with the GIL, so that `os.fork` cannot copy the lookup half done.
+pub(crate) fn init() {
+    LazyLock::force(&CURRENT_STATE);
+}
+
 thread_local! {
     /// Whether this is one of the program's threads and not the driver's, once that is known.
     static IS_PROGRAMS: Cell<Option<bool>> = const { Cell::new(None) };

@@ -34,6 +34,7 @@ mod native {
 
     #[pymodule_init]
     fn init(module: &Bound<'_, PyModule>) -> PyResult<()> {
+        crate::gil::init();
         module.add("__version__", env!("CARGO_PKG_VERSION"))
     }
 }

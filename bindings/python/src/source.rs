@@ -1,8 +1,9 @@
 //! A pool, with the CUDA or HIP streams that its users share.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
+use std::sync::Arc;
 
+use usmpool::pools::ForkSafeLock;
 use usmpool::providers::open_backend;
 use usmpool::{Context, PoolDescriptor, Result, Stream, StreamOrder, UsmPool};
 
@@ -25,7 +26,7 @@ pub(crate) type SharedSource = Arc<Owned<Source>>;
 
 pub(crate) struct Source {
     /// Only streams that are never destroyed: the default ones, and PyTorch's.
-    streams: RwLock<Streams>,
+    streams: ForkSafeLock<Streams>,
     pub(crate) context: Context,
 }
 
@@ -36,7 +37,7 @@ impl Source {
         let devices: Vec<_> = (0..backend.devices().len()).collect();
         let context = Context::with_devices(backend, &devices, descriptor)?;
         Ok(Arc::new(Owned::new(
-            Self { streams: RwLock::default(), context: context.clone() },
+            Self { streams: ForkSafeLock::default(), context: context.clone() },
             &context,
         )))
     }
@@ -65,7 +66,7 @@ impl Source {
     /// `handle` is a stream of that device, and is never destroyed.
     pub(crate) unsafe fn lasting_stream(&self, device: usize, handle: usize) -> Result<Stream> {
         let key = (if handle == LEGACY_STREAM { DEFAULT_STREAM } else { handle }, device);
-        if let Some(stream) = self.streams().get(&key) {
+        if let Some(stream) = self.streams.read().get(&key) {
             return Ok(stream.clone());
         }
         // SAFETY: the caller's promise is the same.
@@ -74,28 +75,28 @@ impl Source {
             // SAFETY: it cannot be captured at all.
             unsafe { stream.promise_graph_scopes() };
         }
-        let mut streams = self.streams.write().unwrap_or_else(PoisonError::into_inner);
-        Ok(streams.entry(key).or_insert(stream).clone())
+        // The loser of a race is dropped outside the lock.
+        Ok(self.streams.write().entry(key).or_insert_with(|| stream.clone()).clone())
     }
 
     /// The lasting streams with this handle. Only the default stream's can name several.
     pub(crate) fn known_streams(&self, handle: usize) -> Vec<Stream> {
-        self.streams().range((handle, 0)..=(handle, usize::MAX)).map(|(_, it)| it.clone()).collect()
+        self.streams
+            .read()
+            .range((handle, 0)..=(handle, usize::MAX))
+            .map(|(_, it)| it.clone())
+            .collect()
     }
 
     /// The devices that have a lasting stream, perhaps more than once.
     pub(crate) fn devices_in_use(&self) -> Vec<usize> {
-        self.streams().keys().map(|&(_, device)| device).collect()
+        self.streams.read().keys().map(|&(_, device)| device).collect()
     }
 
     /// A trim leaves the blocks that wait for a stream, so this waits for the streams first.
     pub(crate) fn trim(&self, keep_bytes: usize) -> Result<()> {
-        let streams: Vec<_> = self.streams().values().cloned().collect();
+        let streams: Vec<_> = self.streams.read().values().cloned().collect();
         let waited = streams.iter().try_for_each(Stream::synchronize);
         waited.and(self.pool().trim(keep_bytes))
-    }
-
-    fn streams(&self) -> RwLockReadGuard<'_, Streams> {
-        self.streams.read().unwrap_or_else(PoisonError::into_inner)
     }
 }

@@ -3,8 +3,8 @@
 mod backend;
 
 use std::ffi::{CString, c_char, c_void};
-use std::sync::RwLock;
 
+use usmpool::pools::ForkSafeLock;
 use usmpool::{Config, Context, Error, UsmPool};
 
 pub(crate) use backend::AnyBackend;
@@ -22,7 +22,7 @@ pub struct usmpool_context {
     backend: AnyBackend,
     devices: Vec<Device>,
     /// The pools that have handles, and those handles, which hold no reference.
-    pub(crate) pools: RwLock<Vec<(UsmPool, usize)>>,
+    pub(crate) pools: ForkSafeLock<Vec<(UsmPool, usize)>>,
 }
 object!(usmpool_context, 0xc1);
 
@@ -109,7 +109,7 @@ impl usmpool_context {
         let inner = Context::with_devices(erased, indices, Config::default())?;
         let names = inner.devices().map(|it| CString::new(it.name.as_str()).unwrap_or_default());
         let devices = names.zip(indices).map(|(name, &index)| Device { index, name }).collect();
-        Ok(Self { inner, backend, devices, pools: RwLock::default() })
+        Ok(Self { inner, backend, devices, pools: ForkSafeLock::default() })
     }
 
     fn device(&self, device: usize) -> Result<&Device> {

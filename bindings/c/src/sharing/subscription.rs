@@ -100,10 +100,10 @@ pub(crate) struct Callbacks {
 }
 
 /// A range's descriptor, which its cache keeps open, and its offset.
-type Place = (c_int, u64);
-const NO_DMA_BUF: Place = (-1, 0);
+type DmaBufOffset = (c_int, u64);
+const NO_DMA_BUF: DmaBufOffset = (-1, 0);
 
-fn describe(range: &Backing<'_>, (dma_buf, dma_buf_offset): Place) -> usmpool_backing {
+fn describe(range: &Backing<'_>, (dma_buf, dma_buf_offset): DmaBufOffset) -> usmpool_backing {
     usmpool_backing {
         struct_size: size_of::<usmpool_backing>(),
         base: pointer(range.addresses().start),
@@ -117,24 +117,24 @@ fn describe(range: &Backing<'_>, (dma_buf, dma_buf_offset): Place) -> usmpool_ba
 }
 
 impl Subscriber for Callbacks {
-    type Value = (UserData, Place);
+    type Value = (UserData, DmaBufOffset);
 
     fn added(&self, range: &Backing<'_>) -> Result<Self::Value, ProviderError> {
-        let place = match self.wants_dma_bufs.then(|| range.dma_buf()) {
+        let dma_buf = match self.wants_dma_bufs.then(|| range.dma_buf()) {
             Some(Ok(segment)) => (segment.as_fd().as_raw_fd(), segment.offset()),
             Some(Err(error)) if error.kind() != ErrorKind::Unsupported => return Err(error),
             _ => NO_DMA_BUF,
         };
-        let (range, mut value) = (describe(range, place), std::ptr::null_mut());
+        let (range, mut value) = (describe(range, dma_buf), std::ptr::null_mut());
         // SAFETY: whoever made the subscription has vouched for the callback.
         let call = || unsafe { (self.added)(self.user_data.get(), &range, &mut value) };
-        call_user("added of a subscription", call).map(|()| (UserData::new(value), place))
+        call_user("added of a subscription", call).map(|()| (UserData::new(value), dma_buf))
     }
 
-    fn removing(&self, range: &Backing<'_>, (value, place): Self::Value) {
+    fn removing(&self, range: &Backing<'_>, (value, dma_buf): Self::Value) {
         if let Some(removing) = self.removing {
             // SAFETY: as above.
-            unsafe { removing(self.user_data.get(), &describe(range, place), value.get()) };
+            unsafe { removing(self.user_data.get(), &describe(range, dma_buf), value.get()) };
         }
     }
 }

@@ -5,13 +5,13 @@ use std::ffi::c_void;
 use usmpool::Memory;
 
 use super::usmpool_stream;
-use crate::argument::{array, output, raw_array};
+use crate::argument::{array, catch_output, raw_array};
 use crate::handle::get;
 use crate::memory::{
     USMPOOL_FLAG_ZERO, address, flags_from_c, kind_from_c, usmpool_flags, usmpool_kind,
 };
 use crate::pool::usmpool_pool;
-use crate::result::{boundary, usmpool_result};
+use crate::result::{boundary, catch, usmpool_result};
 
 /// Allocates a block, on the stream's device, for the work queued on it from now on. Any other use,
 /// or a free elsewhere, must be ordered after this point of the stream.
@@ -27,7 +27,7 @@ pub unsafe extern "C" fn usmpool_stream_alloc(
 ) -> usmpool_result {
     // SAFETY: the crate's contract.
     unsafe {
-        output(out, || {
+        catch_output(out, || {
             let (stream, pool) = (&get(stream)?.0, &get(pool)?.inner);
             let memory = Memory::of_kind(kind_from_c(kind)?, stream.device());
             let memory = memory.with_flags(flags_from_c(flags)?);
@@ -47,7 +47,7 @@ pub unsafe extern "C" fn usmpool_stream_free(
     ptr: *mut c_void,
 ) -> usmpool_result {
     // SAFETY: the crate's contract, and the caller vouches for the use of the memory.
-    boundary(|| unsafe { Ok(get(stream)?.0.free(ptr.into())?) })
+    catch(|| unsafe { Ok(get(stream)?.0.free(ptr.into())?) })
 }
 
 /// Notes that work on this stream, such as a kernel, uses the block that `ptr` points into. However
@@ -58,7 +58,7 @@ pub unsafe extern "C" fn usmpool_stream_record_use(
     ptr: *const c_void,
 ) -> usmpool_result {
     // SAFETY: the crate's contract.
-    boundary(|| Ok(unsafe { get(stream) }?.0.record_use(address(ptr))?))
+    catch(|| Ok(unsafe { get(stream) }?.0.record_use(address(ptr))?))
 }
 
 /// Queues a usmpool_copy. The blocks may be freed at any time afterwards.

@@ -31,7 +31,8 @@ impl Program {
         let mut cc = Command::new(env::var_os("CC").unwrap_or_else(|| "cc".into()));
         cc.args(["-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Wstrict-prototypes", "-Werror"]);
         cc.arg("-I").args([source("include"), source(path), library()]);
-        cc.args(["-pthread", "-Wl,-rpath,$ORIGIN", "-o"]).arg(folder.path().join("program"));
+        cc.args(["-pthread", "-ldl", "-Wl,-rpath,$ORIGIN", "-o"])
+            .arg(folder.path().join("program"));
         stdout(cc.output().unwrap());
         Self(folder)
     }
@@ -54,7 +55,7 @@ macro_rules! programs {
         }
     )*};
 }
-programs!(arguments memory providers streams structs subscriptions threads);
+programs!(arguments cancellation memory providers streams structs subscriptions threads);
 
 #[test]
 fn contexts_are_adopted_and_exhaustion_has_the_drivers_code() {
@@ -75,6 +76,12 @@ fn blocks_are_shared_with_a_second_process_and_as_dma_bufs() {
         let output = program.run_in(&Sandbox::new([vendor.driver()]), &[vendor.name()]);
         assert_eq!(stdout(output), expected, "{vendor:?}");
     }
+}
+
+#[test]
+fn a_promise_of_graph_scopes_saves_the_question_about_captures() {
+    let sandbox = Sandbox::new([Vendor::Cuda.driver()]);
+    stdout(Program::compile("tests/api/captures.c").run_in(&sandbox, &[]));
 }
 
 #[test]

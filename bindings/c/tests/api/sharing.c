@@ -173,11 +173,29 @@ static bool dma_bufs(usmpool_context *context) {
     return true;
 }
 
+// Whether a block of an exportable pool comes back with `expected` where "mark" was written.
+static bool reuse_gives(usmpool_context *context, bool keep, bool zero, const char *expected) {
+    usmpool_pool *pool;
+    usmpool_pool_desc desc = {.struct_size = sizeof desc, .config = "", .exportable = 1};
+    desc.keep_contents = keep, desc.zero_blocks = zero;
+    OK(usmpool_pool_create(context, &desc, &pool));
+    void *block = device_block(pool, 512);
+    OK(usmpool_write(context, block, "mark", 4));
+    OK(usmpool_free(pool, block));
+    CHECK(device_block(pool, 512) == block);
+    bool is_expected = holds(context, block, expected, 4);
+    OK(usmpool_pool_release(pool));
+    return is_expected;
+}
+
 int main(int argc, char **argv) {
     usmpool_context *context = open_context(argv[1]);
     if (argc > 2) {
         import_all(context, STDIN_FILENO);
     } else {
+        CHECK(reuse_gives(context, false, false, "\0\0\0"));
+        CHECK(reuse_gives(context, true, false, "mark"));
+        CHECK(reuse_gives(context, true, true, "\0\0\0"));
         if (export_all(context, argv)) puts("ipc");
         if (dma_bufs(context)) puts("dma-buf");
     }
