@@ -7,7 +7,7 @@ use crate::alone::{TIMEOUT, describe, wait};
 /// Runs a program to its end, and returns how that was and what it wrote.
 #[track_caller]
 pub fn output_of(command: &mut Command) -> Output {
-    match command.stdin(Stdio::null()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn() {
+    match command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn() {
         Ok(child) => wait(child, TIMEOUT),
         Err(error) => panic!("{} does not start: {error}", command.get_program().display()),
     }

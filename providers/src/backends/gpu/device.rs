@@ -8,7 +8,7 @@ use super::api::{self, has, output};
 use super::vendor::is_status;
 use super::{Driver, Feature};
 use crate::backends::driver::{Handle, if_supported};
-use crate::traits::{DeviceInfo, ErrorKind, MemoryUsage, NoCancel, Result};
+use crate::traits::{DeviceInfo, MemoryUsage, NoCancel, Result};
 
 /// A context that belongs to someone else.
 pub(crate) struct Adopted {

@@ -11,7 +11,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use usmpool_clients::installed;
-use usmpool_test_support::{describe, output_of, stdout_of};
+use usmpool_test_support::stdout_of;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Library {

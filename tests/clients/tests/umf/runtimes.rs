@@ -6,9 +6,10 @@ use std::process::Command;
 use std::sync::LazyLock;
 
 use usmpool_clients::installed;
+use usmpool_test_support::describe;
 use usmpool_tests::{Sandbox, Vendor};
 
-use crate::{Library, build, facts, printed, source};
+use crate::{Library, build, facts, source};
 
 /// The versions of Unified Runtime's Level Zero adapter.
 const ADAPTERS: [usize; 2] = [1, 2];

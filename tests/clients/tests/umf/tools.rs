@@ -2,6 +2,8 @@
 
 use std::fs;
 
+use usmpool_test_support::output_of;
+
 use crate::*;
 
 const MISUSES: [&str; 3] = ["overrun", "underrun", "stale"];
