@@ -200,8 +200,8 @@ shared_functions! {
     optional fn exchange_capture_mode(mode: *mut i32)
         => cuThreadExchangeStreamCaptureMode | hipThreadExchangeStreamCaptureMode;
     optional fn capture_info(
-        stream: Handle, status: *mut i32, id: *mut u64, graph: *mut Handle, nodes: *mut Handle,
-        count: *mut usize
+        stream: Handle, status: *mut i32, id: *mut u64, graph: *mut Handle,
+        nodes: *mut *const Handle, count: *mut usize
     ) => cuStreamGetCaptureInfo_v2 | hipStreamGetCaptureInfo_v2;
     optional fn create_user_object(
         object: *mut Handle, data: *mut c_void, destroy: HostFunction, count: u32, flags: u32
