@@ -1,5 +1,8 @@
 //! The pools inside a `UsmPool`: one for each kind, device and set of flags, made on first use.
 
+use std::ptr;
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{Acquire, Release};
 use std::sync::{Arc, OnceLock};
 
 use usmpool_pools::{Pool, PoolError, PoolOptions};
@@ -17,12 +20,16 @@ pub(super) struct Members {
     /// Device memory, then shared memory with each initial placement, writable and read-only. The
     /// slots of an aliased device stay empty.
     devices: Box<[[Slot; 7]]>,
+    /// The first devices' pools of device memory again, one load away. Each is null until its pool
+    /// is made, and stays so if new blocks have to be zeroed.
+    shortcuts: [AtomicPtr<Pool>; 64],
 }
 
 impl Members {
     pub(super) fn new(devices: usize) -> Self {
         let devices = (0..devices).map(|_| Default::default()).collect();
-        Self { host: Default::default(), devices }
+        let shortcuts = [const { AtomicPtr::new(ptr::null_mut()) }; _];
+        Self { host: Default::default(), devices, shortcuts }
     }
 
     #[inline(always)]
@@ -55,6 +62,16 @@ impl UsmPool {
         self.0.members.slot(memory)?.get().map(|(pool, _)| pool)
     }
 
+    /// As [`existing`](Self::existing), if its blocks can be handed out as they are.
+    #[inline(always)]
+    pub(super) fn ready(&self, memory: Memory) -> Option<&Pool> {
+        if memory.kind != MemoryKind::Device {
+            return self.existing(memory).filter(|_| !self.zero_initialises());
+        }
+        // SAFETY: it is null, or points into a filled slot, which lasts as long as `self`.
+        unsafe { self.0.members.shortcuts.get(memory.device)?.load(Acquire).as_ref() }
+    }
+
     #[inline]
     pub(crate) fn pool_for(&self, memory: Memory) -> Result<&Pool> {
         self.existing(memory).map_or_else(|| self.find_or_make(memory), Ok)
@@ -72,12 +89,19 @@ impl UsmPool {
         // Made outside the lock, since it calls the driver. The loser of a race is dropped unused.
         let pool = state.make(memory)?;
         let (id, mut owners) = (pool.id(), state.context.owners.write());
-        if slot.get().is_none() {
-            owners.insert(id, (Arc::downgrade(&self.0), memory));
-            return Ok(&slot.get_or_init(|| (pool, memory)).0);
+        if slot.get().is_some() {
+            drop((owners, pool));
+            return self.pool_for(memory);
         }
-        drop((owners, pool));
-        self.pool_for(memory)
+        owners.insert(id, (Arc::downgrade(&self.0), memory));
+        let (pool, _) = slot.get_or_init(|| (pool, memory));
+        if let Some(shortcut) = state.members.shortcuts.get(memory.device)
+            && memory.kind == MemoryKind::Device
+            && !state.zero_initialises
+        {
+            shortcut.store(ptr::from_ref(pool).cast_mut(), Release);
+        }
+        Ok(pool)
     }
 
     /// Makes the pools that have an initial reservation.

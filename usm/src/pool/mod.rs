@@ -10,7 +10,7 @@ use std::fmt;
 use std::sync::{Arc, Weak};
 
 use usmpool_pools::{ForkSafeLock, PoolError, Scope};
-use usmpool_providers::AllocFlags;
+use usmpool_providers::{AllocFlags, MemoryKind};
 
 pub use descriptor::PoolDescriptor;
 pub use report::{Leak, UsmStats};
@@ -80,9 +80,21 @@ impl UsmPool {
     /// is at least the device's cache line.
     #[inline(always)]
     pub fn alloc(&self, memory: Memory, size: usize, align: usize) -> Result<UsmPtr> {
+        /// Takes a `Memory` in pieces, since a whole one would be written to the stack beforehand.
+        #[cold]
+        #[inline(never)]
+        fn uncached(
+            pool: &UsmPool,
+            device: usize,
+            size: usize,
+            align: usize,
+            (kind, flags): (MemoryKind, AllocFlags),
+        ) -> Result<UsmPtr> {
+            pool.alloc_slow(Memory { kind, device, flags }, size, align, pool.zero_initialises())
+        }
         match self.alloc_cached(memory, size, align) {
             Some(ptr) => Ok(ptr),
-            None => self.alloc_slow(memory, size, align, self.zero_initialises()),
+            None => uncached(self, memory.device, size, align, (memory.kind, memory.flags)),
         }
     }
 
@@ -91,8 +103,7 @@ impl UsmPool {
     #[doc(hidden)]
     #[inline(always)]
     pub fn alloc_cached(&self, memory: Memory, size: usize, align: usize) -> Option<UsmPtr> {
-        let pool = self.existing(memory).filter(|_| !self.zero_initialises())?;
-        pool.alloc_cached(size, align).map(UsmPtr::from_address)
+        self.ready(memory)?.alloc_cached(size, align).map(UsmPtr::from_address)
     }
 
     /// Allocates memory on the context's device with this number.
@@ -124,8 +135,7 @@ impl UsmPool {
         self.alloc_slow(memory, size, align, true)
     }
 
-    #[cold]
-    #[inline(never)]
+    #[inline]
     fn alloc_slow(&self, memory: Memory, size: usize, align: usize, zero: bool) -> Result<UsmPtr> {
         let pool = self.pool_for(memory)?;
         let ptr = UsmPtr::from_address(pool.alloc(size, align)?);
