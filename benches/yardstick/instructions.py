@@ -3,8 +3,8 @@
 
 usage: instructions.py FOLDER RUST_PAIRS     `make -C benches instructions` builds both.
 
-Each program calls `counted_pairs` twice. A count is all that the second call runs, less the loop
-itself. The profiles stay in FOLDER, for `callgrind_annotate`. A count above its ceiling fails.
+Each program calls `counted_pairs` twice. A count is all that the second call runs, less its own
+loop in C. The profiles stay in FOLDER, for `callgrind_annotate`. A count above its ceiling fails.
 """
 
 import os

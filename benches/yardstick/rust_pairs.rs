@@ -7,11 +7,11 @@ use std::hint::black_box;
 
 use usmpool::{Context, Memory, Stream, StreamOrder, UsmBlock, UsmPool, UsmPtr};
 
-/// One way to allocate and free. Each is a call of its own with unknown arguments, as in C.
+/// One way to allocate and free. It is inlined, as in a program, and the loop is counted with it.
 trait Api {
     type Block;
 
-    fn alloc(&self, device: usize, size: usize, align: usize) -> Self::Block;
+    fn alloc(&self, size: usize) -> Self::Block;
 
     /// # Safety
     ///
@@ -24,12 +24,12 @@ struct Plain(UsmPool);
 impl Api for Plain {
     type Block = UsmPtr;
 
-    #[inline(never)]
-    fn alloc(&self, device: usize, size: usize, align: usize) -> UsmPtr {
-        self.0.alloc_device(device, size, align).expect("usmpool allocates")
+    #[inline(always)]
+    fn alloc(&self, size: usize) -> UsmPtr {
+        self.0.alloc_device(0, size, 0).expect("usmpool allocates")
     }
 
-    #[inline(never)]
+    #[inline(always)]
     unsafe fn free(&self, block: UsmPtr) {
         // SAFETY: the block is live, and no work uses it.
         unsafe { self.0.free(block) }.expect("usmpool frees");
@@ -41,12 +41,12 @@ struct Owner(UsmPool);
 impl Api for Owner {
     type Block = UsmBlock;
 
-    #[inline(never)]
-    fn alloc(&self, device: usize, size: usize, align: usize) -> UsmBlock {
-        UsmBlock::new(&self.0, Memory::device(device), size, align).expect("usmpool allocates")
+    #[inline(always)]
+    fn alloc(&self, size: usize) -> UsmBlock {
+        UsmBlock::new(&self.0, Memory::device(0), size, 0).expect("usmpool allocates")
     }
 
-    #[inline(never)]
+    #[inline(always)]
     unsafe fn free(&self, block: UsmBlock) {
         drop(block);
     }
@@ -57,12 +57,12 @@ struct OnStream(UsmPool, Stream);
 impl Api for OnStream {
     type Block = UsmPtr;
 
-    #[inline(never)]
-    fn alloc(&self, device: usize, size: usize, align: usize) -> UsmPtr {
-        self.0.alloc_on(&self.1, Memory::device(device), size, align).expect("usmpool allocates")
+    #[inline(always)]
+    fn alloc(&self, size: usize) -> UsmPtr {
+        self.0.alloc_on(&self.1, Memory::device(0), size, 0).expect("usmpool allocates")
     }
 
-    #[inline(never)]
+    #[inline(always)]
     unsafe fn free(&self, block: UsmPtr) {
         // SAFETY: the block is live, and no work uses it.
         unsafe { self.0.free_on(&self.1, block) }.expect("usmpool frees");
@@ -71,10 +71,17 @@ impl Api for OnStream {
 
 #[inline(never)]
 fn counted_pairs(api: &impl Api, size: usize, pairs: usize) {
+    pairs_loop(api, size, pairs);
+    // Not a tail call, so that the profile shows it.
+    black_box(());
+}
+
+#[inline(never)]
+fn pairs_loop(api: &impl Api, size: usize, pairs: usize) {
     for _ in 0..pairs {
-        let block = black_box(api).alloc(black_box(0), black_box(size), black_box(0));
+        let block = api.alloc(black_box(size));
         // SAFETY: the block is new.
-        unsafe { black_box(api).free(black_box(block)) };
+        unsafe { api.free(black_box(block)) };
     }
 }
 

@@ -49,6 +49,17 @@ pub enum PoolError {
     Corrupted(Box<Corruption>),
 }
 
+impl PoolError {
+    /// The error for a free of an address that starts no live block. It may lie in the one at `base`.
+    #[cold]
+    pub(crate) fn bad_free(address: usize, base: Option<usize>) -> Self {
+        match base {
+            Some(base) if base != address => Self::InteriorPointer { address, base },
+            _ => Self::DoubleFree(address),
+        }
+    }
+}
+
 impl From<Corruption> for PoolError {
     fn from(fault: Corruption) -> Self {
         Self::Corrupted(Box::new(fault))

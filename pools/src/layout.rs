@@ -1,5 +1,14 @@
 //! What a pool holds from its provider and what is in it, as plain data.
 
+/// A live block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Block {
+    /// Its first byte.
+    pub base: usize,
+    /// Its usable size: at least what was asked for.
+    pub size: usize,
+}
+
 /// Adjacent addresses that have the provider's memory behind them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]

@@ -11,40 +11,60 @@
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("usmpool needs 64-bit Linux");
 
-mod cache;
-mod class;
+// Each module imports only from those above it. `tests/layers.rs` checks that.
+mod sync;
+
+#[macro_use]
+mod os;
+
+mod util;
+
 mod error;
-mod fork;
-mod group;
-mod hold;
-mod large;
 mod layout;
+mod params;
+mod stats;
+mod thread;
+
+mod group;
+
+mod fork;
+
+mod capture;
 mod limit;
 mod lock;
+
 mod map;
+
+mod source;
+
+mod direct;
+mod large;
+
+mod small;
+
+mod heaps;
+
+mod ordered;
+
+mod route;
+
+mod debug;
+
+mod pool;
+
 #[cfg(loom)]
 mod model;
-mod nesting;
-mod os;
-mod params;
-mod pool;
-mod resize;
-mod source;
-mod stats;
-mod stream;
-mod sync;
-mod util;
-mod watch;
+
+use fork::ForkDelay;
 
 pub use error::{Corruption, OutOfMemory, PoolError};
-pub use fork::ForkDelay;
 pub use group::PoolGroup;
-pub use hold::Hold;
-pub use layout::{HeldRange, Origin, Run, RunState};
+pub use layout::{Block, HeldRange, Origin, Run, RunState};
 pub use limit::{IdleLimit, Limit};
 pub use lock::{ForkSafeGuard, ForkSafeLock};
 pub use map::pointer_map_bytes;
+pub use ordered::{Event, GraphScope, Hold, Stream, StreamGroup, UseExtent};
 pub use params::PoolParams;
-pub use pool::{Block, OutOfMemoryHandler, Pool, PoolId, PoolOptions, Scope, UseExtent};
+pub use pool::{Pool, PoolId, PoolOptions, Scope};
+pub use route::OutOfMemoryHandler;
 pub use stats::{ClassStats, PoolStats, ProviderCalls};
-pub use stream::{Event, GraphScope, Stream, StreamGroup};

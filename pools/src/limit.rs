@@ -1,10 +1,12 @@
 //! Caps that pools can share: on reserved bytes, and on idle bytes.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 
-use crate::PoolGroup;
+use crate::group::Members;
+use crate::thread::{self, NOBODY, ProviderCall};
+use crate::util::wait_until;
 
 /// A count of bytes that never passes its maximum, even for a moment.
 #[derive(Debug)]
@@ -32,37 +34,72 @@ impl Budget {
 ///
 /// A pool that reaches it makes the others give back their idle memory before it fails.
 #[derive(Clone, Debug)]
-pub struct Limit {
-    budget: Arc<Budget>,
-    pub(crate) pools: PoolGroup,
+pub struct Limit(Arc<LimitState>);
+
+#[derive(Debug)]
+struct LimitState {
+    budget: Budget,
+    pools: Members,
+    /// The thread that is making room. No other may take any meanwhile.
+    recovering: AtomicU32,
+}
+
+/// While this lives, all room under a limit is this thread's.
+pub(crate) struct Recovering<'a>(&'a AtomicU32);
+
+impl Drop for Recovering<'_> {
+    fn drop(&mut self) {
+        self.0.store(NOBODY, SeqCst);
+    }
 }
 
 impl Limit {
     /// A cap of `bytes`.
     pub fn new(bytes: usize) -> Self {
-        Self { budget: Arc::new(Budget::new(bytes)), pools: PoolGroup::new() }
+        let (budget, recovering) = (Budget::new(bytes), AtomicU32::new(NOBODY));
+        Self(Arc::new(LimitState { budget, pools: Members::default(), recovering }))
     }
 
     /// The cap.
     pub fn bytes(&self) -> usize {
-        self.budget.max
+        self.0.budget.max
     }
 
     /// What the pools hold now.
     pub fn reserved(&self) -> usize {
-        self.budget.charged.load(Relaxed)
+        self.0.budget.charged.load(Relaxed)
     }
 
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.budget, &other.budget)
+    /// Tells limits apart, and gives the order in which a thread begins to recover under several.
+    pub(crate) fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
+    pub(crate) fn pools(&self) -> &Members {
+        &self.0.pools
+    }
+
+    /// Waits until no other thread is making room. A provider's own use of a pool cannot wait.
+    pub(crate) fn begin_recovery(&self) -> Option<Recovering<'_>> {
+        let (recovering, own) = (&self.0.recovering, thread::registered().index);
+        (!ProviderCall::is_under_way()).then(|| {
+            wait_until(|| recovering.compare_exchange(NOBODY, own, SeqCst, SeqCst).is_ok());
+            Recovering(recovering)
+        })
+    }
+
+    /// A forked child has none of the threads that were making room.
+    pub(crate) fn note_fork(&self) {
+        self.0.recovering.store(NOBODY, SeqCst);
     }
 
     pub(crate) fn try_charge(&self, bytes: usize) -> bool {
-        self.budget.try_charge(bytes)
+        let may_take = [NOBODY, thread::current().index].contains(&self.0.recovering.load(SeqCst));
+        bytes == 0 || (may_take || ProviderCall::is_under_way()) && self.0.budget.try_charge(bytes)
     }
 
     pub(crate) fn refund(&self, bytes: usize) {
-        self.budget.refund(bytes);
+        self.0.budget.refund(bytes);
     }
 }
 

@@ -29,14 +29,21 @@ impl<T> ForkSafeLock<T> {
 
     /// Waits for shared access.
     pub fn read(&self) -> ForkSafeGuard<RwLockReadGuard<'_, T>> {
-        let _delay = ForkDelay::begin();
-        ForkSafeGuard { guard: self.0.read().unwrap_or_else(PoisonError::into_inner), _delay }
+        ForkSafeGuard::new(|| self.0.read().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// Waits for exclusive access.
     pub fn write(&self) -> ForkSafeGuard<RwLockWriteGuard<'_, T>> {
+        ForkSafeGuard::new(|| self.0.write().unwrap_or_else(PoisonError::into_inner))
+    }
+}
+
+impl<G> ForkSafeGuard<G> {
+    /// Holds any lock, which `lock` takes once forks are delayed.
+    #[inline]
+    pub(crate) fn new(lock: impl FnOnce() -> G) -> Self {
         let _delay = ForkDelay::begin();
-        ForkSafeGuard { guard: self.0.write().unwrap_or_else(PoisonError::into_inner), _delay }
+        Self { guard: lock(), _delay }
     }
 }
 

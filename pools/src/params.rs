@@ -2,6 +2,11 @@
 
 use std::time::Duration;
 
+use usmpool_providers::ProviderInfo;
+
+/// No size, alignment or sum of the two overflows below this.
+pub(crate) const MAX_SIZE: usize = 1 << (usize::BITS - 2);
+
 /// The settings of one pool. Sizes are in bytes, and `usize::MAX` stands for "unlimited".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -73,5 +78,10 @@ impl PoolParams {
             fill: false,
             quarantine: 0,
         }
+    }
+
+    /// The unit of all block sizes in a pool.
+    pub(crate) fn smallest_class(&self, info: &ProviderInfo) -> usize {
+        self.min_bucket_size.max(info.cache_line).max(8)
     }
 }

@@ -10,11 +10,11 @@ use usmpool_providers::{
     ProviderInfo, VirtualMemory,
 };
 
+use crate::capture::CaptureCount;
 use crate::error::Refusal;
-use crate::hold::{HoldState, Holder};
-use crate::stream::Gate;
+use crate::thread::ProviderCall;
 use crate::util::{Headroom, SpinLock, align_up};
-use crate::{Limit, ProviderCalls, StreamGroup};
+use crate::{HeldRange, Limit, ProviderCalls, RunState};
 
 /// A provider's allocation, and the aligned part of it that is used.
 #[derive(Debug)]
@@ -36,6 +36,15 @@ impl Extent {
     /// With the padding.
     pub(crate) fn reserved(&self) -> usize {
         self.allocation.len
+    }
+
+    /// All of the allocation, with `contents` at its aligned start.
+    pub(crate) fn around(&self, contents: &HeldRange) -> HeldRange {
+        let mut range = HeldRange::new(self.allocation.address, contents.origin);
+        range.push(RunState::Padding, self.padding());
+        contents.runs.iter().for_each(|run| range.push_run(*run));
+        range.push(RunState::Padding, self.reserved() - range.len);
+        range
     }
 }
 
@@ -66,31 +75,48 @@ impl Holding {
 pub(crate) struct Source {
     pub(crate) provider: Arc<dyn MemoryProvider>,
     pub(crate) info: ProviderInfo,
+    /// What messages call the pool.
+    pub(crate) name: String,
+    /// In the order of their ids.
     pub(crate) limits: Vec<Limit>,
+    captures: CaptureCount,
     reserved: AtomicUsize,
     peak_reserved: AtomicUsize,
     calls: SpinLock<ProviderCalls>,
+    calls_under_way: AtomicUsize,
     /// What the provider refused to take, or could not be given at the time. Oldest first.
     owed: SpinLock<Vec<Holding>>,
-    pub(crate) streams: StreamGroup,
 }
 
 impl Source {
     pub(crate) fn new(
         provider: Arc<dyn MemoryProvider>,
-        limits: Vec<Limit>,
-        streams: StreamGroup,
+        name: String,
+        mut limits: Vec<Limit>,
+        captures: CaptureCount,
     ) -> Self {
+        let mut info = provider.info().clone();
+        // Every request is rounded up to whole pages.
+        info.max_allocation &= !(info.min_page_size - 1);
+        limits.sort_unstable_by_key(Limit::id);
+        limits.dedup_by_key(|limit| limit.id());
         Self {
-            info: provider.info().clone(),
             provider,
+            info,
+            name,
             limits,
+            captures,
             reserved: AtomicUsize::new(0),
             peak_reserved: AtomicUsize::new(0),
             calls: SpinLock::default(),
+            calls_under_way: AtomicUsize::new(0),
             owed: SpinLock::default(),
-            streams,
         }
+    }
+
+    /// Whether a thread is inside the provider, and may hold its locks.
+    pub(crate) fn is_in_call(&self) -> bool {
+        self.calls_under_way.load(Relaxed) > 0
     }
 
     pub(crate) fn reserved(&self) -> usize {
@@ -125,7 +151,7 @@ impl Source {
 
     /// Whether memory may be unmapped or given back on this thread, now.
     pub(crate) fn may_give_back(&self) -> bool {
-        self.streams.allows_driver_calls()
+        self.captures.allows_driver_calls()
     }
 
     /// Allocates `size` bytes at any power-of-two alignment. Their sum does not overflow.
@@ -156,7 +182,7 @@ impl Source {
 
     fn alloc_exact(&self, size: usize, align: usize) -> Result<Extent, Refusal> {
         let size = align_up(size, self.info.min_page_size);
-        if self.streams.captures().are_under_way()
+        if self.captures.get() > 0
             && let Some(allocation) = self.take_owed(size, align.max(1))
         {
             return Ok(Extent { allocation, address: allocation.address });
@@ -232,7 +258,7 @@ impl Source {
     /// `address` starts an unmapped slot of the granule's length in one of the pool's ranges.
     pub(crate) fn map(&self, granule: &mut Granule, address: usize) -> Result<(), ProviderError> {
         let len = granule.len;
-        // SAFETY: the large-block pool maps a slot only under its growth lock, when it is unmapped.
+        // SAFETY: the large-block pool maps only an unmapped slot, from one thread at a time.
         let map = || unsafe { self.virtual_memory()?.map(granule, address) };
         self.call("map", len, |it| &mut it.map, map)
     }
@@ -256,7 +282,7 @@ impl Source {
 
     /// Leaves something for [`settle`](Self::settle) to give back.
     pub(crate) fn owe(&self, holding: Holding) {
-        self.owed.lock().push(holding);
+        Headroom::push(&mut self.owed.lock(), holding);
     }
 
     /// Gives back what is owed. Returns the first error; what failed stays owed.
@@ -264,7 +290,8 @@ impl Source {
         if self.may_give_back() { self.settle_now() } else { Ok(()) }
     }
 
-    fn settle_now(&self) -> Result<(), ProviderError> {
+    /// As [`settle`](Self::settle), for a caller that knows that the driver may be called.
+    pub(crate) fn settle_now(&self) -> Result<(), ProviderError> {
         let owed = std::mem::take(&mut *self.owed.lock());
         let (mut outcome, mut is_mapped) = (Ok(()), false);
         for holding in owed {
@@ -277,41 +304,6 @@ impl Source {
             }
         }
         outcome
-    }
-
-    /// The groups on whose devices work under these holds may be queued, each once.
-    pub(crate) fn groups_to_wait_for(&self, holds: &[Arc<HoldState>]) -> Vec<StreamGroup> {
-        let mut groups = Vec::<StreamGroup>::new();
-        for hold in holds.iter().filter_map(HoldState::in_force) {
-            let group = match &hold.holder {
-                Holder::User => continue,
-                Holder::Graph => &self.streams,
-                Holder::Devices(group) => group,
-            };
-            groups.extend((!groups.iter().any(|it| it.is(group))).then(|| group.clone()));
-        }
-        groups
-    }
-
-    /// Waits for the work behind `gates` and `holds`, and gives back what is owed, for a pool that is
-    /// being dropped.
-    pub(crate) fn close(self: &Arc<Self>, gates: Vec<Gate>, holds: &[Arc<HoldState>]) {
-        let (source, mut groups) = (self.clone(), self.groups_to_wait_for(holds));
-        let last = groups.pop();
-        // There is nobody left to tell of an error, and a passing failure gets a second try.
-        let settle = move |is_idle: bool| {
-            let is_idle = is_idle && groups.iter().all(|group| group.wait() || group.wait());
-            if is_idle && gates.iter().all(|gate| gate.wait() || gate.wait()) {
-                drop(source.settle_now().or_else(|_| source.settle_now()));
-            } else {
-                // Work may still use the memory, so it and its driver's context are leaked.
-                std::mem::forget(source.provider.clone());
-            }
-        };
-        match last {
-            Some(group) => group.after_all_work(settle),
-            None => self.streams.when_driver_calls_allowed(move || settle(true)),
-        }
     }
 
     fn try_give_back(&self, mut holding: Holding) -> Result<(), (Holding, ProviderError)> {
@@ -377,10 +369,13 @@ impl Source {
         make: impl FnOnce() -> Result<T, ProviderError>,
     ) -> Result<T, ProviderError> {
         *counter(&mut self.calls.lock()) += 1;
+        let _inside = ProviderCall::begin();
+        self.calls_under_way.fetch_add(1, Relaxed);
         let outcome = catch_unwind(AssertUnwindSafe(make)).unwrap_or_else(|_| {
             let message = format!("{} panicked in {call}", self.info.name);
             Err(ProviderError::new(ErrorKind::Driver, message))
         });
+        self.calls_under_way.fetch_sub(1, Relaxed);
         let error = outcome.as_ref().err().map(tracing::field::display);
         tracing::debug!(provider = self.info.name, bytes, error, "{call}");
         outcome

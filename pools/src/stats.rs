@@ -114,8 +114,7 @@ impl ProviderCalls {
 
     /// All calls.
     pub fn total(&self) -> u64 {
-        let ranges = self.reserve + self.unreserve;
-        self.alloc + self.free + ranges + self.create + self.map + self.unmap + self.release
+        self.by_type().map(|(_, count)| count).sum()
     }
 
     /// The calls that ask for memory: plain allocations and granules.

@@ -28,9 +28,9 @@ pub(crate) fn scope() -> Scope {
 
 /// The [`scope`], unless an address in it may belong to a user-defined pool on top.
 #[inline(always)]
-pub(crate) fn unnested_scope() -> Option<Scope> {
+pub(crate) fn unnested_scope() -> Option<&'static Scope> {
     // SAFETY: it is null, or points at the value in `SCOPE`, which never changes.
-    unsafe { UNNESTED_SCOPE.load(Acquire).as_ref() }.copied()
+    unsafe { UNNESTED_SCOPE.load(Acquire).as_ref() }
 }
 
 fn add_nested(change: isize) -> Scope {

@@ -7,10 +7,10 @@ use std::iter::successors;
 use slab::Slab;
 
 use super::NodeKey;
-use crate::util::{Ladder, Linked, Links, Lists};
+use crate::util::{Headroom, Linked, Links, Lists, LogBins};
 
 /// Lengths in a bin differ by at most a 16th.
-const BINS: Ladder = Ladder::new(512, 4);
+const BINS: LogBins = LogBins::new(512, 4);
 const NONE: u32 = u32::MAX;
 
 /// Names a node's entry for as long as the node is pending, and keeps its length.
@@ -20,7 +20,7 @@ pub(super) type EntryKey = u32;
 pub(super) struct Entry {
     pub(super) node: NodeKey,
     pub(super) len: usize,
-    pub(super) lane: usize,
+    pub(super) list: usize,
     pub(super) batch: u64,
     links: Links,
     older: EntryKey,
@@ -39,7 +39,7 @@ impl Linked for Entry {
     }
 }
 
-struct Lane {
+struct List {
     bins: Lists,
     oldest: EntryKey,
     newest: EntryKey,
@@ -48,7 +48,7 @@ struct Lane {
 #[derive(Default)]
 pub(super) struct Backlog {
     entries: Slab<Entry>,
-    lanes: Vec<Lane>,
+    lists: Vec<List>,
     pub(super) bytes: usize,
 }
 
@@ -60,13 +60,14 @@ impl Backlog {
 
     /// Adds a node. No batch of its stream's other nodes is later.
     #[inline]
-    pub(super) fn push(&mut self, node: NodeKey, len: usize, lane: usize, batch: u64) -> EntryKey {
-        if lane >= self.lanes.len() {
-            let empty = || Lane { bins: Lists::default(), oldest: NONE, newest: NONE };
-            self.lanes.resize_with(lane + 1, empty);
+    pub(super) fn push(&mut self, node: NodeKey, len: usize, list: usize, batch: u64) -> EntryKey {
+        if list >= self.lists.len() {
+            Headroom::insist(2 * list * size_of::<List>());
+            let empty = || List { bins: Lists::default(), oldest: NONE, newest: NONE };
+            self.lists.resize_with(list + 1, empty);
         }
-        let older = self.lanes[lane].newest;
-        self.link(Entry { node, len, lane, batch, links: Links::UNLINKED, older, newer: NONE })
+        let older = self.lists[list].newest;
+        self.link(Entry { node, len, list, batch, links: Links::UNLINKED, older, newer: NONE })
     }
 
     /// Adds a part of the node of `whole`, with the same place among the batches.
@@ -77,31 +78,26 @@ impl Backlog {
 
     #[inline]
     pub(super) fn remove(&mut self, key: EntryKey) {
-        let Entry { len, lane, older, newer, .. } = self.entries[key as usize];
-        self.lanes[lane].bins.unlink(&mut self.entries, key as usize);
+        let Entry { len, list, older, newer, .. } = self.entries[key as usize];
+        self.lists[list].bins.unlink(&mut self.entries, key as usize);
         self.entries.remove(key as usize);
-        self.join(lane, older, newer);
+        self.join(list, older, newer);
         self.bytes -= len;
     }
 
-    /// One more than the highest lane so far.
-    /// Gives back the host memory of a lane that is empty, since its stream may never return.
-    pub(super) fn shrink(&mut self, lane: usize) {
-        if let Some(lane) = self.lanes.get_mut(lane).filter(|lane| lane.oldest == NONE) {
-            lane.bins = Lists::default();
+    /// Gives back the host memory of a list that is empty, since its stream may never return.
+    pub(super) fn shrink(&mut self, list: usize) {
+        if let Some(list) = self.lists.get_mut(list).filter(|list| list.oldest == NONE) {
+            list.bins = Lists::default();
         }
     }
 
-    pub(super) fn lanes(&self) -> usize {
-        self.lanes.len()
+    pub(super) fn oldest(&self, list: usize) -> Option<&Entry> {
+        self.get(self.lists.get(list)?.oldest)
     }
 
-    pub(super) fn oldest(&self, lane: usize) -> Option<&Entry> {
-        self.get(self.lanes.get(lane)?.oldest)
-    }
-
-    pub(super) fn newest_first(&self, lane: usize) -> impl Iterator<Item = &Entry> {
-        let newest = self.lanes.get(lane).and_then(|lane| self.get(lane.newest));
+    pub(super) fn newest_first(&self, list: usize) -> impl Iterator<Item = &Entry> {
+        let newest = self.lists.get(list).and_then(|list| self.get(list.newest));
         successors(newest, |entry| self.get(entry.older))
     }
 
@@ -109,11 +105,11 @@ impl Backlog {
     #[inline]
     pub(super) fn search<T>(
         &self,
-        lane: usize,
+        list: usize,
         len: usize,
         choose: impl Fn(Bin<'_>) -> Option<T>,
     ) -> Option<T> {
-        let (bins, mut bin) = (&self.lanes.get(lane)?.bins, BINS.rung(len));
+        let (bins, mut bin) = (&self.lists.get(list)?.bins, BINS.bin(len));
         loop {
             bin = bins.next_occupied(bin)?;
             if let Some(found) = choose(Bin { entries: &self.entries, next: bins.head(bin) }) {
@@ -124,29 +120,32 @@ impl Backlog {
     }
 
     pub(super) fn heap_bytes(&self) -> usize {
-        let lanes = self.lanes.iter().map(|lane| size_of::<Lane>() + lane.bins.heap_bytes());
-        self.entries.capacity() * size_of::<Entry>() + lanes.sum::<usize>()
+        let lists = self.lists.iter().map(|list| size_of::<List>() + list.bins.heap_bytes());
+        self.entries.capacity() * size_of::<Entry>() + lists.sum::<usize>()
     }
 
     #[inline]
     fn link(&mut self, entry: Entry) -> EntryKey {
+        if self.entries.len() == self.entries.capacity() {
+            Headroom::insist(2 * self.entries.len() * size_of::<Entry>());
+        }
         let key = self.entries.insert(entry);
-        self.lanes[entry.lane].bins.push(&mut self.entries, BINS.rung(entry.len), key);
-        self.join(entry.lane, entry.older, key as EntryKey);
-        self.join(entry.lane, key as EntryKey, entry.newer);
+        self.lists[entry.list].bins.push(&mut self.entries, BINS.bin(entry.len), key);
+        self.join(entry.list, entry.older, key as EntryKey);
+        self.join(entry.list, key as EntryKey, entry.newer);
         self.bytes += entry.len;
         key as EntryKey
     }
 
     #[inline]
-    fn join(&mut self, lane: usize, older: EntryKey, newer: EntryKey) {
+    fn join(&mut self, list: usize, older: EntryKey, newer: EntryKey) {
         match self.entries.get_mut(older as usize) {
             Some(entry) => entry.newer = newer,
-            None => self.lanes[lane].oldest = newer,
+            None => self.lists[list].oldest = newer,
         }
         match self.entries.get_mut(newer as usize) {
             Some(entry) => entry.older = older,
-            None => self.lanes[lane].newest = older,
+            None => self.lists[list].newest = older,
         }
     }
 }

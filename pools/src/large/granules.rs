@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use usmpool_providers::Granule;
 
-use crate::util::Ladder;
+use crate::util::LogBins;
 
 /// Each doubling of the offset has 256 slots, so those of one `Group` are equally wide.
 pub(super) const SLOT_BITS: u32 = 8;
@@ -21,7 +21,7 @@ pub(super) const SLOT_BITS: u32 = 8;
 #[derive(Clone, Copy, Debug)]
 pub(super) enum Eligible {
     All,
-    /// What no block has used during this streak of repeated requests.
+    /// What no block has used during this run of repeated requests.
     UnusedIn(u64),
     /// What has been idle for this whole period of decay.
     Stale,
@@ -31,30 +31,31 @@ pub(super) enum Eligible {
 #[derive(Clone, Copy, Default)]
 struct Group {
     mapped: u64,
-    /// Mapped, and overlapped by no block.
-    idle: u64,
+    /// Left by the last block that overlapped it. With a granule, it is idle.
+    vacant: u64,
     /// Became idle in this period of decay.
     recent: u64,
-    /// Used during `streak`.
+    /// Used during `run`.
     used: u64,
-    streak: u64,
+    run: u64,
 }
 
 impl Group {
     /// Marks the slots of `mask` as overlapped by a block, and returns those that were idle.
     #[inline(always)]
-    fn claim(&mut self, mask: u64, streak: u64) -> u64 {
-        let woken = self.idle & mask;
-        self.idle &= !mask;
-        self.used = if self.streak == streak { self.used | mask } else { mask };
-        self.streak = streak;
+    fn claim(&mut self, mask: u64, run: u64) -> u64 {
+        let woken = self.vacant & self.mapped & mask;
+        self.vacant &= !mask;
+        self.used = if self.run == run { self.used | mask } else { mask };
+        self.run = run;
         woken
     }
 
     fn eligible(&self, which: Eligible) -> u64 {
-        self.idle
+        self.vacant
+            & self.mapped
             & match which {
-                Eligible::UnusedIn(streak) if streak == self.streak => !self.used,
+                Eligible::UnusedIn(run) if run == self.run => !self.used,
                 Eligible::Stale => !self.recent,
                 Eligible::All | Eligible::UnusedIn(_) => u64::MAX,
             }
@@ -63,7 +64,7 @@ impl Group {
 
 pub(super) struct Granules {
     base: usize,
-    slots: Ladder,
+    slots: LogBins,
     narrowest: usize,
     /// Up to the highest slot ever claimed.
     groups: Vec<Group>,
@@ -81,7 +82,7 @@ fn masks(slots: Range<usize>) -> impl Iterator<Item = (usize, u64)> {
 }
 
 impl Granules {
-    pub(super) fn new(base: usize, slots: Ladder) -> Self {
+    pub(super) fn new(base: usize, slots: LogBins) -> Self {
         Self {
             base,
             slots,
@@ -94,7 +95,7 @@ impl Granules {
     /// The slots that a range of addresses overlaps.
     #[inline]
     pub(super) fn under(&self, range: &Range<usize>) -> Range<usize> {
-        self.slots.rung(range.start - self.base)..self.slots.rung(range.end - 1 - self.base) + 1
+        self.slots.bin(range.start - self.base)..self.slots.bin(range.end - 1 - self.base) + 1
     }
 
     #[inline]
@@ -116,13 +117,13 @@ impl Granules {
     }
 
     /// Marks `slots` as overlapped by a block, and returns how many bytes stop being idle.
-    pub(super) fn claim(&mut self, slots: Range<usize>, streak: u64) -> usize {
+    pub(super) fn claim(&mut self, slots: Range<usize>, run: u64) -> usize {
         if self.groups.len() < slots.end.div_ceil(64) {
             self.groups.resize(slots.end.div_ceil(64), Group::default());
         }
         let mut bytes = 0;
         for (at, mask) in masks(slots) {
-            let woken = self.groups[at].claim(mask, streak);
+            let woken = self.groups[at].claim(mask, run);
             bytes += self.bytes(at, woken);
         }
         bytes
@@ -130,18 +131,18 @@ impl Granules {
 
     /// As [`claim`](Self::claim), if every slot under `block` has a granule.
     #[inline(always)]
-    pub(super) fn claim_if_mapped(&mut self, block: &Range<usize>, streak: u64) -> Option<usize> {
+    pub(super) fn claim_if_mapped(&mut self, block: &Range<usize>, run: u64) -> Option<usize> {
         let (first, width) = self.slots.locate(block.start - self.base);
         // The slots of a group are equally wide.
         let further = ((block.start - self.base) % width + (block.end - 1 - block.start))
             >> width.trailing_zeros();
         if first % 64 + further >= 64 {
             let slots = self.under(block);
-            return self.all_mapped(slots.clone()).then(|| self.claim(slots, streak));
+            return self.all_mapped(slots.clone()).then(|| self.claim(slots, run));
         }
         let mask = u64::MAX >> (63 - further) << (first % 64);
         let group = self.groups.get_mut(first / 64).filter(|it| it.mapped & mask == mask)?;
-        Some(match group.claim(mask, streak) {
+        Some(match group.claim(mask, run) {
             0 => 0,
             woken => woken.count_ones() as usize * width,
         })
@@ -166,23 +167,20 @@ impl Granules {
         for (at, mask) in masks(slots) {
             let group = &mut self.groups[at];
             let idled = group.mapped & mask;
-            group.idle |= idled;
-            group.recent |= idled;
+            group.vacant |= mask;
+            group.recent |= mask;
             bytes += self.bytes(at, idled);
         }
         bytes
     }
 
-    /// Puts a granule in a slot that a block has claimed.
-    pub(super) fn install(&mut self, slot: usize, granule: Granule) {
-        self.groups[slot / 64].mapped |= 1 << (slot % 64);
+    /// Puts a granule in a slot that a block has at some time claimed. Returns how many bytes become idle.
+    pub(super) fn install(&mut self, slot: usize, granule: Granule) -> usize {
+        let (group, bit) = (&mut self.groups[slot / 64], 1 << (slot % 64));
+        group.mapped |= bit;
+        let idle = if group.vacant & bit == 0 { 0 } else { granule.len };
         self.by_slot.insert(slot, granule);
-    }
-
-    /// Undoes [`take_idle`](Self::take_idle).
-    pub(super) fn restore(&mut self, slot: usize, granule: Granule) {
-        self.groups[slot / 64].idle |= 1 << (slot % 64);
-        self.install(slot, granule);
+        idle
     }
 
     /// Takes out the highest eligible granule, of `width` bytes if that is given. Best fit leaves
@@ -196,7 +194,6 @@ impl Granules {
             group.eligible(which) != 0 && width.is_none_or(|it| it == self.slots.width(at * 64))
         })?;
         let bit = group.eligible(which).ilog2();
-        group.idle &= !(1 << bit);
         group.mapped &= !(1 << bit);
         self.by_slot.remove_entry(&(at * 64 + bit as usize))
     }

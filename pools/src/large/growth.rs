@@ -2,19 +2,18 @@
 
 #![forbid(unsafe_code)]
 
-use std::ops::Range;
-
 use usmpool_providers::{ErrorKind, Granule};
 
-use super::arena::Idle;
+use super::arena::{Idle, Slot};
+use super::best_fit::{Fit, Zone};
 use super::granules::{Eligible, Granules, SLOT_BITS};
-use super::placement::{Fit, Zone};
 use super::region::{Backing, Segment};
-use super::{GRANULE, LargePool, NodeKey, Placed, Request};
+use super::{GRANULE, LargeHeap, NodeKey, Placed, Request};
 use crate::error::Refusal;
-use crate::map::{self, Role};
+use crate::map::{self, Role, SpanLayout};
 use crate::source::Holding;
-use crate::util::{Ladder, align_up, floor_pow2};
+use crate::thread::{self, ProviderCall};
+use crate::util::{LogBins, align_up, floor_pow2, wait_until};
 
 /// The first address range of a zone. Each further one is four times all that is reserved.
 const FIRST_RANGE: usize = 16 << 30;
@@ -25,20 +24,17 @@ const SEGMENT_FRACTION: usize = 32;
 /// The empty segment of one huge block is not pinned for less than this fraction of it.
 const SMALLEST_SHARE: usize = 1024;
 
-impl LargePool {
+impl LargeHeap {
     /// Serves a request that [`try_alloc`](Self::try_alloc) could not. Under pressure, it settles
     /// for any room at all, or for a segment of just that size.
     pub(crate) fn grow(&self, request: Request, is_pressed: bool) -> Result<Placed, Refusal> {
         self.source.check_calls_allowed()?;
-        self.arena.lock().placement.make_room()?;
+        self.arena.lock().best_fit.make_room()?;
         let outcome = {
-            let growth = self.growth.lock();
-            match growth.try_borrow_mut() {
-                Ok(_exclusive) if is_pressed => self.squeeze(request),
-                Ok(_exclusive) => self.expand(request),
-                // The provider has called back, while slots may be half filled.
-                Err(_) => self.add_segment(request, request.size),
-            }
+            let may_wait = !ProviderCall::is_under_way();
+            let _alone = (may_wait && is_pressed).then(|| self.growth.write());
+            let _shared = (may_wait && !is_pressed).then(|| self.growth.read());
+            if is_pressed { self.squeeze(request) } else { self.expand(request) }
         };
         let placed = outcome.and_then(|node| {
             let mut arena = self.arena.lock();
@@ -71,7 +67,7 @@ impl LargePool {
             Ok(())
         });
         held.into_iter().for_each(|node| self.free_held(node));
-        self.arena.lock().streak.restart();
+        self.arena.lock().repeats.restart();
         outcome
     }
 
@@ -96,7 +92,7 @@ impl LargePool {
 
     fn expand(&self, request: Request) -> Result<NodeKey, Refusal> {
         if let Some(node) = self.hold_best_fit(request)? {
-            return self.fill_slots(node);
+            return self.fill_slots(node, request);
         }
         let fits_device = self.source.info.total_memory.is_none_or(|total| request.size <= total);
         // A block far into its range would have a wide slot, and a long index of starts below it.
@@ -104,18 +100,18 @@ impl LargePool {
             && self.add_range(request, granule)?
             && let Some(node) = self.hold_best_fit(request)?
         {
-            return self.fill_slots(node);
+            return self.fill_slots(node, request);
         }
         // An empty segment did not fit this request, so its memory is better spent on the new one.
         self.shed_while_growing(|arena| {
-            arena.take_idle(Eligible::UnusedIn(arena.streak.number()), None)
+            arena.take_idle(Eligible::UnusedIn(arena.repeats.run()), None)
         })?;
         self.add_segment(request, self.segment_len(request))
     }
 
     fn hold_best_fit(&self, request: Request) -> Result<Option<NodeKey>, Refusal> {
         let mut arena = self.arena.lock();
-        let Some(fit) = arena.placement.find(request.zone, request.size, request.align) else {
+        let Some(fit) = arena.best_fit.find(request.zone, request.size, request.align) else {
             return Ok(None);
         };
         let backing = &arena.region_of(fit.hole).backing;
@@ -132,43 +128,68 @@ impl LargePool {
         }
         if request.zone == Zone::Slabs {
             let reach = fit.start - arena.region_of(fit.hole).range.start + request.size;
-            arena.streak.observe_slabs(reach);
+            arena.repeats.observe_slabs(reach);
         }
         Ok(Some(arena.hold(fit, request.size)))
     }
 
     /// Puts memory behind all of a held node, or frees the node.
-    fn fill_slots(&self, node: NodeKey) -> Result<NodeKey, Refusal> {
-        let mut supply = Supply { pool: self, credit: 0, is_pressed: false };
-        let (region, missing) = self.missing_slots(node);
-        let outcome = missing.into_iter().try_for_each(|(slot, addresses)| {
-            let mut granule = supply.granule(addresses.len())?;
-            if let Err(error) = self.source.map(&mut granule, addresses.start) {
-                self.source.give_back(Holding::Granule(granule));
-                return Err(error.into());
-            }
-            if let Some(granules) = self.arena.lock().regions[region].granules_mut() {
-                granules.install(slot, granule);
-            }
-            Ok(())
-        });
-        outcome.map(|()| node).inspect_err(|_| {
+    fn fill_slots(&self, node: NodeKey, request: Request) -> Result<NodeKey, Refusal> {
+        let mut granules = GranuleSource { pool: self, credit: 0, is_pressed: false };
+        let mut missing = self.missing_slots(node).into_iter();
+        let outcome =
+            missing.try_fold(true, |all, it| Ok(all && self.fill_slot(it, &mut granules)?));
+        if !matches!(outcome, Ok(true)) {
             self.arena.lock().release(node);
-        })
+        }
+        outcome.and_then(|all| if all { Ok(node) } else { self.add_segment(request, request.size) })
     }
 
-    fn missing_slots(&self, node: NodeKey) -> (usize, Vec<(usize, Range<usize>)>) {
+    /// Maps a granule, unless another thread does. Returns `false` if this thread is itself at work
+    /// on the slot, and the provider has called back.
+    fn fill_slot(
+        &self,
+        (slot, width): (Slot, usize),
+        granules: &mut GranuleSource<'_>,
+    ) -> Result<bool, Refusal> {
+        let (own, mut arena) = (thread::current().index, self.arena.lock());
+        while let Some(mover) = arena.mover_of(slot) {
+            if mover == own {
+                return Ok(false);
+            }
+            drop(arena);
+            wait_until(|| self.arena.lock().mover_of(slot).is_none());
+            arena = self.arena.lock();
+        }
+        if arena.regions[slot.region].is_backed(&(slot.address..slot.address + width)) {
+            return Ok(true);
+        }
+        arena.begin_transit(slot);
+        drop(arena);
+        let mut mapped = None;
+        let outcome = granules.granule(width).and_then(|mut granule| {
+            let outcome = self.source.map(&mut granule, slot.address);
+            match outcome {
+                Ok(()) => mapped = Some(granule),
+                Err(_) => self.source.give_back(Holding::Granule(granule)),
+            }
+            Ok(outcome?)
+        });
+        self.arena.lock().end_transit(slot, mapped);
+        outcome.map(|()| true)
+    }
+
+    /// The slots under a node that have no granule, with their widths.
+    fn missing_slots(&self, node: NodeKey) -> Vec<(Slot, usize)> {
         let arena = self.arena.lock();
-        let node = &arena.placement.nodes[node];
-        let missing = match &arena.regions[node.region as usize].backing {
-            Backing::Segment(_) => Vec::new(),
-            Backing::Granules(granules) => granules
-                .under(&node.range())
-                .filter(|&slot| !granules.all_mapped(slot..slot + 1))
-                .map(|slot| (slot, granules.addresses(slot)))
-                .collect(),
-        };
-        (node.region as usize, missing)
+        let node = &arena.best_fit.nodes[node];
+        let region = node.region as usize;
+        let Backing::Granules(granules) = &arena.regions[region].backing else { return Vec::new() };
+        let missing = granules.under(&node.range()).filter(|&it| !granules.all_mapped(it..it + 1));
+        let addressed = missing.map(|number| (number, granules.addresses(number)));
+        addressed
+            .map(|(number, at)| (Slot { region, number, address: at.start }, at.len()))
+            .collect()
     }
 
     /// Reserves an address range with room for `request`. Returns `false` if none is to be had.
@@ -197,9 +218,9 @@ impl LargePool {
                 },
             }
         };
-        let span = map::register(self.owner, Role::Region, base, len, 1)
+        let span = map::register(self.owner, SpanLayout::whole(Role::Region, base, len))
             .inspect_err(|_| self.source.give_back(Holding::Range(base, len)))?;
-        let slots = Ladder::new(narrowest, SLOT_BITS).no_wider_than(widest);
+        let slots = LogBins::new(narrowest, SLOT_BITS).no_wider_than(widest);
         let backing = Backing::Granules(Granules::new(base, slots));
         self.arena.lock().add_region(span, backing, request.zone, self.min_block);
         Ok(true)
@@ -225,13 +246,14 @@ impl LargePool {
         // The padding in front of an aligned block is a hole like any other.
         let (start, front) = (extent.address, extent.padding() / self.unit * self.unit);
         let len = front + extent.len() / self.unit * self.unit;
-        let span = match map::register(self.owner, Role::Region, start - front, len, 1) {
-            Ok(span) => span,
-            Err(error) => {
-                self.source.give_back(Holding::Extent(extent));
-                return Err(error.into());
-            }
-        };
+        let span =
+            match map::register(self.owner, SpanLayout::whole(Role::Region, start - front, len)) {
+                Ok(span) => span,
+                Err(error) => {
+                    self.source.give_back(Holding::Extent(extent));
+                    return Err(error.into());
+                }
+            };
         let is_for_one_block =
             request.is_block && request.size > (len / 2).max(SEGMENT_DOUBLING_ENDS);
         let is_choosy = is_for_one_block && self.granule.is_none();
@@ -244,15 +266,15 @@ impl LargePool {
 }
 
 /// Finds the granules for one block.
-struct Supply<'a> {
-    pool: &'a LargePool,
+struct GranuleSource<'a> {
+    pool: &'a LargeHeap,
     /// Bytes given back for this block, and not yet asked for again.
     credit: usize,
     /// Whether the provider or a limit has refused a granule.
     is_pressed: bool,
 }
 
-impl Supply<'_> {
+impl GranuleSource<'_> {
     /// Moves an idle granule of `width` if it can. Otherwise it creates one, in exchange for idle
     /// memory of other sizes.
     fn granule(&mut self, width: usize) -> Result<Granule, Refusal> {
@@ -288,7 +310,7 @@ impl Supply<'_> {
 
     fn take_idle(&self, width: usize) -> Option<Idle> {
         self.pool.take(|arena| {
-            let unused = Eligible::UnusedIn(arena.streak.number());
+            let unused = Eligible::UnusedIn(arena.repeats.run());
             arena.take_idle(if self.is_pressed { Eligible::All } else { unused }, Some(width))
         })
     }

@@ -4,50 +4,50 @@
 //! has memory behind it. With virtual memory, the slots under it are then filled, with idle granules
 //! from elsewhere before new ones. Without, every region is a segment from the provider.
 //!
-//! `arena` is held only for arithmetic. `growth` is held across provider calls, so frees, and
-//! allocations that fit, never wait for a driver.
+//! The arena's lock is held only for arithmetic, and threads grow the pool side by side. So a call
+//! waits for another's driver only if both need the same slot, or memory is short.
 
 mod arena;
 mod backlog;
-mod books;
+mod best_fit;
 mod granules;
 mod growth;
+mod locked;
 mod pending;
-mod placement;
 mod region;
-mod streak;
-mod survey;
+mod repeats;
+mod snapshot;
 
-use std::cell::RefCell;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use parking_lot::ReentrantMutex;
+use parking_lot::RwLock;
 use usmpool_providers::ProviderError;
 
-pub(crate) use placement::NodeKey;
+pub(crate) use best_fit::NodeKey;
+pub(crate) use locked::OnStream;
 
-use crate::class::{MAX_SIZE, smallest_class};
 use crate::map::{self, Owner, Span};
-use crate::nesting::Nesting;
+use crate::params::MAX_SIZE;
 use crate::source::{Holding, Source};
+use crate::thread::ProviderCall;
 use crate::util::{align_up, floor_pow2};
-use crate::{Block, IdleLimit, PoolError, PoolParams};
+use crate::{Block, IdleLimit, PoolError, PoolParams, PoolStats};
 use arena::{Arena, Idle};
-use books::Books;
+use best_fit::Zone;
 use granules::Eligible;
-use placement::Zone;
+use locked::LockedArena;
 use region::Backing;
 
 /// The smallest granule, and the unit of segments: a huge page on CPUs and GPUs alike.
-const GRANULE: usize = 2 << 20;
+pub(crate) const GRANULE: usize = 2 << 20;
 
 /// A request, rounded for the large-block pool.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Request {
-    size: usize,
-    align: usize,
+    pub(crate) size: usize,
+    pub(crate) align: usize,
     zone: Zone,
     /// Whether it is a user's block, which is freed by address.
     is_block: bool,
@@ -60,20 +60,12 @@ pub(crate) struct Placed {
     pub(crate) len: usize,
 }
 
-/// What [`LargePool::totals`] reports.
-#[derive(Default)]
-pub(crate) struct Totals {
-    pub(crate) live_blocks: usize,
-    pub(crate) idle: usize,
-    pub(crate) pending: usize,
-    pub(crate) heap_bytes: usize,
-}
-
-pub(crate) struct LargePool {
-    arena: Books,
+pub(crate) struct LargeHeap {
+    arena: LockedArena,
     live_bytes: Arc<AtomicUsize>,
-    /// Reentrant, so that a provider that calls back into the pool is noticed and not deadlocked.
-    growth: ReentrantMutex<RefCell<()>>,
+    /// Shared by the threads that are in the provider. One that is short of memory takes it alone,
+    /// so that none is on its way elsewhere. A provider's own use of a pool does not take it.
+    growth: RwLock<()>,
     source: Arc<Source>,
     idle_limit: IdleLimit,
     owner: Owner,
@@ -89,7 +81,7 @@ pub(crate) struct LargePool {
     granule: Option<usize>,
 }
 
-impl LargePool {
+impl LargeHeap {
     /// Requests of up to `classes_end` bytes are served elsewhere, unless their alignment is larger.
     pub(crate) fn new(
         source: Arc<Source>,
@@ -98,7 +90,7 @@ impl LargePool {
         params: &PoolParams,
         classes_end: usize,
     ) -> Self {
-        let unit = smallest_class(params, &source.info);
+        let unit = params.smallest_class(&source.info);
         let min_segment = params
             .slab_min_size
             .min(floor_pow2(source.info.max_allocation))
@@ -110,9 +102,9 @@ impl LargePool {
         let arena = Arena::default();
         Self {
             live_bytes: arena.live_bytes.clone(),
-            arena: Books::new(arena),
+            arena: LockedArena::new(arena),
             alignment: unit.min(source.info.alignment).max(source.info.cache_line),
-            growth: ReentrantMutex::default(),
+            growth: RwLock::default(),
             source,
             idle_limit,
             owner,
@@ -139,14 +131,14 @@ impl LargePool {
     }
 
     /// Places a new request, if that takes no provider call.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn try_alloc(&self, request: Request) -> Option<Placed> {
         self.arena.place(request, &self.idle_limit)
     }
 
     /// Frees the block at `address` in the region `span`, and returns its length. A marked block
     /// is left as it is, and gives `None`.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn free(&self, span: &Span, address: usize) -> Result<Option<usize>, PoolError> {
         let freed = self.arena.free(span, address, &self.idle_limit)?;
         if freed.as_ref().is_some_and(|it| !it.is_within_idle_limit) {
@@ -198,22 +190,16 @@ impl LargePool {
         self.live_bytes.load(Relaxed)
     }
 
-    pub(crate) fn idle(&self) -> usize {
-        self.arena.lock().idle
-    }
-
-    pub(crate) fn totals(&self) -> Totals {
+    pub(crate) fn add_stats(&self, stats: &mut PoolStats) {
         let arena = self.arena.lock();
-        Totals {
-            live_blocks: arena.live_blocks,
-            idle: arena.idle,
-            pending: arena.placement.backlog.bytes,
-            heap_bytes: arena.heap_bytes(),
-        }
+        stats.live_blocks += arena.live_blocks;
+        stats.idle += arena.idle;
+        stats.pending += arena.best_fit.backlog.bytes;
+        stats.metadata += arena.heap_bytes();
     }
 
     /// Leaves every region to be given back, whatever is live in it.
-    pub(crate) fn abandon(&mut self) {
+    pub(crate) fn abandon(&self) {
         let arena = std::mem::take(&mut *self.arena.lock());
         self.idle_limit.refund(arena.charged);
         for (_, region) in arena.regions {
@@ -241,18 +227,13 @@ impl LargePool {
         }
     }
 
-    /// Gives back what `next` takes out of the books, until it returns `None`.
+    /// Gives back what `next` takes out of the arena, until it returns `None`.
     fn shed(&self, next: impl Fn(&mut Arena) -> Option<Idle>) -> Result<(), ProviderError> {
         // Checked first: a callback may not wait for a thread that is inside the driver.
         if !self.source.may_give_back() {
             return Ok(());
         }
-        // Under another pool's growth lock, waiting for this one could deadlock.
-        let growth =
-            if Nesting::depth() > 1 { self.growth.try_lock() } else { Some(self.growth.lock()) };
-        let Some(Ok(_exclusive)) = growth.as_ref().map(|it| it.try_borrow_mut()) else {
-            return Ok(());
-        };
+        let _growth = (!ProviderCall::is_under_way()).then(|| self.growth.read_recursive());
         self.shed_while_growing(next)
     }
 
@@ -268,7 +249,7 @@ impl LargePool {
         Ok(())
     }
 
-    /// Takes idle memory out of the books, unless it may not go back now.
+    /// Takes idle memory out of the arena, unless it may not go back now.
     fn take(&self, next: impl FnOnce(&mut Arena) -> Option<Idle>) -> Option<Idle> {
         let mut arena = self.arena.lock();
         let idle = self.source.may_give_back().then(|| next(&mut arena)).flatten();
@@ -279,14 +260,13 @@ impl LargePool {
     /// Unmaps a granule and returns it, or gives a region back.
     fn detach(&self, idle: Idle) -> Result<Option<usmpool_providers::Granule>, ProviderError> {
         match idle {
-            Idle::Granule(mut granule, slot) => match self.source.unmap(&mut granule, slot.address)
-            {
-                Ok(()) => Ok(Some(granule)),
-                Err(error) => {
-                    self.arena.lock().restore(granule, slot);
-                    Err(error)
-                }
-            },
+            Idle::Granule(mut granule, slot) => {
+                let outcome = self.source.unmap(&mut granule, slot.address);
+                let (kept, unmapped) =
+                    if outcome.is_ok() { (None, Some(granule)) } else { (Some(granule), None) };
+                self.arena.lock().end_transit(slot, kept);
+                outcome.map(|()| unmapped)
+            }
             Idle::Region(region) => {
                 map::unregister(region.span);
                 self.source.give_back(match region.backing {

@@ -18,15 +18,15 @@ pub(super) struct Segment {
     is_idle: bool,
     /// Became idle in this period of decay.
     is_recent: bool,
-    /// The last streak during which it was used.
-    streak: u64,
+    /// The last run during which it was used.
+    run: u64,
     /// While it is idle, shorter requests go elsewhere if they can, since they would pin it.
     shortest: usize,
 }
 
 impl Segment {
     pub(super) fn new(extent: Extent, shortest: usize) -> Self {
-        Self { extent, is_idle: true, is_recent: true, streak: 0, shortest }
+        Self { extent, is_idle: true, is_recent: true, run: 0, shortest }
     }
 
     #[inline(always)]
@@ -35,8 +35,8 @@ impl Segment {
     }
 
     #[inline]
-    fn claim(&mut self, streak: u64) -> usize {
-        self.streak = streak;
+    fn claim(&mut self, run: u64) -> usize {
+        self.run = run;
         usize::from(std::mem::take(&mut self.is_idle)) * self.extent.reserved()
     }
 
@@ -44,7 +44,7 @@ impl Segment {
         self.is_idle
             && match which {
                 Eligible::All => true,
-                Eligible::UnusedIn(streak) => streak != self.streak,
+                Eligible::UnusedIn(run) => run != self.run,
                 Eligible::Stale => !self.is_recent,
             }
     }
@@ -83,21 +83,19 @@ impl Region {
 
     /// Notes that `block` is in use, and returns how many bytes stop being idle.
     #[inline]
-    pub(super) fn claim(&mut self, block: &Range<usize>, streak: u64) -> usize {
+    pub(super) fn claim(&mut self, block: &Range<usize>, run: u64) -> usize {
         match &mut self.backing {
-            Backing::Segment(segment) => segment.claim(streak),
-            Backing::Granules(granules) => granules.claim(granules.under(block), streak),
+            Backing::Segment(segment) => segment.claim(run),
+            Backing::Granules(granules) => granules.claim(granules.under(block), run),
         }
     }
 
     /// As [`claim`](Self::claim), if the block has memory behind it.
     #[inline(always)]
-    pub(super) fn claim_if_backed(&mut self, block: &Range<usize>, streak: u64) -> Option<usize> {
+    pub(super) fn claim_if_backed(&mut self, block: &Range<usize>, run: u64) -> Option<usize> {
         match &mut self.backing {
-            Backing::Segment(segment) => {
-                segment.accepts(block.len()).then(|| segment.claim(streak))
-            }
-            Backing::Granules(granules) => granules.claim_if_mapped(block, streak),
+            Backing::Segment(segment) => segment.accepts(block.len()).then(|| segment.claim(run)),
+            Backing::Granules(granules) => granules.claim_if_mapped(block, run),
         }
     }
 

@@ -3,11 +3,14 @@
 //! A descriptor is never freed, only recycled, so a lookup that races with its retirement reads
 //! stale or mixed fields but valid memory. Each use has a new generation, by which a reader tells.
 
+#![forbid(unsafe_code)]
+
+use std::ops::Range;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::chunk::{Candidate, Chunk, Keeper, NEXT_GENERATION};
-use super::storage::{self, STORAGE};
-use crate::sync::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, AtomicUsize, fence};
+use super::chunk::{Candidate, Chunk, NOT_LIVE, Word};
+use super::index;
+use crate::sync::{AtomicBool, AtomicU8, AtomicU32, AtomicU64, AtomicUsize, fence};
 
 /// What a span is, and where its pool keeps the rest of its record.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,58 +31,96 @@ const REGION: u32 = u32::MAX - 1;
 pub(crate) struct Owner {
     /// The pool's address.
     pub(crate) pool: usize,
+    /// The path of its [`ScopePath`](super::ScopePath).
     pub(crate) scope: u64,
 }
 
+const WORDS_PER_LINE: usize = 32;
+
+/// State words get whole cache lines, so that threads on different slabs share none.
+#[derive(Default)]
+#[repr(align(64))]
+struct Line([Word; WORDS_PER_LINE]);
+
 /// A range of addresses that one pool holds.
-#[repr(C, align(64))]
 pub(crate) struct Span {
+    generation: AtomicUsize,
     pool: AtomicUsize,
     scope: AtomicU64,
     base: AtomicUsize,
     chunk_size: AtomicUsize,
     /// The inverse modulo 2^64 of `chunk_size >> shift`, which is odd.
     inverse: AtomicUsize,
-    /// Storage has this many state words behind the descriptor. 0 while it is retired.
+    /// 0 while it is retired.
     chunks: AtomicU32,
-    keeper: AtomicU32,
     role: AtomicU32,
     record: AtomicU32,
-    /// Also the state word of a free chunk.
-    generation: AtomicU16,
     shift: AtomicU8,
     tier: AtomicU8,
+    is_indexed: AtomicBool,
+    /// The state words of a slab that is not indexed.
+    lines: &'static [Line],
+}
+
+/// Retired descriptors, by the [`order`] of their lines.
+pub(super) struct SpareSpans([Vec<&'static Span>; 32]);
+
+/// 0 for no lines, and one more for each doubling.
+fn order(lines: usize) -> usize {
+    if lines == 0 { 0 } else { lines.next_power_of_two().ilog2() as usize + 1 }
+}
+
+impl SpareSpans {
+    pub(super) const fn new() -> Self {
+        Self([const { Vec::new() }; 32])
+    }
+
+    /// A descriptor with this many state words, or `None` if the host has no memory for them.
+    pub(super) fn take(&mut self, words: u32) -> Option<&'static Span> {
+        let order = order((words as usize).div_ceil(WORDS_PER_LINE));
+        self.0[order].pop().or_else(|| {
+            let mut lines = Vec::new();
+            lines.try_reserve_exact(1 << order >> 1).ok()?;
+            lines.resize_with(1 << order >> 1, Line::default);
+            Some(Box::leak(Box::new(Span { lines: lines.leak(), ..Span::empty() })))
+        })
+    }
+
+    /// Retires a descriptor that has no live chunk.
+    pub(super) fn put(&mut self, span: &'static Span) {
+        span.chunks.store(0, Relaxed);
+        span.next_generation();
+        let spare = &mut self.0[order(span.lines.len())];
+        // Without host memory, losing a descriptor is better than aborting.
+        if spare.try_reserve(1).is_ok() {
+            spare.push(span);
+        }
+    }
 }
 
 impl Span {
     /// A span that holds no address.
     pub(super) const fn empty() -> Self {
         Self {
+            generation: AtomicUsize::new(0),
             pool: AtomicUsize::new(0),
             scope: AtomicU64::new(0),
             base: AtomicUsize::new(0),
             chunk_size: AtomicUsize::new(0),
             inverse: AtomicUsize::new(0),
             chunks: AtomicU32::new(0),
-            keeper: AtomicU32::new(Keeper::SLOW.0),
             role: AtomicU32::new(REGION),
             record: AtomicU32::new(0),
-            generation: AtomicU16::new(0),
             shift: AtomicU8::new(0),
             tier: AtomicU8::new(0),
+            is_indexed: AtomicBool::new(false),
+            lines: &[],
         }
     }
 
-    /// Describes `chunks` free chunks from `base` on. A region is one chunk that is never live.
-    /// Returns `None` if the host has no memory for the state words.
-    pub(super) fn describe(
-        owner: Owner,
-        role: Role,
-        base: usize,
-        chunk_size: usize,
-        chunks: u32,
-    ) -> Option<&'static Self> {
-        let span = STORAGE.lock().take(chunks)?;
+    /// Makes a spare descriptor stand for `layout`.
+    pub(super) fn describe(&self, owner: Owner, layout: SpanLayout, tier: usize, is_indexed: bool) {
+        let SpanLayout { role, base, chunk_size, chunks, .. } = layout;
         // Whoever sees one of the new fields also sees that the old generation has ended.
         fence(Release);
         let role = match role {
@@ -88,77 +129,59 @@ impl Span {
             Role::Region => REGION,
         };
         let shift = chunk_size.trailing_zeros() % usize::BITS;
-        span.pool.store(owner.pool, Relaxed);
-        span.scope.store(owner.scope, Relaxed);
-        span.role.store(role, Relaxed);
-        span.base.store(base, Relaxed);
-        span.chunk_size.store(chunk_size, Relaxed);
-        span.inverse.store(inverse(chunk_size >> shift), Relaxed);
-        span.shift.store(shift as u8, Relaxed);
-        span.set_keeper(Keeper::SLOW);
-        span.next_generation();
-        span.chunks.store(chunks, Release);
-        span.free_all_chunks();
-        Some(span)
-    }
-
-    #[inline(always)]
-    pub(crate) fn keeper(&self) -> Keeper {
-        Keeper(self.keeper.load(Acquire))
-    }
-
-    /// No chunk is live, or the cache of the thread that has been the keeper is stopped.
-    pub(crate) fn set_keeper(&self, keeper: Keeper) {
-        self.keeper.store(keeper.0, Release);
+        self.pool.store(owner.pool, Relaxed);
+        self.scope.store(owner.scope, Relaxed);
+        self.role.store(role, Relaxed);
+        self.base.store(base, Relaxed);
+        self.chunk_size.store(chunk_size, Relaxed);
+        self.inverse.store(inverse(chunk_size >> shift), Relaxed);
+        self.shift.store(shift as u8, Relaxed);
+        self.tier.store(tier as u8, Relaxed);
+        self.is_indexed.store(is_indexed, Relaxed);
+        self.next_generation();
+        self.chunks.store(chunks, Release);
     }
 
     fn next_generation(&self) {
-        self.generation.store(self.generation.load(Relaxed).wrapping_add(NEXT_GENERATION), Release);
+        self.generation.store(self.generation.load(Relaxed).wrapping_add(1), Release);
     }
 
-    /// Makes the descriptor available again. None of its chunks is live or pending.
-    pub(super) fn recycle(&'static self) {
-        let chunks = self.chunks.load(Relaxed);
-        self.chunks.store(0, Relaxed);
-        self.next_generation();
-        STORAGE.lock().put(self, chunks);
-    }
-
-    /// Marks every chunk free, whatever it is now.
+    /// Ends the life of every chunk.
     pub(crate) fn free_all_chunks(&self) {
-        let free = self.generation.load(Relaxed);
-        (0..).map_while(|index| self.state(index)).for_each(|state| state.store(free, Relaxed));
+        let words = (0..).map_while(|index| self.chunk(index)).map(|chunk| chunk.word);
+        words.filter(|it| it.load(Relaxed) != NOT_LIVE).for_each(|it| it.store(NOT_LIVE, Relaxed));
     }
 
-    /// The chunk with this index, for the span's pool.
-    #[inline]
-    pub(crate) fn chunk(&'static self, index: usize) -> Chunk {
-        let address = self.base() + index * self.chunk_size();
-        self.state(index).map_or_else(Chunk::placeholder, |state| Chunk {
-            span: self,
-            address,
-            state,
-        })
-    }
-
-    /// The chunk that starts at `address`.
+    /// The chunk of a slab with this index.
     #[inline(always)]
-    pub(crate) fn candidate(&'static self, address: usize) -> Option<Candidate> {
-        storage::prefetch_states(self);
-        let generation = self.generation.load(Acquire);
-        let chunk = Chunk { span: self, address, state: self.state(self.index_of(address))? };
-        Some(Candidate { chunk, generation, pool: self.pool.load(Relaxed), class: self.class() })
+    pub(crate) fn chunk(&self, index: usize) -> Option<Chunk> {
+        (index < self.chunks.load(Acquire) as usize).then_some(())?;
+        let address = self.base().wrapping_add(index.wrapping_mul(self.chunk_size()));
+        if self.is_indexed() {
+            return index::lookup(address).map(|found| found.chunk);
+        }
+        let word = &self.lines.get(index / WORDS_PER_LINE)?.0[index % WORDS_PER_LINE];
+        Some(Chunk { address, word })
     }
 
-    /// The index of the chunk that starts at `address`. This maps the multiples of the size to
+    /// The chunk that starts at `address`, if this is a slab of `pool`.
+    #[inline(always)]
+    pub(crate) fn candidate(&'static self, address: usize, pool: usize) -> Option<Candidate> {
+        let seen = self.generation.load(Acquire);
+        let chunk = self.chunk(self.indexer()(address)).filter(|_| self.owner().pool == pool)?;
+        Some(Candidate { chunk, version: &self.generation, seen }).filter(|it| it.is_current())
+    }
+
+    /// Gives the index of the chunk that starts at an address. It maps the multiples of the size to
     /// their quotients and is one to one, so every other address gets an index that is too high.
     #[inline(always)]
-    pub(super) fn index_of(&self, address: usize) -> usize {
-        let product = address.wrapping_sub(self.base()).wrapping_mul(self.inverse.load(Relaxed));
-        product.rotate_right(self.shift.load(Relaxed).into())
+    pub(crate) fn indexer(&self) -> impl Fn(usize) -> usize + use<> {
+        let (base, inverse, shift) =
+            (self.base(), self.inverse.load(Relaxed), self.shift.load(Relaxed));
+        move |address| address.wrapping_sub(base).wrapping_mul(inverse).rotate_right(shift.into())
     }
 
-    /// The start and the size of the live chunk that holds `address`.
+    /// The start and the size of the live chunk of `pool` that holds `address`.
     #[inline]
     pub(crate) fn live_chunk_at(
         &'static self,
@@ -166,19 +189,13 @@ impl Span {
         pool: usize,
     ) -> Option<(usize, usize)> {
         let start = address - address.checked_sub(self.base())?.checked_rem(self.chunk_size())?;
-        let candidate = self.candidate(start).filter(|it| it.pool == pool)?;
-        let size = self.chunk_size();
-        (address - start < size && candidate.is_in_use()).then_some((start, size))
-    }
-
-    #[inline(always)]
-    fn state(&self, index: usize) -> Option<&'static AtomicU16> {
-        // SAFETY: `chunks` only ever holds 0 or a number that the descriptor was taken with.
-        (index < self.chunks.load(Relaxed) as usize).then(|| unsafe { storage::state(self, index) })
+        let (candidate, size) = (self.candidate(start, pool)?, self.chunk_size());
+        let is_live = candidate.state() != NOT_LIVE && candidate.is_current();
+        (is_live && address - start < size).then_some((start, size))
     }
 
     /// The span's owner, if it holds `address`. Never an answer mixed from two generations.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn owner_of(&self, address: usize) -> Option<Owner> {
         let generation = self.generation.load(Acquire);
         let len = (self.chunks.load(Acquire) as usize).wrapping_mul(self.chunk_size());
@@ -187,14 +204,9 @@ impl Span {
         (offset < len && self.generation.load(Relaxed) == generation).then_some(owner)
     }
 
-    #[inline]
+    #[inline(always)]
     fn owner(&self) -> Owner {
-        Owner { pool: self.pool.load(Relaxed), scope: self.scope() }
-    }
-
-    #[inline]
-    pub(super) fn scope(&self) -> u64 {
-        self.scope.load(Relaxed)
+        Owner { pool: self.pool.load(Relaxed), scope: self.scope.load(Relaxed) }
     }
 
     #[inline]
@@ -206,24 +218,30 @@ impl Span {
         }
     }
 
-    /// A slab's class number. For the other roles, a number that no class has.
-    #[inline]
-    pub(crate) fn class(&self) -> usize {
-        self.role.load(Relaxed) as usize
-    }
-
     #[inline]
     pub(crate) fn base(&self) -> usize {
         self.base.load(Relaxed)
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.chunks.load(Relaxed) as usize * self.chunk_size()
+    #[inline]
+    pub(crate) fn range(&self) -> Range<usize> {
+        self.base()..self.base() + self.chunks.load(Relaxed) as usize * self.chunk_size()
     }
 
     #[inline]
-    pub(crate) fn chunk_size(&self) -> usize {
+    fn chunk_size(&self) -> usize {
         self.chunk_size.load(Relaxed)
+    }
+
+    #[inline]
+    pub(crate) fn is_indexed(&self) -> bool {
+        self.is_indexed.load(Relaxed)
+    }
+
+    /// Whether it is a slab of several chunks, which keeps their words itself.
+    #[inline(always)]
+    pub(crate) fn has_many_words(&self) -> bool {
+        self.chunks.load(Relaxed) > 1 && !self.is_indexed()
     }
 
     /// The key of the pool's own record of this span.
@@ -240,12 +258,24 @@ impl Span {
         self.tier.load(Relaxed).into()
     }
 
-    pub(super) fn set_tier(&self, tier: usize) {
-        self.tier.store(tier as u8, Relaxed);
-    }
-
     pub(crate) fn heap_bytes(&self) -> usize {
-        storage::bytes(self.chunks.load(Relaxed))
+        size_of::<Self>() + size_of_val(self.lines)
+    }
+}
+
+/// What a span is to hold: `chunks` equal pieces from `base` on.
+#[derive(Clone, Copy)]
+pub(crate) struct SpanLayout {
+    pub(crate) role: Role,
+    pub(crate) base: usize,
+    pub(crate) chunk_size: usize,
+    pub(crate) chunks: u32,
+}
+
+impl SpanLayout {
+    /// A range that is not cut into chunks.
+    pub(crate) fn whole(role: Role, base: usize, len: usize) -> Self {
+        Self { role, base, chunk_size: len, chunks: 1 }
     }
 }
 
@@ -262,12 +292,14 @@ mod tests {
     fn only_the_start_of_a_chunk_is_a_candidate() {
         let owner = Owner { pool: 1, scope: 0 };
         for (base, size) in [(4096, 8), (1000, 24), (usize::MAX - 9999, 96), (77, 63), (0, 1536)] {
-            let span = Span::describe(owner, Role::Slab(0), base, size, 40).unwrap();
+            let span = SpareSpans::new().take(40).unwrap();
+            let layout = SpanLayout { role: Role::Slab(0), base, chunk_size: size, chunks: 40 };
+            span.describe(owner, layout, 0, false);
             for offset in -2000..70_000_isize {
-                let found = span.candidate(base.wrapping_add_signed(offset));
+                let found = span.candidate(base.wrapping_add_signed(offset), 1);
                 let start = usize::try_from(offset).ok().filter(|it| it % size == 0);
                 let expected = start.map(|it| it / size).filter(|&index| index < 40);
-                assert_eq!(found.map(|it| it.chunk.index()), expected);
+                assert_eq!(found.map(|it| span.indexer()(it.chunk.address)), expected);
             }
         }
     }

@@ -14,7 +14,7 @@ pub(crate) use loom::thread::{yield_now, yield_now as spin_loop};
 use super::Site;
 
 /// loom counts an atomic's creation as a write, so all are made before the threads start.
-const WORDS: usize = 96;
+const WORDS: usize = 192;
 
 type Word = Rc<loom::sync::atomic::AtomicU64>;
 

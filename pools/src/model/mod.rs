@@ -38,19 +38,24 @@ impl Site {
 /// A file, a function in it, and some text of a line in that.
 type Place = (&'static str, &'static str, &'static str);
 
-/// loom's own stacks are too small for a leaf of the map.
+/// loom's own stacks are too small for a pool.
 fn spawn<T: Send + 'static>(
     work: impl FnOnce() -> T + Send + 'static,
 ) -> loom::thread::JoinHandle<T> {
-    loom::thread::Builder::new().stack_size(64 << 10).spawn(work).unwrap()
+    loom::thread::Builder::new().stack_size(256 << 10).spawn(work).unwrap()
 }
 
 fn explore(model: fn(), weakened: Option<Site>) {
     let mut builder = loom::model::Builder::new();
     builder.preemption_bound = builder.preemption_bound.or(Some(3));
+    builder.max_branches = 10_000;
     builder.check(move || {
         atomics::begin_execution(weakened);
-        spawn(move || (crate::map::forget_everything(), model())).join().unwrap();
+        spawn(move || {
+            (crate::map::forget_everything(), crate::thread::forget_everything(), model())
+        })
+        .join()
+        .unwrap();
     });
 }
 

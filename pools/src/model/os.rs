@@ -12,18 +12,20 @@ pub(crate) mod barrier {
     }
 }
 
-pub(crate) mod thread_word {
+pub(crate) mod current {
     use std::cell::Cell;
 
+    use crate::thread::{Thread, UNREGISTERED};
+
     loom::thread_local! {
-        static WORD: Cell<usize> = Cell::new(usize::MAX);
+        static WORD: Cell<&'static Thread> = Cell::new(&UNREGISTERED);
     }
 
-    pub(crate) fn get() -> usize {
+    pub(crate) fn get() -> &'static Thread {
         WORD.with(Cell::get)
     }
 
-    pub(crate) fn set(value: usize) {
+    pub(crate) fn set(value: &'static Thread) {
         WORD.with(|word| word.set(value));
     }
 }

@@ -1,16 +1,19 @@
 //! The models.
 
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use loom::cell::UnsafeCell;
+use usmpool_providers::{MemoryKind, ProviderInfo};
 
-use super::os::thread_word;
 use super::{check, spawn};
-use crate::cache::PerThread;
-use crate::map::{self, Fate, Keeper, Owner, Role, Span};
+use crate::map::{self, NOT_LIVE, Owner, Role, SLOW, Span, SpanLayout};
+use crate::thread::{self, Stopped};
+use crate::{Pool, PoolParams};
 
 const BASE: usize = 1 << 20;
-const SIZE: usize = 512;
+/// Off the grid of the index, so that slabs keep their own words.
+const SIZE: usize = 384;
 
 /// Memory that loom reports a race on.
 #[derive(Default)]
@@ -28,77 +31,64 @@ impl Data {
 
 fn slab(pool: usize, base: usize, chunk_size: usize) -> &'static Span {
     let owner = Owner { pool, scope: pool as u64 };
-    map::register(owner, Role::Slab(0), base, chunk_size, 2).unwrap()
+    map::register(owner, SpanLayout { role: Role::Slab(0), base, chunk_size, chunks: 2 }).unwrap()
 }
 
-/// A cache for thread 0, which is the calling one.
-fn own_cache() -> Arc<PerThread<Data>> {
-    thread_word::set(0);
-    let caches = Arc::new(PerThread::new());
-    caches.with(|_| Data::default(), |_| ());
-    caches
+fn claim(found: Option<map::Candidate>) -> bool {
+    found.is_some_and(|it| it.swap(SLOW, NOT_LIVE))
 }
 
 #[test]
 fn of_two_frees_one_wins_and_gets_the_chunk_whole() {
     let model = || {
         let (span, contents) = (slab(1, BASE, SIZE), Arc::new(Data::default()));
-        let racers = [contents.clone(), contents.clone()].map(|contents| {
-            spawn(move || span.candidate(BASE).unwrap().claim().map(|_| contents.add_one()))
-        });
+        let found = span.candidate(BASE, 1).unwrap();
+        let racers = [contents.clone(), contents.clone()]
+            .map(|contents| spawn(move || claim(Some(found)).then(|| contents.add_one())));
         contents.add_one();
-        span.chunk(0).activate();
+        found.chunk.activate(SLOW);
         let wins = racers.into_iter().filter_map(|racer| racer.join().unwrap()).count();
-        let is_live = span.candidate(BASE).unwrap().is_live();
-        assert_eq!(wins + usize::from(is_live), 1);
+        assert_eq!(wins + usize::from(found.state() == SLOW), 1);
     };
-    check(model, &[("map/chunk.rs", "set", "Release"), ("map/chunk.rs", "swap", "AcqRel")]);
+    check(model, &[("map/chunk.rs", "activate", "Release")]);
 }
 
 #[test]
-fn of_a_keepers_free_and_another_threads_one_wins() {
+fn of_the_owner_threads_free_and_another_threads_one_wins() {
     let model = || {
-        let (span, caches) = (slab(1, BASE, SIZE), own_cache());
-        span.set_keeper(Keeper::thread(0));
-        span.chunk(0).activate();
-        let (candidate, theirs) = (span.candidate(BASE).unwrap(), caches.clone());
-        let other = spawn(move || {
-            theirs.with_other(0, |_| span.set_keeper(Keeper::SHARED));
-            candidate.claim().is_some()
-        });
-        let claim =
-            |_: &mut Data, thread| candidate.claim_from_cache(Keeper::thread(thread), Fate::Free);
-        // SAFETY: the closure touches only the chunk.
-        let has_won = unsafe { caches.try_with(claim) }.is_some();
-        let wins = usize::from(has_won) + usize::from(other.join().unwrap());
-        assert_eq!(wins, 1);
+        let info = ProviderInfo::new("model", MemoryKind::Device, 4096);
+        // SAFETY: nothing touches the range. A model that fails cannot run the pool's destructor.
+        let pool = unsafe { Pool::over_range(BASE, 1 << 17, info, PoolParams::TUNED) }.unwrap();
+        let pool = Arc::new(ManuallyDrop::new(pool));
+        let (block, theirs) = (pool.alloc(16 << 10, 0).unwrap(), pool.clone());
+        // SAFETY: nothing uses the block.
+        let other = spawn(move || unsafe { theirs.free(block) }.is_ok());
+        // SAFETY: likewise.
+        let has_won = unsafe { pool.id().free_cached(block) };
+        assert_ne!(has_won, other.join().unwrap());
+        drop(Arc::into_inner(pool).map(ManuallyDrop::into_inner));
     };
-    let file = "cache/per_thread.rs";
-    check(model, &[(file, "try_with", "compiler_fence"), (file, "with_other", "on_all_threads")]);
+    let file = "thread/mod.rs";
+    check(model, &[(file, "begin", "compiler_fence"), (file, "all", "on_all_threads")]);
 }
 
 #[test]
-fn a_cache_has_one_user_while_it_is_drained() {
+fn a_cache_has_one_user_while_its_thread_is_stopped() {
     let model = || {
-        let caches = own_cache();
-        let theirs = caches.clone();
-        let drainer =
-            spawn(move || theirs.with_all(|all| all.iter().for_each(|it| _ = it.add_one())));
-        for _ in 0..2 {
-            // SAFETY: the closure touches only the value that it is given.
-            let quickly = unsafe { caches.try_with(|it, _| Some(it.add_one())) };
-            quickly.or_else(|| caches.with(|_| unreachable!(), |it| it.add_one())).unwrap();
-        }
+        let (owner, cache) = (thread::registered(), Arc::new(Data::default()));
+        let theirs = cache.clone();
+        let drainer = spawn(move || (Stopped::all([owner].into_iter()), theirs.add_one()).1);
+        (0..2).for_each(|_| _ = thread::exclusively(|_| cache.add_one()));
         drainer.join().unwrap();
-        assert_eq!(caches.with(|_| unreachable!(), |it| it.add_one()), Some(4));
+        assert_eq!(cache.add_one(), 4);
     };
-    let file = "cache/per_thread.rs";
+    let file = "thread/mod.rs";
     let needed = [
-        (file, "try_with", "compiler_fence"),
-        (file, "try_with", "stop.load(Acquire)"),
-        (file, "try_with", "busy.store(false, Release)"),
-        (file, "with_all", "on_all_threads"),
-        (file, "with_all", "Release"),
+        (file, "begin", "compiler_fence"),
+        (file, "begin", "key.load(Acquire)"),
+        (file, "drop", "is_busy.store(false, Release)"),
+        (file, "all", "on_all_threads"),
+        (file, "resume", "Release"),
         (file, "wait_until_idle", "Acquire"),
     ];
     check(model, &needed);
@@ -107,37 +97,35 @@ fn a_cache_has_one_user_while_it_is_drained() {
 #[test]
 fn a_span_is_found_whole_or_not_at_all_and_its_neighbour_always() {
     let model = || {
-        let neighbour = slab(1, BASE - SIZE, SIZE);
+        slab(1, BASE - SIZE, SIZE);
         let reader = spawn(move || {
-            let seen = map::probe(BASE + 4 * SIZE)
-                .filter(|it| it.is_entry() && !std::ptr::eq(*it, neighbour));
-            if let Some(span) = seen {
-                assert_eq!(span.owner_of(BASE + 4 * SIZE).map(|owner| owner.pool), Some(2));
-            }
-            assert_eq!(map::find(BASE, |_| true).map(|(_, owner)| owner.pool), Some(1));
+            let pool_at = |address| map::find(address, |_| true).map(|(_, it)| (it.pool, it.scope));
+            assert!(matches!(pool_at(BASE + 4 * SIZE), None | Some((2, 2))));
+            assert_eq!(pool_at(BASE), Some((1, 1)));
         });
         slab(2, BASE + 4 * SIZE, SIZE);
         reader.join().unwrap();
     };
-    let file = "map/static_ref.rs";
-    check(model, &[(file, "store", "Release"), (file, "load", "Acquire")]);
+    check(model, &[]);
 }
 
-/// Runs `reader` on a descriptor while it is retired and used again, for other addresses.
-fn reuse_beside(reader: fn(&'static Span)) -> &'static Span {
-    let span = slab(1, BASE, SIZE);
-    let reader = spawn(move || reader(span));
+/// Runs `reader` on a slab while it is retired, and its descriptor and its words pass to one at `next`.
+fn reuse_beside(chunk_size: usize, next: usize, reader: fn(&'static Span)) {
+    let span = slab(1, BASE, chunk_size);
+    let (first, reader) = (span.chunk(0).unwrap(), spawn(move || reader(span)));
     map::unregister(span);
-    assert!(std::ptr::eq(slab(2, BASE + 2 * SIZE, 2 * SIZE), span));
-    span.chunk(0).activate();
+    assert!(std::ptr::eq(slab(2, next, chunk_size), span));
+    let second = span.chunk(0).unwrap();
+    assert!(std::ptr::eq(first.word, second.word));
+    second.activate(SLOW);
     reader.join().unwrap();
-    span
+    assert!(claim(span.candidate(next, 2)));
 }
 
 #[test]
 fn a_lookup_never_mixes_two_uses_of_a_descriptor() {
     let model = || {
-        reuse_beside(|span| {
+        reuse_beside(SIZE, BASE + 2 * SIZE, |span| {
             let owner = span.owner_of(BASE).map(|owner| (owner.pool, owner.scope));
             assert!(matches!(owner, None | Some((1, 1))), "{owner:?}");
         });
@@ -148,11 +136,13 @@ fn a_lookup_never_mixes_two_uses_of_a_descriptor() {
 
 #[test]
 fn a_stale_free_never_takes_a_chunk_of_a_descriptors_next_use() {
-    let model = || {
-        let span =
-            reuse_beside(|span| assert!(span.candidate(BASE).and_then(|it| it.claim()).is_none()));
-        assert!(span.candidate(BASE + 2 * SIZE).unwrap().is_live());
-    };
-    let file = "map/span.rs";
-    check(model, &[(file, "next_generation", "Release"), (file, "candidate", "Acquire")]);
+    let model =
+        || reuse_beside(SIZE, BASE + 2 * SIZE, |span| assert!(!claim(span.candidate(BASE, 1))));
+    check(model, &[]);
+}
+
+#[test]
+fn a_stale_free_never_takes_a_chunk_of_a_leafs_next_use() {
+    let model = || reuse_beside(512, BASE + (1 << 40), |_| assert!(!claim(map::lookup(BASE))));
+    check(model, &[]);
 }

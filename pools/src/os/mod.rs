@@ -7,14 +7,24 @@ macro_rules! versioned {
     };
 }
 
+/// Has the loader call a function from the section `.init_array` or `.fini_array`.
+macro_rules! call_from {
+    ($section:literal, $function:path) => {
+        const _: () = {
+            #[used]
+            #[unsafe(link_section = $section)]
+            static ENTRY: extern "C" fn() = $function;
+        };
+    };
+}
+
 #[cfg(not(loom))]
 pub(crate) mod barrier;
 pub(crate) mod clock;
 pub(crate) mod pages;
 pub(crate) mod process;
+pub(crate) mod pthread;
 pub(crate) mod sanitizer;
-#[cfg(not(loom))]
-pub(crate) mod thread_word;
 
 #[cfg(loom)]
-pub(crate) use crate::model::os::{barrier, thread_word};
+pub(crate) use crate::model::os::barrier;

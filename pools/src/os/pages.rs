@@ -1,20 +1,26 @@
-//! Host memory for bookkeeping that is read at random.
+//! Host memory for tables that are mostly never touched.
 
 use std::ptr;
 
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous};
 
-pub(crate) const HUGE: usize = 2 << 20;
-
-/// [`HUGE`] zeroed bytes that are never given back, in one page if the kernel has one.
-pub(crate) fn huge() -> Option<*mut u8> {
-    let access = ProtFlags::READ | ProtFlags::WRITE;
-    // SAFETY: the kernel picks unused addresses, and the advice changes no contents. The padding is
-    // never touched, and so costs nothing.
+/// `len` zeroed bytes whose addresses stay valid for ever.
+pub(crate) fn zeroed(len: usize) -> Option<*mut u8> {
+    let (access, flags) = (ProtFlags::READ | ProtFlags::WRITE, MapFlags::PRIVATE);
+    // SAFETY: the kernel picks unused addresses, and the advice changes no contents.
     unsafe {
-        let padded = mmap_anonymous(ptr::null_mut(), 2 * HUGE, access, MapFlags::PRIVATE).ok()?;
-        let page = padded.map_addr(|address| address.next_multiple_of(HUGE));
-        let _ = madvise(page, HUGE, Advice::LinuxHugepage);
-        Some(page.cast())
+        let start = mmap_anonymous(ptr::null_mut(), len, access, flags).ok()?;
+        let _ = madvise(start, len, Advice::LinuxNoHugepage);
+        Some(start.cast())
     }
+}
+
+/// Lets the kernel take back the pages of a range from [`zeroed`].
+///
+/// # Safety
+///
+/// The range holds only zeros, and nothing writes it.
+pub(crate) unsafe fn discard(start: *mut u8, len: usize) {
+    // SAFETY: the pages read as zeros afterwards too.
+    let _ = unsafe { madvise(start.cast(), len, Advice::LinuxDontNeed) };
 }

@@ -1,4 +1,4 @@
-//! The process's forks, its exit and its signals.
+//! The process's forks, its limits and its signals.
 
 use std::fs::File;
 use std::io::{self, Write};
@@ -10,11 +10,6 @@ pub(crate) fn on_fork(before: extern "C" fn(), parent: extern "C" fn(), child: e
     // SAFETY: the C library forgets the handlers of a library that is unloaded.
     unsafe { libc::pthread_atfork(Some(before), Some(parent), Some(child)) };
 }
-
-/// Runs later than `atexit` handlers and C++ destructors, which may still free blocks.
-#[used]
-#[unsafe(link_section = ".fini_array")]
-static AT_EXIT: extern "C" fn() = crate::watch::summary::print;
 
 /// The length past which a write to a file raises `SIGXFSZ`.
 pub(crate) fn max_file_len() -> u64 {
@@ -41,7 +36,11 @@ pub(crate) fn write_to_pipe(mut pipe: &File, bytes: &[u8]) -> io::Result<()> {
 
 /// Writes a line that the user has asked for to standard error, in one piece and with no lock.
 pub(crate) fn tell(line: std::fmt::Arguments<'_>) {
-    let text = format!("usmpool: {line}\n");
+    tell_fixed(&format!("usmpool: {line}\n"));
+}
+
+/// The same for a whole line, with no allocation.
+pub(crate) fn tell_fixed(text: &str) {
     let mut rest = text.as_bytes();
     while let Ok(written @ 1..) = rustix::io::write(io::stderr(), rest) {
         rest = &rest[written..];

@@ -1,63 +1,32 @@
-//! The pool: its public face, and the parts that it is made of.
+//! The pool's public face.
 //!
-//! Locks are taken in this order: a stream's lanes, thread caches, one class, the large-block pool's books, the
-//! pointer map. None of them is held across a provider call.
+//! Locks are taken in this order: the recorded uses, thread caches, one stream, one class, the
+//! large-block pool's arena, the pointer map. None of them is held across a provider call.
 
-mod borrow;
-mod chunks;
-mod debug;
-mod decay;
-mod direct;
+mod core;
 mod fixed;
-mod forked;
-mod lent;
 mod options;
-mod ordered;
-mod pending;
-mod recovery;
-mod report;
-mod route;
 mod scope;
-mod survey;
-mod uses;
-mod watched;
 
 use std::fmt;
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
-use parking_lot::Mutex;
-use slab::Slab;
 use usmpool_providers::{MemoryProvider, NoDriverCalls, ProviderError, ProviderInfo};
 
-pub use options::{OutOfMemoryHandler, PoolOptions};
-pub use ordered::UseExtent;
+pub use options::PoolOptions;
 pub use scope::{PoolId, Scope};
 
-use crate::cache::{PerThread, ThreadCache};
-use crate::class::Classes;
-use crate::large::LargePool;
-use crate::map::{Candidate, Keeper, Owner, Span};
-use crate::nesting::Nesting;
-use crate::source::{Extent, Source};
-use crate::watch::Label;
-use crate::watch::summary::Summary;
-use crate::{ForkDelay, IdleLimit, PoolError, PoolGroup, PoolParams, PoolStats, StreamGroup};
-use decay::Decay;
-use ordered::After;
-use pending::Pending;
-use report::Usage;
-use route::{check_request, not_ours};
-use watched::Watch;
-
-/// A live block.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Block {
-    /// Its first byte.
-    pub base: usize,
-    /// Its usable size: at least what was asked for.
-    pub size: usize,
-}
+use self::core::Core;
+use crate::debug::Summary;
+use crate::group::{Member, Trim};
+use crate::ordered::After;
+use crate::small::Among;
+use crate::thread::ProviderCall;
+use crate::util::wait_until;
+use crate::{
+    Block, ForkDelay, HeldRange, Hold, PoolError, PoolParams, PoolStats, Stream, StreamGroup,
+    UseExtent,
+};
 
 /// A pool of one provider's memory, for any number of threads. It never touches that memory.
 ///
@@ -81,32 +50,6 @@ pub struct Block {
 /// ```
 pub struct Pool(Arc<Core>);
 
-/// Spans name their pool by the address of this.
-pub(crate) struct Core {
-    caches: PerThread<ThreadCache>,
-    classes: Classes,
-    large: Option<LargePool>,
-    /// Blocks straight from the provider.
-    direct: Mutex<Slab<(&'static Span, Extent)>>,
-    pending: Pending,
-    source: Arc<Source>,
-    owner: Owner,
-    tag: usize,
-    params: PoolParams,
-    idle_limit: IdleLimit,
-    /// The others on its device, if the provider does not tell which that is.
-    device_group: Option<PoolGroup>,
-    on_out_of_memory: Option<OutOfMemoryHandler>,
-    decay: Option<Decay>,
-    usage: Usage,
-    label: Label,
-    /// Whether it is watched or forked, so that slow paths check one flag for both.
-    is_detoured: AtomicBool,
-    /// Whether this is a copy, in a forked child, of a pool whose memory is the parent's.
-    is_forked: AtomicBool,
-    watch: Option<Box<Watch>>,
-}
-
 impl Pool {
     /// Creates a pool from [`PoolParams`], or from [`PoolOptions`] to share limits with others.
     pub fn new(
@@ -117,54 +60,12 @@ impl Pool {
         options.validate(provider.info())?;
         let poolable = &mut options.params.max_poolable_size;
         *poolable = provider.info().max_block.min(*poolable);
-        let PoolOptions {
-            params,
-            idle_limit,
-            limits,
-            group,
-            scope,
-            tag,
-            label,
-            streams,
-            on_out_of_memory,
-        } = options;
         let _delay = ForkDelay::begin();
         // From the first pool on, there is something to print at exit.
         Summary::get();
-        let source = Arc::new(Source::new(provider, limits, streams));
-        let core = Arc::new_cyclic(|core: &Weak<Core>| {
-            let owner = Owner { pool: core.as_ptr().expose_provenance(), scope: scope.path };
-            let watch = Watch::new(&params, &source.info);
-            let classes = Classes::new(&params, &source.info, watch.is_some());
-            let unnamed = Label { kind: source.info.kind, is_read_only: false, device: 0 };
-            let large = || {
-                LargePool::new(source.clone(), idle_limit.clone(), owner, &params, classes.max_size)
-            };
-            Core {
-                caches: PerThread::new(),
-                large: (params.large_blocks && params.max_poolable_size > 0).then(large),
-                classes,
-                direct: Mutex::default(),
-                pending: Pending::default(),
-                decay: Decay::new(&params, &source.info),
-                source,
-                owner,
-                tag,
-                params,
-                idle_limit,
-                device_group: group,
-                on_out_of_memory,
-                usage: Usage::default(),
-                label: label.unwrap_or(unnamed),
-                is_detoured: AtomicBool::new(watch.is_some()),
-                is_forked: AtomicBool::new(false),
-                watch,
-            }
-        });
-        if let Some(large) = core.large.as_ref().filter(|_| params.initial > 0) {
-            core.recover(params.initial, |_| large.prefill(params.initial))?;
-        }
-        core.groups().for_each(|group| group.join(&core));
+        let core = Arc::new_cyclic(|this| Core::new(this, provider, options));
+        core.router.prefill()?;
+        core.groups().for_each(|group| group.join(Arc::downgrade(&core) as _));
         Ok(Self(core))
     }
 
@@ -179,7 +80,7 @@ impl Pool {
     /// and the smallest class, and at least a cache line.
     #[inline(always)]
     pub fn alloc(&self, size: usize, align: usize) -> Result<usize, PoolError> {
-        self.alloc_cached(size, align).map_or_else(|| self.0.alloc_slow(size, align), Ok)
+        self.alloc_cached(size, align).map_or_else(|| self.alloc_uncached(size, align), Ok)
     }
 
     /// The part of [`alloc`](Self::alloc) that takes no lock and calls nothing. After `None`,
@@ -187,18 +88,25 @@ impl Pool {
     #[doc(hidden)]
     #[inline(always)]
     pub fn alloc_cached(&self, size: usize, align: usize) -> Option<usize> {
-        let core = &*self.0;
-        if align > core.classes.alignment || align & align.wrapping_sub(1) != 0 {
-            return None;
-        }
-        core.caches.alloc(core.classes.quick_number(size)?)
+        self.0.heaps().small.alloc_cached(size, align, None)
     }
 
     /// As [`alloc`](Self::alloc), for when [`alloc_cached`](Self::alloc_cached) has been tried.
     #[doc(hidden)]
     #[inline(always)]
     pub fn alloc_uncached(&self, size: usize, align: usize) -> Result<usize, PoolError> {
-        self.0.alloc_slow(size, align)
+        self.0.alloc(size, align, None)
+    }
+
+    /// Allocates a block for the work queued on `stream` from now on. Anything else, the host and a
+    /// plain free included, may touch it only once the stream has reached this point.
+    ///
+    /// An in-order stream reuses what was freed on it at once. It gets another
+    /// stream's blocks when their work has finished, or behind a wait if the pool would have to grow.
+    #[inline(always)]
+    pub fn alloc_on(&self, stream: &Stream, size: usize, align: usize) -> Result<usize, PoolError> {
+        let cached = self.0.heaps().small.alloc_cached(size, align, Some(stream.tag()));
+        cached.map_or_else(|| self.0.alloc(size, align, Some(stream)), Ok)
     }
 
     /// Frees a block, from any thread. An address that does not start a live block of this pool is
@@ -211,23 +119,10 @@ impl Pool {
     #[inline(always)]
     pub unsafe fn free(&self, address: usize) -> Result<(), PoolError> {
         // SAFETY: the caller's promise is the same.
-        if unsafe { self.free_cached(address) } { Ok(()) } else { self.0.free_slow(address) }
+        unsafe { if self.id().free_cached(address) { Ok(()) } else { self.free_uncached(address) } }
     }
 
-    /// To [`free`](Self::free) what [`alloc_cached`](Self::alloc_cached) is to `alloc`. Returns
-    /// whether it freed the block.
-    ///
-    /// # Safety
-    ///
-    /// As for `free`.
-    #[doc(hidden)]
-    #[inline(always)]
-    pub unsafe fn free_cached(&self, address: usize) -> bool {
-        let core = &*self.0;
-        core.caches.free(|| core.probe(address))
-    }
-
-    /// As [`free`](Self::free), for when [`free_cached`](Self::free_cached) has been tried.
+    /// As [`free`](Self::free), for when [`PoolId::free_cached`] has been tried.
     ///
     /// # Safety
     ///
@@ -235,27 +130,86 @@ impl Pool {
     #[doc(hidden)]
     #[inline(always)]
     pub unsafe fn free_uncached(&self, address: usize) -> Result<(), PoolError> {
-        self.0.free_slow(address)
+        // SAFETY: the caller's promise is the same, and `self` keeps the pool alive.
+        unsafe { scope::free_uncached(Among::Pool(&self.id().0), address, After::Nothing) }
     }
 
     /// The live block of this pool that holds `address`.
     #[inline(always)]
     pub fn block_at(&self, address: usize) -> Option<Block> {
-        match self
-            .0
-            .probe(address)
-            .filter(|it| it.keeper() != Keeper::SLOW)
-            .and_then(Candidate::live_size)
-        {
-            Some(size) => Some(Block { base: address, size }),
-            None => self.0.find_block(address),
-        }
+        let size = self.0.heaps().small.cached_size(address);
+        size.map(|size| Block { base: address, size }).or_else(|| self.0.block_at(address))
     }
 
-    /// Whether guard zones follow the bytes that were asked for, so that a block has to move to shrink.
+    /// Notes that `stream` uses the live block that holds `address`. However the block is freed, its
+    /// memory then waits for that work. Returns whether there is such a block.
+    pub fn record_use(&self, address: usize, stream: &Stream, extent: UseExtent) -> bool {
+        self.0.run(|router| Ok(router.ordered.record_use(address, stream, extent))) == Ok(true)
+    }
+
+    /// Puts the live block that holds `address` under `hold`. Returns whether there is such a block.
+    pub fn hold(&self, address: usize, hold: &Hold) -> bool {
+        self.0.run(|router| Ok(router.ordered.hold(address, hold))) == Ok(true)
+    }
+
+    /// Notes that work on any stream may use the live block that holds `address`, until it is freed.
+    /// Its memory then waits for the devices, and for the graphs that were captured meanwhile.
+    pub fn lend(&self, address: usize) {
+        // A forked child has no work to wait for.
+        let _ = self.0.run(|router| Ok(router.ordered.lend(address)));
+    }
+
+    /// Blocks until the work that may use the live block that holds `address` has finished: its
+    /// recorded uses and, if it is lent or in a graph, all work on the devices.
+    ///
+    /// It does nothing in a stream callback, which only follows the work of its own stream.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](usmpool_providers::ErrorKind::Unsupported) if the wait would ruin a graph
+    /// capture. It has then waited for the known streams that are not being captured.
+    pub fn wait_for_uses(&self, address: usize) -> Result<(), ProviderError> {
+        self.0.run(|router| router.ordered.wait_for_uses(address))
+    }
+
+    /// As [`wait_for_uses`](Self::wait_for_uses), for the block's queued copies and fills alone.
+    pub fn wait_for_transfers(&self, address: usize) -> Result<(), ProviderError> {
+        self.0.run(|router| router.ordered.wait_for_transfers(address))
+    }
+
+    /// Makes `old` a block of `size` bytes, and returns its address. It stays where it is if it is
+    /// aligned, long enough and at most twice too long; with guard zones, only for the same size.
+    /// Otherwise it moves to the block that `alloc` takes from this pool, by `copy(new, len)`.
+    /// After an error it is live and unchanged.
+    ///
+    /// # Safety
+    ///
+    /// As for [`free`](Self::free), and `alloc` gives a block that nobody else has.
     #[doc(hidden)]
-    pub fn has_guard_zones(&self) -> bool {
-        self.0.debugger().is_some_and(|debugger| debugger.guard() > 0)
+    pub unsafe fn realloc<E>(
+        &self,
+        old: Block,
+        (size, align): (usize, usize),
+        alloc: impl FnOnce() -> Result<usize, E>,
+        copy: impl FnOnce(usize, usize) -> Result<(), E>,
+        convert: fn(PoolError) -> E,
+    ) -> Result<usize, E> {
+        let has_guard_zones = self.0.instrumentation.as_ref().is_some_and(|it| it.guard() > 0);
+        let is_aligned = align == 0 || (align.is_power_of_two() && old.base.is_multiple_of(align));
+        let least = if has_guard_zones { old.size } else { old.size.div_ceil(2) };
+        if is_aligned && (least..=old.size).contains(&size) {
+            return Ok(old.base);
+        }
+        let new = alloc()?;
+        // SAFETY: the caller gives the old block up.
+        let moved =
+            copy(new, size.min(old.size)).and_then(|()| match unsafe { self.free(old.base) } {
+                // Debug mode has reported that, and has freed the block all the same.
+                Ok(()) | Err(PoolError::Corrupted(_)) => Ok(()),
+                Err(error) => Err(convert(error)),
+            });
+        // SAFETY: nobody else has the new block. The first error is the one to report.
+        moved.map(|()| new).inspect_err(|_| drop(unsafe { self.free(new) }))
     }
 
     /// Empties every thread's cache, those of idle and exited threads too, and gives idle memory
@@ -266,61 +220,66 @@ impl Pool {
     ///
     /// The provider's first error. What it refused stays reserved, for a later trim.
     pub fn trim(&self, keep_bytes: usize) -> Result<(), ProviderError> {
-        let _delay = ForkDelay::begin();
-        self.0.check_not_forked()?;
-        let waited = self.0.release_gathered(StreamGroup::is_nearly_idle);
-        self.0.trim(keep_bytes).and(waited.map(drop))
+        self.0.run(|router| {
+            let waited = router.ordered.release_gathered(StreamGroup::is_nearly_idle);
+            router.trim_to(keep_bytes).and(waited.map(drop))
+        })
     }
 
     /// Gives back the memory whose decay is due. Allocations and frees do this now and then, so
     /// only a program that goes quiet needs to call it.
     pub fn decay(&self) {
-        let _delay = ForkDelay::begin();
-        if self.0.check_not_forked().is_ok() {
-            self.0.tick();
-        }
+        // What the provider refuses stays owed, and a trim reports it.
+        let _ = self.0.trim(Trim::Decayed);
     }
 
     /// The pool's statistics. Other threads pause for some microseconds while they are gathered.
     pub fn stats(&self) -> PoolStats {
-        let _delay = ForkDelay::begin();
         self.0.stats()
+    }
+
+    /// The bytes held from the provider, as in [`stats`](Self::stats) but with no pause.
+    #[inline]
+    pub fn reserved(&self) -> usize {
+        self.0.heaps().source.reserved()
+    }
+
+    /// The memory held from the provider and what is in it, in address order.
+    ///
+    /// It is exact for a pool at rest. Otherwise each size class and the large-block pool are seen
+    /// at moments of their own. A granule on its way back to the provider is in no range.
+    pub fn held_ranges(&self) -> Vec<HeldRange> {
+        let _delay = ForkDelay::begin();
+        self.0.router.ordered.snapshot()
     }
 
     /// The provider that the memory comes from.
     pub fn provider(&self) -> &Arc<dyn MemoryProvider> {
-        &self.0.source.provider
+        &self.0.heaps().source.provider
     }
 
     /// The provider's properties.
     #[inline]
     pub fn info(&self) -> &ProviderInfo {
-        &self.0.source.info
+        self.0.info()
     }
 
     /// What [`Scope::pool_at`] answers for this pool's addresses.
+    #[inline(always)]
     pub fn id(&self) -> PoolId {
-        PoolId(self.0.owner.pool)
-    }
-}
-
-impl Core {
-    /// Every group that the pool is in.
-    fn groups(&self) -> impl Iterator<Item = &PoolGroup> {
-        let limits = self.source.limits.iter().map(|limit| &limit.pools);
-        limits.chain(&self.device_group).chain([self.source.streams.pools(), PoolGroup::everyone()])
+        PoolId(Arc::as_ptr(&self.0).addr())
     }
 }
 
 impl Drop for Pool {
-    /// Lets a sibling finish trimming this pool, so that its memory is gone when this returns.
+    /// Lets a sibling finish trimming this pool, so that its memory is gone when this returns. A
+    /// provider or a callback may be what that trim waits for, and so leaves the rest to it.
     fn drop(&mut self) {
         let delay = ForkDelay::begin();
-        self.0.groups().for_each(|group| group.leave(&self.0));
+        self.0.groups().for_each(|group| group.leave(self.id().0));
         drop(delay);
-        while Arc::strong_count(&self.0) > 1 && Nesting::depth() == 0 && !NoDriverCalls::is_active()
-        {
-            std::thread::yield_now();
+        if !ProviderCall::is_under_way() && !NoDriverCalls::is_active() {
+            wait_until(|| Arc::strong_count(&self.0) == 1 || self.0.is_forked());
         }
     }
 }
@@ -328,28 +287,6 @@ impl Drop for Pool {
 impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut pool = f.debug_struct("Pool");
-        pool.field("provider", &self.info().name).field("params", &self.0.params).finish()
-    }
-}
-
-impl fmt::Display for Core {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} ({})", self.label, self.source.info.name)
-    }
-}
-
-impl Drop for Core {
-    fn drop(&mut self) {
-        let _delay = ForkDelay::begin();
-        self.check_whole_quarantine();
-        Summary::get().inspect(|summary| summary.add(self));
-        self.abandon_watched();
-        let waits = self.abandon_pending();
-        self.abandon_slabs();
-        self.abandon_direct();
-        if let Some(large) = &mut self.large {
-            large.abandon();
-        }
-        self.source.close(waits.gates, &waits.holds);
+        pool.field("provider", &self.info().name).field("params", &self.0.router.params).finish()
     }
 }

@@ -1,18 +1,13 @@
 //! What a pool is created with.
 
 use std::fmt;
-use std::sync::Arc;
 
 use usmpool_providers::{AllocFlags, MemoryKind, ProviderInfo};
 
 use super::Scope;
-use crate::class::MAX_SIZE;
-use crate::watch::Label;
-use crate::{IdleLimit, Limit, OutOfMemory, PoolError, PoolGroup, PoolParams, StreamGroup};
-
-/// The last step before an allocation fails. It runs on the allocating thread with no lock held,
-/// may free memory, and returns whether the pool should try again.
-pub type OutOfMemoryHandler = Arc<dyn Fn(&OutOfMemory) -> bool + Send + Sync>;
+use crate::debug::Label;
+use crate::params::MAX_SIZE;
+use crate::{IdleLimit, Limit, OutOfMemoryHandler, PoolError, PoolGroup, PoolParams, StreamGroup};
 
 /// A pool's settings, and what it shares with other pools.
 #[derive(Clone)]
@@ -53,9 +48,7 @@ impl PoolOptions {
     /// Adds a cap on the pool's reserved bytes. All that are added hold.
     #[must_use]
     pub fn limit(mut self, limit: Limit) -> Self {
-        if !self.limits.iter().any(|known| known.is(&limit)) {
-            self.limits.push(limit);
-        }
+        self.limits.push(limit);
         self
     }
 

@@ -1,16 +1,35 @@
 //! Finding and freeing a block by its address alone.
 
 use std::ptr;
-use std::sync::atomic::AtomicU32;
-use std::sync::atomic::Ordering::Relaxed;
 
-use super::{After, Core, not_ours};
-use crate::map::{self, Candidate, Owner, Span};
-use crate::{Event, ForkDelay, PoolError, PoolGroup, Stream, UseExtent};
+use super::core::Core;
+use crate::group::EVERY_POOL;
+use crate::map::{self, Owner, ScopePath};
+use crate::ordered::After;
+use crate::small::{self, Among, StreamTag};
+use crate::{Event, ForkDelay, PoolError, Stream, UseExtent};
 
 /// Tells a live pool from the other live pools.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct PoolId(pub(super) usize);
+
+impl PoolId {
+    /// No pool has it.
+    #[doc(hidden)]
+    pub const NONE: Self = Self(usize::MAX);
+
+    /// As [`Scope::free_cached`], for this pool's blocks.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Pool::free`](crate::Pool::free).
+    #[doc(hidden)]
+    #[inline(always)]
+    pub unsafe fn free_cached(&self, address: usize) -> bool {
+        // SAFETY: the caller's promise is the same.
+        unsafe { free_cached::<false>(Among::Pool(&self.0), address, None) }
+    }
+}
 
 /// A set of pools, such as those of one context, whose blocks can be freed without naming the pool.
 ///
@@ -18,24 +37,13 @@ pub struct PoolId(pub(super) usize);
 /// is also in its parent. Where one pool takes its memory from another, an address belongs to the
 /// one on top.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Scope {
-    /// A number for each level below the default scope.
-    pub(super) path: u64,
-    /// The bits of `path` that are in use.
-    mask: u64,
-}
+pub struct Scope(pub(super) ScopePath);
 
 impl Scope {
     /// A new scope inside this one. A child of the deepest level is its sibling.
     #[must_use]
     pub fn child(self) -> Self {
-        const FIRST_LEVEL: u64 = u64::MAX << 32;
-        static ISSUED: AtomicU32 = AtomicU32::new(0);
-        let number = u64::from(ISSUED.fetch_add(1, Relaxed) % u32::MAX + 1);
-        match self.mask {
-            0 => Self { path: number << 32, mask: FIRST_LEVEL },
-            _ => Self { path: self.path & FIRST_LEVEL | number, mask: u64::MAX },
-        }
+        Self(self.0.child())
     }
 
     /// The pool that holds `address`, in a live block or not.
@@ -63,27 +71,22 @@ impl Scope {
     /// As for [`Pool::free`](crate::Pool::free). Also, if the address is not a live block, no pool
     /// of the scope is being dropped.
     #[inline(always)]
-    pub unsafe fn free(self, address: usize) -> Result<(), PoolError> {
+    pub unsafe fn free(&self, address: usize) -> Result<(), PoolError> {
         // SAFETY: the caller's promise is the same.
         unsafe { if self.free_cached(address) { Ok(()) } else { self.free_uncached(address) } }
     }
 
-    /// As [`Pool::free_cached`](crate::Pool::free_cached), for any pool in the scope.
+    /// To [`free`](Self::free) what [`alloc_cached`](crate::Pool::alloc_cached) is to an allocation.
+    /// Returns whether it freed the block.
     ///
     /// # Safety
     ///
     /// As for [`free`](Self::free).
     #[doc(hidden)]
     #[inline(always)]
-    pub unsafe fn free_cached(self, address: usize) -> bool {
-        // SAFETY: the block is live and the caller's, so its pool is alive.
-        self.live_chunk(address)
-            .is_some_and(|it| unsafe { core_of(it.pool) }.caches.free(|| Some(it)))
-    }
-
-    #[inline(always)]
-    fn live_chunk(self, address: usize) -> Option<Candidate> {
-        map::probe_chunk(address).filter(|it| self.has(it.owner()) && it.is_live())
+    pub unsafe fn free_cached(&self, address: usize) -> bool {
+        // SAFETY: the caller's promise is the same.
+        unsafe { free_cached::<false>(Among::Scope(&self.0), address, None) }
     }
 
     /// Frees a block after the work queued on `stream` so far, and after its
@@ -94,17 +97,19 @@ impl Scope {
     /// As for [`free`](Self::free), except that that work may still use the block. A block from
     /// [`alloc_on`](crate::Pool::alloc_on) counts as used by its stream up to the allocation.
     #[inline(always)]
-    pub unsafe fn free_on(self, stream: &Stream, address: usize) -> Result<(), PoolError> {
-        if let Some(candidate) = self.live_chunk(address) {
-            // SAFETY: the block is live and the caller's, so its pool is alive.
-            let core = unsafe { core_of(candidate.pool) };
-            if let Some(chunk) = core.caches.retire(candidate) {
-                core.free_claimed_on(chunk, stream);
-                return Ok(());
-            }
+    pub unsafe fn free_on(&self, stream: &Stream, address: usize) -> Result<(), PoolError> {
+        // SAFETY: the caller's promise is the same.
+        if unsafe { free_cached::<false>(Among::Scope(&self.0), address, Some(stream.tag())) } {
+            return Ok(());
         }
         // SAFETY: the caller's promise is the same.
-        unsafe { self.free_slow_after(After::Stream(stream), address) }
+        unsafe { self.free_uncached_on(stream, address) }
+    }
+
+    #[inline(never)]
+    unsafe fn free_uncached_on(&self, stream: &Stream, address: usize) -> Result<(), PoolError> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { free_uncached(Among::Scope(&self.0), address, After::Stream(stream)) }
     }
 
     /// Frees a block after `event`, and after its [recorded uses](crate::Pool::record_use). It makes
@@ -113,17 +118,9 @@ impl Scope {
     /// # Safety
     ///
     /// As for [`free_on`](Self::free_on), with the work before the event.
-    pub unsafe fn free_after(self, event: &Event, address: usize) -> Result<(), PoolError> {
+    pub unsafe fn free_after(&self, event: &Event, address: usize) -> Result<(), PoolError> {
         // SAFETY: the caller's promise is the same.
-        unsafe { self.free_slow_after(After::Event(event), address) }
-    }
-
-    #[inline(never)]
-    unsafe fn free_slow_after(self, after: After<'_>, address: usize) -> Result<(), PoolError> {
-        let _delay = ForkDelay::begin();
-        // SAFETY: the caller's promise is the same.
-        let (core, span) = unsafe { self.find(address) }?;
-        core.free_found(span, address, after)
+        unsafe { free_uncached(Among::Scope(&self.0), address, After::Event(event)) }
     }
 
     /// As [`free`](Self::free), for when `free_cached` has been tried.
@@ -132,12 +129,10 @@ impl Scope {
     ///
     /// As for `free`.
     #[doc(hidden)]
-    #[inline(never)]
-    pub unsafe fn free_uncached(self, address: usize) -> Result<(), PoolError> {
-        let _delay = ForkDelay::begin();
+    #[inline(always)]
+    pub unsafe fn free_uncached(&self, address: usize) -> Result<(), PoolError> {
         // SAFETY: the caller's promise is the same.
-        let (core, span) = unsafe { self.find(address) }?;
-        core.free_found(span, address, After::Nothing)
+        unsafe { free_uncached(Among::Scope(&self.0), address, After::Nothing) }
     }
 
     /// As [`free_uncached`](Self::free_uncached), for a safe owner that is being dropped. If kernels
@@ -148,44 +143,80 @@ impl Scope {
     /// As for [`free`](Self::free).
     #[doc(hidden)]
     #[inline(never)]
-    pub unsafe fn free_owned(self, address: usize) -> Result<(), PoolError> {
-        let _delay = ForkDelay::begin();
+    pub unsafe fn free_owned(&self, address: usize) -> Result<(), PoolError> {
         // SAFETY: the caller's promise is the same.
-        let (core, span) = unsafe { self.find(address) }?;
-        core.free_found(span, address, After::Owner)
+        unsafe { free_uncached(Among::Scope(&self.0), address, After::Owner) }
     }
 
     /// As [`Pool::record_use`](crate::Pool::record_use), for any pool in the scope.
     pub fn record_use(self, address: usize, stream: &Stream, extent: UseExtent) -> bool {
         let _delay = ForkDelay::begin();
-        let pool = self.owner_at(address).and_then(|it| PoolGroup::everyone().member(it.pool));
-        pool.is_some_and(|pool| pool.record_use(address, stream.timeline(), extent))
-    }
-
-    /// # Safety
-    ///
-    /// The pool that holds `address` is not dropped while the result is used.
-    #[inline]
-    unsafe fn find<'a>(self, address: usize) -> Result<(&'a Core, &'static Span), PoolError> {
-        let found = map::find(address, |owner| self.has(owner));
-        let (span, owner) = found.ok_or_else(|| not_ours(address))?;
-        // SAFETY: a pool removes its spans when it is dropped, which is not happening now.
-        Ok((unsafe { core_of(owner.pool) }, span))
+        let visited = |pool| EVERY_POOL.next(pool).filter(|(address, _)| *address == pool);
+        self.owner_at(address).and_then(|owner| visited(owner.pool)).is_some_and(
+            |(pool, _alive)| {
+                // SAFETY: a pool stays alive while it has a visitor.
+                let core = unsafe { core_of(pool) };
+                core.run(|router| Ok(router.ordered.record_use(address, stream, extent)))
+                    == Ok(true)
+            },
+        )
     }
 
     #[inline]
     fn owner_at(self, address: usize) -> Option<Owner> {
-        #[inline(never)]
-        fn search(scope: Scope, address: usize) -> Option<Owner> {
-            map::find(address, |owner| scope.has(owner)).map(|(_, owner)| owner)
-        }
-        let probed = map::probe(address).and_then(|span| span.owner_of(address));
-        probed.filter(|&owner| self.has(owner)).or_else(|| search(self, address))
+        map::find(address, |owner| self.0.has(owner)).map(|(_, owner)| owner)
     }
+}
 
-    #[inline]
-    fn has(self, owner: Owner) -> bool {
-        owner.scope & self.mask == self.path
+/// The fast path of every free. Returns whether it freed the block.
+///
+/// # Safety
+///
+/// If the address is not a live block, no pool among those is being dropped.
+#[inline(always)]
+unsafe fn free_cached<const SHARED: bool>(
+    among: Among<'_>,
+    address: usize,
+    stream: Option<&StreamTag>,
+) -> bool {
+    let Some(found) = map::lookup(address) else { return false };
+    // SAFETY: the caller's promise is the same.
+    unsafe { small::free::<SHARED>(found, among, stream) }
+}
+
+/// Every other free. A magazine may still take a chunk that is shared, or whose slab is not indexed.
+///
+/// # Safety
+///
+/// As for [`free_cached`].
+#[inline(always)]
+pub(super) unsafe fn free_uncached(
+    among: Among<'_>,
+    address: usize,
+    after: After<'_>,
+) -> Result<(), PoolError> {
+    #[inline(never)]
+    unsafe fn by_span(among: Among<'_>, address: usize, after: After<'_>) -> Result<(), PoolError> {
+        let (span, owner) =
+            map::find(address, |it| among.has(it)).ok_or_else(|| map::not_ours(address))?;
+        // SAFETY: the caller's promise is the same, and a pool removes its spans when it is dropped.
+        unsafe {
+            if span.has_many_words()
+                && let (Some(found), Some(stream)) =
+                    (span.candidate(address, owner.pool), after.cached_on())
+                && small::free::<true>(found, Among::Pool(&owner.pool), stream)
+            {
+                return Ok(());
+            }
+            core_of(owner.pool).free(span, address, after)
+        }
+    }
+    // SAFETY: the caller's promise is the same.
+    unsafe {
+        match after.cached_on() {
+            Some(stream) if free_cached::<true>(among, address, stream) => Ok(()),
+            _ => by_span(among, address, after),
+        }
     }
 }
 

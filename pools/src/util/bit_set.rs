@@ -24,8 +24,24 @@ impl BitSet {
         self.summary[word / 64] |= 1 << (word % 64);
     }
 
+    /// Adds members to a set that has had them before. Those of one word take one write.
+    #[inline(always)]
+    pub(crate) fn restore(&mut self, members: impl Iterator<Item = usize>) {
+        let mut flush = |(word, bits): (usize, u64)| {
+            self.words[word] |= bits;
+            self.summary[word / 64] |= 1 << (word % 64);
+        };
+        let merge = |(word, bits), (next, bit)| match next == word {
+            true => (word, bits | bit),
+            false => (flush((word, bits)), (next, bit)).1,
+        };
+        let last = members.map(|it| (it / 64, 1 << (it % 64))).reduce(merge);
+        last.into_iter().for_each(flush);
+    }
+
     #[cold]
     fn grow(&mut self, word: usize) {
+        super::Headroom::insist(2 * word * size_of::<u64>());
         self.words.resize(word + 1, 0);
         self.summary.resize(word / 64 + 1, 0);
     }

@@ -3,7 +3,7 @@
 use std::iter::successors;
 use std::ops::IndexMut;
 
-use super::BitSet;
+use super::{BitSet, Headroom};
 
 const NONE: u32 = u32::MAX;
 
@@ -73,6 +73,7 @@ impl Lists {
 
     #[cold]
     fn grow(&mut self, list: usize) {
+        Headroom::insist(2 * list * size_of::<Head>());
         self.heads.resize(list + 1, Head { first: NONE, len: 0 });
     }
 

@@ -2,15 +2,17 @@
 
 mod bit_set;
 mod headroom;
-mod ladder;
 mod lists;
+mod log_bins;
 mod spin;
+mod static_ref;
 
 pub(crate) use bit_set::BitSet;
 pub(crate) use headroom::Headroom;
-pub(crate) use ladder::Ladder;
 pub(crate) use lists::{Linked, Links, Lists};
-pub(crate) use spin::{SpinGuard, SpinLock};
+pub(crate) use log_bins::LogBins;
+pub(crate) use spin::{SpinGuard, SpinLock, wait_until};
+pub(crate) use static_ref::{OptionalStaticRef, StaticRef};
 
 /// The largest power of two that is at most `value`, or 1 for 0.
 pub(crate) fn floor_pow2(value: usize) -> usize {

@@ -2,10 +2,10 @@
 //! parks its waiters takes two.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::time::Duration;
 
 use parking_lot::lock_api::{self, GuardSend, RawMutex};
 
+use crate::os::pthread;
 use crate::sync::{AtomicBool, spin_loop, yield_now};
 
 pub(crate) type SpinLock<T> = lock_api::Mutex<RawSpinLock, T>;
@@ -13,17 +13,15 @@ pub(crate) type SpinGuard<'a, T> = lock_api::MutexGuard<'a, RawSpinLock, T>;
 
 pub(crate) struct RawSpinLock(AtomicBool);
 
-impl RawSpinLock {
-    /// It ends up sleeping, so that a holder of lower priority gets to run.
-    #[cold]
-    fn lock_contended(&self) {
-        for round in 0_u64.. {
-            match round {
-                _ if !self.0.load(Relaxed) && self.try_lock() => return,
-                0..64 => spin_loop(),
-                64..128 => yield_now(),
-                _ => std::thread::sleep(Duration::from_micros(50)),
-            }
+/// Waits for another thread. It ends up sleeping, so that one of lower priority gets to run.
+#[cold]
+pub(crate) fn wait_until(mut is_done: impl FnMut() -> bool) {
+    for round in 0_u64.. {
+        match round {
+            _ if is_done() => return,
+            0..64 => spin_loop(),
+            64..128 => yield_now(),
+            _ => pthread::pause(),
         }
     }
 }
@@ -37,7 +35,7 @@ unsafe impl RawMutex for RawSpinLock {
     #[inline]
     fn lock(&self) {
         if !self.try_lock() {
-            self.lock_contended();
+            wait_until(|| !self.0.load(Relaxed) && self.try_lock());
         }
     }
 

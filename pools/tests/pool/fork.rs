@@ -10,6 +10,10 @@ use usmpool_providers::ErrorKind;
 
 use crate::support::*;
 
+fn is_forked<T>(outcome: Result<T, PoolError>) -> bool {
+    matches!(outcome, Err(PoolError::Provider(it)) if it.kind() == ErrorKind::Forked)
+}
+
 #[test]
 fn system_memory_stays_private() {
     alone(|| {
@@ -33,9 +37,6 @@ fn system_memory_stays_private() {
 
 #[test]
 fn a_device_pool_refuses_everything_in_the_child() {
-    fn is_forked<T>(outcome: Result<T, PoolError>) -> bool {
-        matches!(outcome, Err(PoolError::Provider(it)) if it.kind() == ErrorKind::Forked)
-    }
     alone(|| {
         for params in EVERY_DESIGN {
             let (_, pool) = pool_on(sim(), params);
@@ -108,6 +109,45 @@ fn a_handler_may_wait_for_the_thread_that_forks() {
             scope.spawn(|| exhaustion(pool.alloc(GIB, 0)));
             turn.wait();
             let worked = succeeds_in_child(|| burst(&pool, 2, MIB));
+            turn.wait();
+            assert!(worked);
+        });
+    });
+}
+
+#[test]
+fn a_fork_may_meet_the_first_call_of_the_process() {
+    alone(|| {
+        for round in 0..scaled(100) {
+            assert!(succeeds_in_child(|| {
+                let (use_pool, start) =
+                    (|| burst(&Pool::new(system(), TUNED).unwrap(), 2, 1000), Barrier::new(2));
+                thread::scope(|scope| {
+                    scope.spawn(|| (start.wait(), use_pool()));
+                    start.wait();
+                    (0..round * 100).for_each(|_| std::hint::spin_loop());
+                    assert!(succeeds_in_child(use_pool));
+                });
+            }));
+        }
+    });
+}
+
+#[test]
+fn a_provider_that_outlasts_the_forks_wait_closes_only_its_own_pool() {
+    alone(|| {
+        let (stuck, other) = (Subject::on_system(TUNED), Pool::new(system(), TUNED).unwrap());
+        let turn = Arc::new(Barrier::new(2));
+        let theirs = turn.clone();
+        stuck.spy.before_each_call(move |_| (theirs.wait(), theirs.wait(), Ok(())).2);
+        thread::scope(|scope| {
+            scope.spawn(|| burst(&stuck.pool, 1, MIB));
+            turn.wait();
+            let worked = succeeds_in_child(|| {
+                assert!(is_forked(stuck.pool.alloc(MIB, 0)));
+                burst(&other, 2, MIB);
+            });
+            stuck.spy.remove_hook();
             turn.wait();
             assert!(worked);
         });

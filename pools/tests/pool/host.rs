@@ -8,8 +8,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, mpsc};
 use std::thread;
 
-use usmpool_pools::{Pool, PoolError};
-use usmpool_providers::{Allocation, MemoryKind, MemoryProvider, ProviderInfo};
+use usmpool_pools::{
+    Pool, PoolError, PoolOptions, PoolParams, Scope, Stream, StreamGroup, UseExtent,
+    pointer_map_bytes,
+};
+use usmpool_providers::sim::Sim;
+use usmpool_providers::{
+    Allocation, Backend, ErrorKind, MemoryKind, MemoryProvider, ProviderError, ProviderInfo,
+    StreamOrder,
+};
 
 use crate::support::*;
 
@@ -52,6 +59,9 @@ unsafe impl MemoryProvider for Endless {
 
     fn alloc(&self, size: usize, _: usize) -> usmpool_providers::Result<Allocation> {
         let len = size.next_multiple_of(4096);
+        if len > self.0.max_allocation {
+            return Err(ProviderError::new(ErrorKind::InvalidArgument, "too large"));
+        }
         Ok(Allocation { address: self.1.fetch_add(len, Relaxed), len, handle: 0 })
     }
 
@@ -65,9 +75,8 @@ fn a_heap_that_runs_out_gives_an_error_and_loses_nothing() {
     alone(|| {
         let (mut rng, mut blocks) = (fastrand::Rng::with_seed(0), Vec::with_capacity(1 << 20));
         for round in 0..scaled(24) as usize {
-            let info = ProviderInfo::new("endless", MemoryKind::Device, 4096);
-            let endless = Arc::new(Endless(info, ((round + 1) << 48).into()));
-            let pool = Pool::new(endless, EVERY_DESIGN[round % 4]).unwrap();
+            let pool =
+                Pool::new(endless((round + 1) << 48, |_| ()), EVERY_DESIGN[round % 4]).unwrap();
             let max_size = [2 * KIB, 100 * KIB, 3 * MIB][round % 3];
             BUDGET.set(Some(rng.usize(8 * KIB..400 * KIB)));
             let error = loop {
@@ -81,6 +90,35 @@ fn a_heap_that_runs_out_gives_an_error_and_loses_nothing() {
             let trimmed = pool.trim(0);
             BUDGET.set(None);
             assert!(matches!(error, PoolError::OutOfMemory(_)), "{error:?}");
+            assert_eq!((freed, trimmed, pool.stats().reserved), (Ok(()), Ok(()), 0));
+        }
+    });
+}
+
+#[test]
+fn frees_succeed_when_something_else_has_filled_the_heap() {
+    alone(|| {
+        let (backend, mut rng) =
+            (Arc::new(Sim::new()) as Arc<dyn Backend>, fastrand::Rng::with_seed(0));
+        let group = StreamGroup::new(&backend);
+        for params in EVERY_DESIGN {
+            let options = PoolOptions::new(params).streams(group.clone());
+            let pool = Pool::new(endless(1 << 44, |_| ()), options).unwrap();
+            let driver = backend.streams().unwrap().create_stream(0, StreamOrder::InOrder).unwrap();
+            let stream = Stream::new(driver, &group);
+            let blocks: Vec<_> =
+                (0..3000).map(|_| pool.alloc(random_size(&mut rng, MIB), 0).unwrap()).collect();
+            BUDGET.set(Some(0));
+            let refused = [pool.alloc(GIB, 0), pool.alloc_on(&stream, GIB, 0)];
+            let freed = blocks.iter().enumerate().try_for_each(|(index, &block)| {
+                assert!(index % 3 < 2 || pool.record_use(block, &stream, UseExtent::UntilFreed));
+                // SAFETY: nothing uses the block.
+                let on_stream = || unsafe { Scope::default().free_on(&stream, block) };
+                if index % 3 == 0 { try_free(&pool, block) } else { on_stream() }
+            });
+            let trimmed = stream.synchronize().and_then(|()| pool.trim(0));
+            BUDGET.set(None);
+            assert!(refused.iter().all(|it| matches!(it, Err(PoolError::OutOfMemory(_)))));
             assert_eq!((freed, trimmed, pool.stats().reserved), (Ok(()), Ok(()), 0));
         }
     });
@@ -148,5 +186,82 @@ fn losing_membarrier_later_costs_only_other_threads_caches() {
             turn.wait();
             assert_eq!((again, trimmed), (Err(PoolError::DoubleFree(blocks[0])), Ok(())));
         });
+    });
+}
+
+fn endless(base: usize, change: impl FnOnce(&mut ProviderInfo)) -> Arc<Endless> {
+    let mut info = ProviderInfo::new("endless", MemoryKind::Device, 4096);
+    change(&mut info);
+    Arc::new(Endless(info, base.into()))
+}
+
+#[test]
+fn a_largest_allocation_need_not_be_whole_pages() {
+    for params in POOLING {
+        let pool =
+            Pool::new(endless(1 << 40, |it| it.max_allocation = 10_000_000), params).unwrap();
+        assert_eq!(alloc_many(&pool, 1000, MIB).len(), 1000);
+    }
+}
+
+#[test]
+fn the_map_does_not_grow_with_addresses_that_are_never_reused() {
+    alone(|| {
+        for (params, size) in
+            [(PoolParams::PASS_THROUGH, MIB), (PoolParams::size_classes(MIB, 0, 8 * MIB), MIB)]
+        {
+            let pool = Pool::new(endless(1 << 44, |_| ()), params).unwrap();
+            let bytes_after = |pairs| {
+                (0..pairs).for_each(|_| (burst(&pool, 1, size), pool.trim(0).unwrap()).0);
+                pointer_map_bytes()
+            };
+            let first = bytes_after(100);
+            assert_eq!(bytes_after(20_000), first);
+        }
+    });
+}
+
+#[test]
+fn the_map_counts_the_state_words_of_slabs() {
+    alone(|| {
+        let pool = Pool::new(endless(1 << 44, |_| ()), UMF).unwrap();
+        let blocks = alloc_many(&pool, 64 * KIB, 4 * KIB);
+        let full = pointer_map_bytes();
+        free_all(&pool, blocks);
+        pool.trim(0).unwrap();
+        assert!((2 * MIB..3 * MIB).contains(&(full - pointer_map_bytes())));
+    });
+}
+
+#[test]
+fn pools_with_the_same_addresses_keep_their_blocks_apart() {
+    let pools = [(); 3].map(|()| Pool::new(endless(7 << 44, |_| ()), UMF).unwrap());
+    let blocks = pools.each_ref().map(|pool| alloc_many(pool, 300, 512));
+    assert!(blocks.iter().all(|it| *it == blocks[0]));
+    for (pool, blocks) in pools.iter().zip(blocks) {
+        free_all(pool, blocks.iter().copied());
+        assert!(blocks.iter().all(|&it| try_free(pool, it).is_err()));
+        assert_eq!(pool.stats().live_blocks, 0);
+    }
+}
+
+#[test]
+fn pools_go_on_when_the_magazine_numbers_have_run_out() {
+    alone(|| {
+        let params = with(UMF, |it| it.min_bucket_size = 256);
+        let sizes = || (0..7).flat_map(|it| [512 << it, 768 << it]).filter(|&it| it <= 32 * KIB);
+        let provider = endless(1 << 44, |_| ());
+        let pools: Vec<_> =
+            (0..5200).map(|_| Pool::new(provider.clone(), params).unwrap()).collect();
+        for pool in &pools {
+            sizes().for_each(|size| burst(pool, 2, size));
+        }
+        let (first, last) = (&pools[0], pools.last().unwrap());
+        assert_eq!((first.stats().cached > 0, last.stats().cached), (true, 0));
+        let block = last.alloc(512, 0).unwrap();
+        assert_eq!(
+            [(); 2].map(|()| try_free(last, block)),
+            [Ok(()), Err(PoolError::DoubleFree(block))]
+        );
     });
 }

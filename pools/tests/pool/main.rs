@@ -2,6 +2,7 @@
 //!
 //! `USMPOOL_TEST_SCALE=100` makes the random and the threaded tests do a hundred times the work.
 
+mod captures;
 mod conformance;
 mod debug;
 mod decay;
@@ -11,6 +12,7 @@ mod host;
 mod large_blocks;
 mod parameters;
 mod properties;
+mod pthreads;
 mod recovery;
 mod reentry;
 mod repetition;

@@ -210,3 +210,21 @@ fn no_class_or_slab_is_larger_than_the_provider_allows() {
         }
     }
 }
+
+#[test]
+fn a_cap_that_is_not_reached_costs_no_provider_calls() {
+    let calls_under = |cap, work: &dyn Fn(&Pool)| {
+        let (_sim, pool) = pool_on(sim(), PoolOptions::new(TUNED).idle_limit(IdleLimit::new(cap)));
+        work(&pool);
+        pool.stats().calls.total()
+    };
+    let rounds = |count| move |pool: &Pool| (0..count).for_each(|_| burst(pool, 1000, 4 * KIB));
+    for cap in [512 * MIB, 64 * GIB] {
+        assert_eq!(calls_under(cap, &rounds(50)), calls_under(usize::MAX, &rounds(50)));
+    }
+    // Under a tight cap each slab is the provider's, but it is not asked twice.
+    assert_eq!(calls_under(32 * MIB, &rounds(50)), calls_under(32 * MIB, &rounds(2)));
+    let keep =
+        |pool: &Pool| (0..120_000).for_each(|it| _ = pool.alloc(9000 + it % 5000, 0).unwrap());
+    assert_eq!(calls_under(GIB, &keep), calls_under(usize::MAX, &keep));
+}

@@ -165,3 +165,26 @@ fn a_handler_that_panics_leaves_the_pool_usable() {
         subject.assert_trims_to_nothing();
     }
 }
+
+#[test]
+fn providers_on_two_threads_may_trim_both_pools() {
+    for params in POOLING {
+        let subjects = Arc::new([(); 2].map(|()| Subject::on_sim(sim(), params)));
+        let both_inside = Arc::new(Barrier::new(2));
+        for subject in subjects.iter() {
+            let (subjects, both_inside, calls) =
+                (Arc::downgrade(&subjects), both_inside.clone(), AtomicUsize::new(0));
+            subject.spy.before_each_call(move |_| {
+                if calls.fetch_add(1, SeqCst) == 0 {
+                    both_inside.wait();
+                    subjects.upgrade().unwrap().iter().for_each(|it| it.pool.trim(0).unwrap());
+                }
+                Ok(())
+            });
+        }
+        thread::scope(|scope| {
+            subjects.iter().for_each(|it| _ = scope.spawn(|| burst(&it.pool, 2, 8 * MIB)))
+        });
+        subjects.iter().for_each(Subject::assert_trims_to_nothing);
+    }
+}

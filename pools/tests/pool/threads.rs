@@ -309,8 +309,76 @@ fn a_pool_is_gone_when_its_drop_returns_although_siblings_trim_it() {
         Ok(())
     });
     thread::scope(|scope| {
-        scope.spawn(|| exhaustion(hungry.pool.alloc(GIB, 0)));
+        scope.spawn(|| hungry.pool.alloc(8 * MIB, 0).map(|it| free(&hungry.pool, it)));
         is_trimming.recv().unwrap();
         leaving.finish();
     });
+}
+
+#[test]
+fn the_room_that_a_recovery_makes_is_its_own() {
+    for params in POOLING {
+        let (sim, limit, turns) =
+            (Sim::new(), Limit::new(64 * MIB), [Mutex::new(()), Mutex::new(())]);
+        thread::scope(|scope| {
+            for seed in 0..8 {
+                let pool =
+                    Pool::new(device(&sim), PoolOptions::new(params).limit(limit.clone())).unwrap();
+                let (turns, mut rng) = (&turns, Rng::with_seed(seed));
+                scope.spawn(move || {
+                    for _ in 0..scaled(1000) {
+                        let _one_of_two = turns[rng.usize(..2)].lock().unwrap();
+                        burst(&pool, 1, 16 * MIB);
+                    }
+                });
+            }
+        });
+    }
+}
+
+#[test]
+fn growth_leaves_another_threads_cache_alone_unless_much_is_in_it() {
+    for (sizes, is_drained) in [(512..=512, false), (512..=16 * KIB, true)] {
+        let (_sim, pool) = pool_on(sim(), TUNED);
+        let fill_cache = || sizes.step_by(512).for_each(|size| burst(&pool, 300, size));
+        burst(&pool, 1, 512);
+        thread::scope(|scope| scope.spawn(fill_cache).join().unwrap());
+        assert!(pool.stats().cached > 4 * KIB);
+        burst(&pool, 1, 64 * MIB);
+        assert_eq!(pool.stats().cached == 0, is_drained);
+    }
+}
+
+#[test]
+fn a_slow_driver_call_holds_up_no_other_request() {
+    for params in EVERY_DESIGN {
+        let subject = Subject::on_sim(sim(), params);
+        burst(&subject.pool, 1, MIB);
+        let (turn, is_first) = (Arc::new(Barrier::new(2)), AtomicBool::new(true));
+        let theirs = turn.clone();
+        subject.spy.before_each_call(move |_| {
+            is_first.swap(false, SeqCst).then(|| (theirs.wait(), theirs.wait()));
+            Ok(())
+        });
+        thread::scope(|scope| {
+            scope.spawn(|| burst(&subject.pool, 1, GIB + 1));
+            turn.wait();
+            burst(&subject.pool, 1, 100 * MIB);
+            subject.pool.trim(0).unwrap();
+            turn.wait();
+        });
+        subject.finish();
+    }
+}
+
+#[test]
+fn hundreds_of_threads_each_get_a_cache() {
+    let (sim, pool) = pool_on(sim(), TUNED);
+    let all_started = Barrier::new(300);
+    thread::scope(|scope| {
+        (0..300).for_each(|_| _ = scope.spawn(|| (burst(&pool, 1, 512), all_started.wait())));
+    });
+    assert!(pool.stats().cached >= 300 * 512);
+    drop(pool);
+    assert_clean(&sim);
 }

@@ -186,9 +186,10 @@ fn slow_paths_go_to_tracing_and_fast_ones_do_not() {
         assert_eq!(take(), r#"message=alloc provider="sim-device" bytes=65536 "#);
         burst(&pool, 1, 512);
         assert_eq!(take(), "");
-        exhaustion(pool.alloc(2 * MIB, 0));
+        pool.alloc(4 * KIB, 0).unwrap();
+        exhaustion(pool.alloc(MIB, 0));
         let text = take();
-        let steps = ["exhausted", "message=free", "cannot allocate 2097152 bytes"];
+        let steps = ["exhausted", "message=free", "cannot allocate 1048576 bytes"];
         assert!(steps.map(|step| text.find(step).unwrap()).is_sorted(), "{text}");
     });
 }

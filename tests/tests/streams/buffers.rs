@@ -82,7 +82,7 @@ fn a_forgotten_operation_leaks_its_buffer_and_its_pool() {
     let stream = rig.stalled_stream();
     let device = StreamBuffer::filled(&rig.pool, &stream, 100, 1_u8).unwrap();
     let host = HostBuffer::zeroed(&rig.pool, 100).unwrap();
-    let address = host.ptr();
+    let address = host.untracked_ptr();
     std::mem::forget(device.download(host));
     assert_ne!(HostBuffer::<u8>::zeroed(&rig.pool, 100).unwrap().ptr(), address);
     drop((device, stream, rig.pool));

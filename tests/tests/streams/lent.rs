@@ -1,7 +1,9 @@
 //! Safe owners whose address has gone to work that the pool cannot see.
 
 use usmpool::providers::{DriverStream, Streams, open_backend};
-use usmpool::{DeviceBuffer, GraphScope, HostBuffer, SharedBuffer, StreamBuffer, UsmBlock};
+use usmpool::{
+    DeviceBuffer, GraphScope, HostBuffer, PoolDescriptor, SharedBuffer, StreamBuffer, UsmBlock,
+};
 use usmpool_tests::Native;
 
 use crate::*;
@@ -72,17 +74,91 @@ fn a_slice_waits_once_for_each_loan() {
 }
 
 #[test]
-fn a_stream_that_takes_over_a_lent_buffer_follows_the_others() {
+fn an_upload_follows_a_kernel_on_any_stream() {
     on_sim("", |rig| {
-        let (first, second) = (rig.stalled_stream(), rig.stream());
-        let host = HostBuffer::<u8>::zeroed(&rig.pool, 10).unwrap();
-        kernel(&first, host.ptr(), 10, 1);
-        let mut device = StreamBuffer::zeroed(&rig.pool, &second, 10).unwrap();
-        let upload = device.upload(host).unwrap();
-        assert!((0..20).all(|_| !upload.is_complete().unwrap()));
-        rig.sim.resume(handle(&first)).unwrap();
-        assert_eq!(device.to_vec().unwrap(), [1; 10]);
+        let (unknown, stream) =
+            (rig.sim.create_stream(0, StreamOrder::InOrder).unwrap(), rig.stream());
+        let host = HostBuffer::<u8>::zeroed(&rig.pool, 4).unwrap();
+        unsafe { unknown.fill(host.ptr().address(), 4, &[1]) }.unwrap();
+        let mut device = StreamBuffer::zeroed(&rig.pool, &stream, 4).unwrap();
+        let _upload = device.upload(host).unwrap();
+        assert_eq!(device.to_vec().unwrap(), [1; 4]);
     });
+}
+
+#[test]
+fn an_upload_follows_a_kernel_while_a_third_stream_is_captured() {
+    on_sim("", |rig| {
+        let (first, second, captured) = (rig.stream(), rig.stream(), rig.stream());
+        let host = HostBuffer::<u8>::zeroed(&rig.pool, 4).unwrap();
+        kernel(&first, host.ptr(), 4, 1);
+        let mut device = StreamBuffer::zeroed(&rig.pool, &second, 4).unwrap();
+        let scope = GraphScope::begin([&captured]).unwrap();
+        let _upload = device.upload(host).unwrap();
+        drop(scope);
+        assert_eq!(device.to_vec().unwrap(), [1; 4]);
+    });
+}
+
+#[test]
+fn a_slice_follows_a_kernel_while_another_stream_is_captured() {
+    on_sim("", |rig| {
+        let (stream, captured) = (rig.stream(), rig.stream());
+        let host = HostBuffer::<u8>::zeroed(&rig.pool, 4).unwrap();
+        kernel(&stream, host.ptr(), 4, 1);
+        let _scope = GraphScope::begin([&captured]).unwrap();
+        assert_eq!(*host, [1; 4]);
+    });
+}
+
+#[test]
+fn a_read_follows_a_launch_or_fails_while_another_stream_is_captured() {
+    on_sim("", |rig| {
+        let (stream, captured) = (rig.stream(), rig.stream());
+        let buffer = DeviceBuffer::<u8>::zeroed(&rig.pool, 0, 4).unwrap();
+        let mut scope = GraphScope::begin([&stream]).unwrap();
+        rig.sim.begin_capture(handle(&stream)).unwrap();
+        unsafe { stream.fill(buffer.untracked_ptr(), 4, &[1]) }.unwrap();
+        let graph = rig.sim.end_capture(handle(&stream)).unwrap();
+        scope.end_capture();
+        unsafe { rig.sim.launch(&graph, handle(&stream)) }.unwrap();
+        let _other = GraphScope::begin([&captured]).unwrap();
+        assert_ne!(buffer.to_vec().ok(), Some(vec![0; 4]));
+    });
+}
+
+#[test]
+fn a_read_of_another_contexts_host_block_follows_a_launch() {
+    on_sim("", |rig| {
+        let (stream, other) = (rig.stream(), Context::open("system").unwrap());
+        let device = DeviceBuffer::filled(&rig.pool, 0, 4, 7_u8).unwrap();
+        let mut host = HostBuffer::<u8>::zeroed(other.default_pool(), 4).unwrap();
+        let mut scope = GraphScope::begin([&stream]).unwrap();
+        rig.sim.begin_capture(handle(&stream)).unwrap();
+        unsafe { stream.read(&raw mut *host, device.untracked_ptr()) }.unwrap();
+        let graph = rig.sim.end_capture(handle(&stream)).unwrap();
+        scope.end_capture();
+        unsafe { rig.sim.launch(&graph, handle(&stream)) }.unwrap();
+        let seen = host.to_vec().unwrap();
+        rig.sim.finish_all();
+        assert_eq!(seen, [7; 4]);
+    });
+}
+
+#[test]
+fn a_pool_that_is_dropped_between_two_captures_gives_its_memory_back() {
+    let sim = Sim::new();
+    let [own, first, second] = [0; 3].map(|_| Context::new(Arc::new(sim.clone())).unwrap());
+    let streams = [&first, &second].map(|it| it.create_stream(0, StreamOrder::InOrder).unwrap());
+    for order in [[0, 1], [1, 0]] {
+        let pool = UsmPool::new(&own, PoolDescriptor::default()).unwrap();
+        UsmBlock::new(&pool, DEVICE, 8 * MIB, 0).unwrap().ptr();
+        let mut scopes = streams.each_ref().map(|it| GraphScope::begin([it]).unwrap());
+        drop(pool);
+        order.into_iter().for_each(|at| scopes[at].end_capture());
+    }
+    drop((streams, own, first, second));
+    assert_eq!(sim.outstanding().bytes, 0);
 }
 
 #[test]

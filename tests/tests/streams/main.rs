@@ -6,6 +6,7 @@
 mod buffers;
 mod callbacks;
 mod debug;
+mod duties;
 mod footprint;
 mod graphs;
 mod lent;

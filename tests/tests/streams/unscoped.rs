@@ -1,7 +1,7 @@
 //! Graph captures that nobody has told the pool of.
 
 use usmpool::providers::open_backend;
-use usmpool::{Defaults, DeviceBuffer, StreamBuffer};
+use usmpool::{Defaults, DeviceBuffer, PoolDescriptor, StreamBuffer, UsmBlock};
 use usmpool_tests::Native;
 
 use crate::*;
@@ -101,7 +101,11 @@ fn a_program_that_allocates_only_in_captures_stays_flat() {
             let stream = rig.stream();
             for _ in 0..200 {
                 rig.sim.begin_capture(handle(&stream)).unwrap();
-                (0..8).for_each(|_| _ = rig.use_once(&stream, size));
+                for block in [0; 8].map(|_| rig.alloc_on(&stream, size)) {
+                    kernel(&stream, block, size, 1);
+                    stream.notice_capture().unwrap();
+                    rig.free_on(&stream, block);
+                }
                 rig.sim.end_capture(handle(&stream)).unwrap();
             }
             assert!(rig.sim.outstanding().peak_bytes <= 24 * size);
@@ -164,4 +168,79 @@ fn a_vendors_graph_keeps_its_blocks_until_it_ends_or_else_for_good() {
             assert_eq!(control.outstanding_bytes(), 0);
         });
     }
+}
+
+#[test]
+fn a_block_of_an_ended_capture_waits_for_the_work_after_it() {
+    on_each(POOLED, |rig, size| {
+        let stream = rig.stream();
+        rig.sim.begin_capture(handle(&stream)).unwrap();
+        let block = rig.alloc_on(&stream, size);
+        drop(rig.sim.end_capture(handle(&stream)).unwrap());
+        kernel(&stream, block, size, 1);
+        rig.free_on(&stream, block);
+        let next = DeviceBuffer::filled(&rig.pool, 0, size, 2_u8).unwrap();
+        rig.sim.finish_all();
+        assert_eq!(next.to_vec().unwrap()[0], 2);
+    });
+}
+
+#[test]
+fn a_buffer_that_is_lent_again_in_a_capture_stays_with_the_graph() {
+    for is_warmed_up in [false, true] {
+        on_sim("", |rig| {
+            let (stream, buffer) =
+                (rig.stream(), DeviceBuffer::<u8>::zeroed(&rig.pool, 0, MIB).unwrap());
+            if is_warmed_up {
+                kernel(&stream, buffer.ptr(), MIB, 1);
+            }
+            rig.sim.begin_capture(handle(&stream)).unwrap();
+            kernel(&stream, buffer.ptr(), MIB, 1);
+            let _graph = rig.sim.end_capture(handle(&stream)).unwrap();
+            drop(buffer);
+            stream.synchronize().unwrap();
+            rig.pool.trim(0).unwrap();
+            assert_eq!(rig.pool.stats().pending(), MIB, "warmed up: {is_warmed_up}");
+        });
+    }
+}
+
+#[test]
+fn an_adopted_default_stream_keeps_no_block_after_the_graph() {
+    for is_adopted in [false, true] {
+        Vendor::Cuda.driver().lazy().run(|_| {
+            let context = Context::open("cuda").unwrap();
+            let (pool, native) = (context.default_pool(), usmpool_tests::Native::new(Vendor::Cuda));
+            let adopt = |it| unsafe { context.adopt_stream(0, it, StreamOrder::InOrder) }.unwrap();
+            let buffer = DeviceBuffer::<u8>::zeroed(pool, 0, MIB).unwrap();
+            buffer.ptr();
+            native.select_device(0);
+            let blocking = unsafe { native.get("cuStreamCreate/hipStreamCreateWithFlags", &[0]) };
+            let (_default, stream) = (is_adopted.then(|| adopt(0)), adopt(blocking));
+            native.begin_capture(blocking);
+            drop(buffer);
+            native.destroy_graph(native.end_capture(blocking).unwrap());
+            stream.synchronize().unwrap();
+            pool.trim(0).unwrap();
+            assert_eq!(pool.stats().pending(), 0, "adopted: {is_adopted}");
+        });
+    }
+}
+
+#[test]
+fn a_pool_that_is_dropped_in_a_foreign_capture_gives_its_memory_back() {
+    Vendor::Cuda.driver().lazy().run(|control| {
+        let context = Context::open("cuda").unwrap();
+        let native = usmpool_tests::Native::new(Vendor::Cuda);
+        let pool = UsmPool::new(&context, PoolDescriptor::default()).unwrap();
+        UsmBlock::new(&pool, DEVICE, 8 * MIB, 0).unwrap().ptr();
+        native.select_device(0);
+        let blocking = unsafe { native.get("cuStreamCreate/hipStreamCreateWithFlags", &[0]) };
+        native.begin_capture(blocking);
+        drop(pool);
+        native.destroy_graph(native.end_capture(blocking).unwrap());
+        context.default_pool().trim(0).unwrap();
+        drop(context);
+        assert_eq!(control.outstanding_bytes(), 0);
+    });
 }

@@ -110,7 +110,7 @@ fn a_graph_survives_pressure_during_its_capture_and_reuse_after_it() {
         result
             .copy_from(&StreamBuffer::from_slice(&pool, &stream, &[5_u8; 1000]).unwrap())
             .unwrap();
-        assert!(pool.alloc_on(&stream, DEVICE, 24 * MIB, 0).unwrap_err().is_out_of_memory());
+        assert!(pool.alloc_on(&stream, DEVICE, 32 * MIB, 0).unwrap_err().is_out_of_memory());
         pool.trim(0).unwrap();
         let graph = native.end_capture(handle(&stream)).expect("the capture is valid");
         assert_eq!(careful(), before);

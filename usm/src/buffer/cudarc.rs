@@ -14,7 +14,7 @@ unsafe impl DeviceRepr for UsmPtr {}
 unsafe impl<'a, 'b: 'a, T, K> PushKernelArg<&'b Buffer<T, K>> for LaunchArgs<'a> {
     #[inline]
     fn arg(&mut self, buffer: &'b Buffer<T, K>) -> &mut Self {
-        self.arg(buffer.lend_to_launch())
+        self.arg(buffer.lend())
     }
 }
 
@@ -45,6 +45,6 @@ unsafe impl<'a, 'b: 'a, T, K> PushKernelArg<&'b Buffer<T, K>> for LaunchArgs<'a>
 unsafe impl<'a, 'b: 'a, T, K> PushKernelArg<&'b mut Buffer<T, K>> for LaunchArgs<'a> {
     #[inline]
     fn arg(&mut self, buffer: &'b mut Buffer<T, K>) -> &mut Self {
-        self.arg(buffer.lend_to_launch())
+        self.arg(buffer.lend())
     }
 }

@@ -2,35 +2,23 @@
 
 #![forbid(unsafe_code)]
 
-use std::sync::atomic::AtomicU8;
-use std::sync::atomic::Ordering::{AcqRel, Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Release};
 
 use usmpool_providers::NoDriverCalls;
 
 use super::{Buffer, Storage};
 use crate::{Result, Stream, UsmPtr};
 
-/// Who has had the address since a slice last waited for the devices.
-#[derive(Default)]
-pub(super) struct Loan(AtomicU8);
-
-const NOBODY: u8 = 0;
-/// The caller of [`Buffer::ptr`], who launches on the stream of their choice.
-const CALLER: u8 = 1;
-/// A launch on a stream that the context need not know.
-const LIBRARY: u8 = 2;
-
 impl<T, K> Buffer<T, K> {
     /// Lends the first item's address, to pass to a kernel on any stream. It is 0 if the buffer holds
     /// no bytes.
     ///
     /// From now on, each blocking copy or fill and the reuse of its memory wait for all work on the
-    /// devices. So does the next slice, which is why each launch should call this again. A
-    /// [`StreamBuffer`](crate::StreamBuffer) that takes it over follows the context's other streams.
+    /// devices. So does the next slice, and a [`StreamBuffer`](crate::StreamBuffer) that is next given
+    /// the buffer, which is why each launch should call this again.
     #[inline]
     pub fn ptr(&self) -> UsmPtr {
-        self.lend(CALLER);
-        self.ptr
+        *self.lend()
     }
 
     /// The same address with no loan, as from [`UsmBlock::untracked_ptr`](crate::UsmBlock::untracked_ptr).
@@ -39,39 +27,31 @@ impl<T, K> Buffer<T, K> {
         self.ptr
     }
 
-    #[cfg(feature = "cuda")]
     #[inline]
-    pub(super) fn lend_to_launch(&self) -> &UsmPtr {
-        self.lend(LIBRARY);
-        &self.ptr
-    }
-
-    #[inline]
-    fn lend(&self, borrower: u8) {
-        if let Storage::Block(block) = &self.storage
-            && self.loan.0.load(Acquire) < borrower
-        {
+    pub(super) fn lend(&self) -> &UsmPtr {
+        if let Storage::Block(block) = &self.storage {
             block.ptr();
-            self.loan.0.fetch_max(borrower, AcqRel);
+            self.is_lent.store(true, Release);
         }
+        &self.ptr
     }
 
     /// Waits for the work that the address was last lent to, for a use that cannot fail.
     #[inline]
     pub(super) fn end_loan(&self) {
-        if self.loan.0.load(Acquire) != NOBODY {
-            // A lost device runs nothing, and in a capture the next use tries again.
+        if self.is_lent.load(Acquire) {
+            // A lost device runs nothing. In a capture this has waited for the known streams, and the
+            // next use tries again.
             let _ = self.wait_for_loan();
         }
     }
 
     /// Orders the later work of `stream` after the work that the address was last lent to.
     pub(crate) fn pass_loan_to(&self, stream: &Stream) -> Result<()> {
-        match self.loan.0.load(Acquire) {
-            NOBODY => Ok(()),
-            LIBRARY if self.wait_for_loan().is_ok() => Ok(()),
-            _ => stream.wait_for_exposed_streams(),
+        if !self.is_lent.load(Acquire) || self.wait_for_loan().is_ok() {
+            return Ok(());
         }
+        stream.wait_for_exposed_streams()
     }
 
     #[cold]
@@ -79,7 +59,7 @@ impl<T, K> Buffer<T, K> {
         // In a callback, nothing is waited for.
         if let (Storage::Block(block), false) = (&self.storage, NoDriverCalls::is_active()) {
             block.synchronize()?;
-            self.loan.0.store(NOBODY, Release);
+            self.is_lent.store(false, Release);
         }
         Ok(())
     }

@@ -10,6 +10,7 @@ mod pair;
 use std::alloc::Layout;
 use std::fmt;
 use std::marker::PhantomData;
+use std::sync::atomic::AtomicBool;
 
 use bytemuck::Pod;
 use usmpool_pools::PoolError;
@@ -20,7 +21,6 @@ pub use pair::BufferPair;
 
 use crate::allocator::check_host_accessible;
 use crate::{Error, Memory, Result, UsmBlock, UsmPool, UsmPtr};
-use loan::Loan;
 
 /// A [`Buffer`] on a device. Safe code reaches its contents only by copying.
 ///
@@ -73,7 +73,8 @@ pub struct Buffer<T, K> {
     /// The block's address, or 0. A kernel launch borrows it.
     ptr: UsmPtr,
     len: usize,
-    loan: Loan,
+    /// Whether the address has been lent since a slice last waited for the devices.
+    is_lent: AtomicBool,
     types: PhantomData<(T, K)>,
 }
 
@@ -198,7 +199,7 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
     ) -> Self {
         let ptr = block.as_ref().map_or(NULL, UsmBlock::untracked_ptr);
         let storage = block.map_or_else(|| Storage::Empty(pool.clone(), memory), Storage::Block);
-        Self { storage, ptr, len, loan: Loan::default(), types: PhantomData }
+        Self { storage, ptr, len, is_lent: AtomicBool::new(false), types: PhantomData }
     }
 
     /// Gives up the type: the block, unless the items take no bytes, and how many there are.
@@ -266,7 +267,7 @@ impl<T: Pod, K: Kind> Buffer<T, K> {
     }
 
     fn clear(&mut self) {
-        (self.ptr, self.len, self.loan) = (NULL, 0, Loan::default());
+        (self.ptr, self.len, self.is_lent) = (NULL, 0, AtomicBool::new(false));
         self.storage = Storage::Empty(self.pool().clone(), self.memory());
     }
 }

@@ -146,7 +146,7 @@ impl Context {
     #[inline(always)]
     pub unsafe fn free(&self, ptr: UsmPtr) -> Result<()> {
         // SAFETY: the caller's promise is the same.
-        unsafe { free_in(self.state().scope, ptr) }
+        unsafe { free_in(&self.state().scope, ptr) }
     }
 
     /// As [`UsmPool::free_cached`], for any of the context's pools.

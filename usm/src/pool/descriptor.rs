@@ -19,6 +19,7 @@ pub struct PoolDescriptor {
     min_driver_allocation: Option<usize>,
     pub(super) zero_initialise: Option<bool>,
     pub(super) exportable: bool,
+    pub(crate) is_isolated: bool,
     pub(super) subscriptions: Vec<Observe>,
     pub(super) limit: Option<Limit>,
     pub(super) idle_limit: Option<IdleLimit>,

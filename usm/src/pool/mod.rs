@@ -9,7 +9,7 @@ mod snapshot;
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use usmpool_pools::{ForkSafeLock, PoolError, Scope};
+use usmpool_pools::{ForkSafeLock, Pool, PoolError, Scope};
 use usmpool_providers::{AllocFlags, MemoryKind};
 
 pub use descriptor::PoolDescriptor;
@@ -80,21 +80,15 @@ impl UsmPool {
     /// is at least the device's cache line.
     #[inline(always)]
     pub fn alloc(&self, memory: Memory, size: usize, align: usize) -> Result<UsmPtr> {
-        /// Takes a `Memory` in pieces, since a whole one would be written to the stack beforehand.
-        #[cold]
-        #[inline(never)]
-        fn uncached(
-            pool: &UsmPool,
-            device: usize,
-            size: usize,
-            align: usize,
-            (kind, flags): (MemoryKind, AllocFlags),
-        ) -> Result<UsmPtr> {
-            pool.alloc_slow(Memory { kind, device, flags }, size, align, pool.zero_initialises())
-        }
-        match self.alloc_cached(memory, size, align) {
-            Some(ptr) => Ok(ptr),
-            None => uncached(self, memory.device, size, align, (memory.kind, memory.flags)),
+        match self.ready(memory) {
+            Some(pool) => match pool.alloc_cached(size, align) {
+                Some(address) => Ok(UsmPtr::from_address(address)),
+                None => alloc_uncached(pool, size, align),
+            },
+            // In parts, so that the fast path need not store it.
+            None => {
+                self.alloc_slow((memory.kind, memory.flags), memory.device, (size, align), false)
+            }
         }
     }
 
@@ -132,14 +126,22 @@ impl UsmPool {
 
     /// Allocates as [`alloc`](Self::alloc) does, and fills the block with zeros.
     pub fn alloc_zeroed(&self, memory: Memory, size: usize, align: usize) -> Result<UsmPtr> {
-        self.alloc_slow(memory, size, align, true)
+        self.alloc_slow((memory.kind, memory.flags), memory.device, (size, align), true)
     }
 
-    #[inline]
-    fn alloc_slow(&self, memory: Memory, size: usize, align: usize, zero: bool) -> Result<UsmPtr> {
+    #[cold]
+    #[inline(never)]
+    fn alloc_slow(
+        &self,
+        (kind, flags): (MemoryKind, AllocFlags),
+        device: usize,
+        (size, align): (usize, usize),
+        zero: bool,
+    ) -> Result<UsmPtr> {
+        let memory = Memory { kind, device, flags };
         let pool = self.pool_for(memory)?;
         let ptr = UsmPtr::from_address(pool.alloc(size, align)?);
-        if zero {
+        if zero || self.zero_initialises() {
             let size = pool.block_at(ptr.address()).map_or(size, |block| block.size);
             let _no_cancel = NoCancel::enter();
             // SAFETY: the block is new and `size` bytes long, and nobody else has seen it.
@@ -192,7 +194,7 @@ impl UsmPool {
     #[inline(always)]
     pub unsafe fn free(&self, ptr: UsmPtr) -> Result<()> {
         // SAFETY: the caller's promise is the same, and `self` keeps the scope's pools alive.
-        unsafe { free_in(self.0.scope, ptr) }
+        unsafe { free_in(&self.0.scope, ptr) }
     }
 
     /// To [`free`](Self::free) what [`alloc_cached`](Self::alloc_cached) is to `alloc`. Returns
@@ -217,6 +219,7 @@ impl UsmPool {
     /// The driver's first error. What it refused stays reserved, for a later trim.
     pub fn trim(&self, mut keep_bytes: usize) -> Result<()> {
         self.drop_empty_orphans();
+        self.0.context.streams.retry_postponed();
         let mut outcome = Ok(());
         for (pool, _) in self.0.members.iter() {
             outcome = outcome.and(pool.trim(keep_bytes));
@@ -261,8 +264,8 @@ impl UsmPool {
     }
 
     #[inline]
-    pub(crate) fn scope(&self) -> Scope {
-        self.0.scope
+    pub(crate) fn scope(&self) -> &Scope {
+        &self.0.scope
     }
 
     #[inline]
@@ -276,16 +279,21 @@ impl UsmPool {
     }
 }
 
+#[inline(never)]
+fn alloc_uncached(pool: &Pool, size: usize, align: usize) -> Result<UsmPtr> {
+    Ok(UsmPtr::from_address(pool.alloc_uncached(size, align)?))
+}
+
 /// Keeps all but the fast path out of its callers.
 ///
 /// # Safety
 ///
 /// As for [`Scope::free`].
 #[inline(always)]
-pub(crate) unsafe fn free_in(scope: Scope, ptr: UsmPtr) -> Result<()> {
+pub(crate) unsafe fn free_in(scope: &Scope, ptr: UsmPtr) -> Result<()> {
     #[cold]
     #[inline(never)]
-    unsafe fn uncached(scope: Scope, ptr: UsmPtr) -> Result<()> {
+    unsafe fn uncached(scope: &Scope, ptr: UsmPtr) -> Result<()> {
         // SAFETY: the caller's promise is the same.
         Ok(unsafe { scope.free_uncached(ptr.address()) }?)
     }
@@ -306,6 +314,7 @@ impl Drop for PoolState {
         let mut owners = self.context.owners.write();
         self.members.iter().for_each(|(pool, _)| drop(owners.remove(&pool.id())));
         drop(owners);
+        self.context.streams.retry_postponed();
         if let Some(handler) = &self.descriptor.on_leak {
             let leaks = self.stats().leaks();
             if !leaks.is_empty() {

@@ -5,13 +5,14 @@
 use super::UsmPool;
 
 impl UsmPool {
-    /// Drops this reference, and lets the pool's live blocks stay allocated if it was the last.
+    /// Drops this reference, and lets the pool's live blocks stay allocated if it was the last. The
+    /// user has no other to the pool of an isolated block, though an export may.
     pub(crate) fn leave_blocks_allocated(self) {
         let default_pool = self.context().default_pool;
         // Held while counting, so that of two last references one is seen to be alone.
         let mut orphans = default_pool.0.orphans.write();
         let is_due = orphans.len() == orphans.capacity();
-        if self.ref_count() == 1 {
+        if self.ref_count() == 1 || self.0.descriptor.is_isolated {
             *self.0.owner.write() = None;
             orphans.push(self);
         } else {

@@ -97,7 +97,9 @@ impl Context {
     /// It comes straight from the driver, rounded up to 2 MiB (to a page on `system`).
     pub fn alloc_isolated(&self, memory: Memory, size: usize) -> Result<UsmBlock> {
         let unpooled = PoolDescriptor::from(Config::default()).max_poolable_size(0);
-        let pool = UsmPool::new(self, unpooled.exportable(true))?;
+        let mut descriptor = unpooled.exportable(true);
+        descriptor.is_isolated = true;
+        let pool = UsmPool::new(self, descriptor)?;
         let provider = pool.pool_for(memory)?.provider();
         let cannot = || unsupported(format!("{} memory cannot be isolated", provider.info().name));
         let unit = provider.ipc().and_then(Ipc::isolation).ok_or_else(cannot)?;

@@ -99,7 +99,7 @@ impl Stream {
     #[inline(always)]
     pub unsafe fn free(&self, ptr: UsmPtr) -> Result<()> {
         // SAFETY: the caller's promise is the same.
-        unsafe { free_on(self.context().state().scope, self.0.queue.as_ref(), ptr) }
+        unsafe { free_on(&self.context().state().scope, self.0.queue.as_ref(), ptr) }
     }
 
     /// Notes that work on this stream, such as a kernel, uses the block that holds `ptr`. However
@@ -109,7 +109,7 @@ impl Stream {
     pub fn record_use(&self, ptr: UsmPtr) -> Result<()> {
         let block = self.context().pointer_info(ptr)?;
         // A stream that cannot answer runs no graph.
-        let _ = self.notice_capture();
+        let _ = self.0.queue.as_ref().map(pools::Stream::notice_capture);
         self.note_use(&block.pool, block.memory, ptr, UseExtent::UntilFreed)
     }
 
@@ -144,7 +144,7 @@ impl Stream {
 ///
 /// As for [`Scope::free_on`].
 #[inline(always)]
-unsafe fn free_on(scope: Scope, queue: Option<&pools::Stream>, ptr: UsmPtr) -> Result<()> {
+unsafe fn free_on(scope: &Scope, queue: Option<&pools::Stream>, ptr: UsmPtr) -> Result<()> {
     // SAFETY: the caller's promise is the same. With no queue, the work has finished.
     unsafe {
         match queue {
@@ -158,7 +158,7 @@ unsafe fn free_on(scope: Scope, queue: Option<&pools::Stream>, ptr: UsmPtr) -> R
 ///
 /// As for [`Scope::free`].
 #[inline(never)]
-unsafe fn free_at_once(scope: Scope, ptr: UsmPtr) -> Result<()> {
+unsafe fn free_at_once(scope: &Scope, ptr: UsmPtr) -> Result<()> {
     // SAFETY: the caller's promise is the same.
     unsafe { free_in(scope, ptr) }
 }

@@ -12,7 +12,7 @@ use crate::{DeviceBuffer, Error, HostBuffer, Memory, Result, UsmBlock, UsmPool, 
 type Queued<T> = std::result::Result<InFlight<HostBuffer<T>>, NotQueued<HostBuffer<T>>>;
 
 /// An array on a stream's device. Nothing here blocks, except where it says so, or is given a buffer
-/// that has just been an argument of a `cudarc` launch.
+/// whose address has just been [lent](crate::Buffer::ptr).
 ///
 /// Its operations run in the order given, on an out-of-order stream too. It can be dropped at any
 /// time: its memory waits for all that is queued on the stream by then, kernels included. On an

@@ -56,3 +56,19 @@ fn a_bare_pointer_keeps_its_block_whatever_else_has_gone() {
     assert_eq!(sim.outstanding().allocations, 2);
     pointers.into_iter().for_each(|ptr| unsafe { ptr.as_ptr::<u8>().write(1) });
 }
+
+#[test]
+fn pageable_memory_decays_after_a_hot_loop_and_under_another_kind() {
+    let contexts = [0; 2].map(|_| context_on(System::new(), config("1")));
+    let take = |at: usize, memory, size| {
+        drop(UsmBlock::new(contexts[at].default_pool(), memory, size, 0).unwrap());
+    };
+    (0..2).for_each(|at| take(at, HOST, 1024 * MIB));
+    (0..4200).for_each(|_| take(0, HOST, 100));
+    for _ in 0..75 {
+        std::thread::sleep(std::time::Duration::from_millis(200));
+        take(0, HOST, 100);
+        take(1, DEVICE, 100);
+    }
+    assert_eq!(contexts.map(|it| it.default_pool().stats().reserved() > 512 * MIB), [false; 2]);
+}

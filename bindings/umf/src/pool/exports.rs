@@ -129,7 +129,7 @@ unsafe extern "C" fn umfPoolAlignedMalloc(
 unsafe extern "C" fn umfPoolFree(pool: Option<&UmfPool>, address: usize) -> Status {
     // SAFETY: the caller's promise.
     unsafe {
-        if pool.and_then(UmfPool::builtin).is_some_and(|it| it.free_cached(address)) {
+        if pool.is_some_and(|it| it.builtin_id.free_cached(address)) {
             return SUCCESS;
         }
         free(UmfPool::address(pool), address)

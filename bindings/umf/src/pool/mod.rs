@@ -14,7 +14,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 
 use usmpool::ffi::ProviderCall;
-use usmpool_pools::ForkSafeLock;
+use usmpool_pools::{ForkSafeLock, PoolId};
 
 use builtin::BuiltinPool;
 use user::UserPool;
@@ -38,6 +38,8 @@ enum Implementation {
 
 pub(crate) struct UmfPool {
     implementation: Implementation,
+    /// Spares the hot path a look at `implementation`.
+    builtin_id: PoolId,
     tag: AtomicUsize,
     /// A user-defined pool keeps its address.
     provider: Box<Provider>,
@@ -86,7 +88,19 @@ impl UmfPool {
         // SAFETY: nothing is left that could use the memory.
         let (name, implementation) = created.inspect_err(|_| _ = unsafe { provider.free_all() })?;
         let (tag, ipc_cache) = (0.into(), OnceLock::new());
-        let pool = Self { implementation, tag, provider, ipc_cache, owns_provider, is_tracked };
+        let builtin_id = match &implementation {
+            Implementation::Builtin(builtin) => builtin.pool().id(),
+            Implementation::User(_) => PoolId::NONE,
+        };
+        let pool = Self {
+            implementation,
+            builtin_id,
+            tag,
+            provider,
+            ipc_cache,
+            owns_provider,
+            is_tracked,
+        };
         POOLS.write().push((Box::into_raw(Box::write(storage, pool)).expose_provenance(), name));
         tracker.list();
         Ok(handle)

@@ -17,11 +17,20 @@ const UNKNOWN_CAPTURE: u64 = u64::MAX;
 ///
 /// The stream is live, and its context is current.
 pub(super) unsafe fn is_capturing(driver: &Driver, stream: Handle) -> Result<bool> {
+    // SAFETY: the caller's promise is the same.
+    Ok(unsafe { capture_status(driver, stream) }? != Some(api::NOT_CAPTURING))
+}
+
+/// `None` for the default stream while one that synchronises with it is being captured.
+///
+/// # Safety
+///
+/// As for [`is_capturing`].
+unsafe fn capture_status(driver: &Driver, stream: Handle) -> Result<Option<i32>> {
     // SAFETY: the caller's promise, and it only writes the status.
     match if_supported(output(|status| unsafe { driver.capture_status(stream, status) })) {
-        // This is the default stream, and one that synchronises with it is being captured.
-        Err(error) if is_status(&error, api::CAPTURE_IMPLICIT) => Ok(true),
-        other => Ok(other?.is_some_and(|status| status != api::NOT_CAPTURING)),
+        Err(error) if is_status(&error, api::CAPTURE_IMPLICIT) => Ok(None),
+        other => Ok(other?.or(Some(api::NOT_CAPTURING))),
     }
 }
 
@@ -49,7 +58,8 @@ impl GraphCapture for Stream {
         self.device.run(|driver| {
             let number = || self.describe_capture(driver).map_or(UNKNOWN_CAPTURE, |(id, _)| id);
             // SAFETY: the stream is live.
-            Ok(unsafe { is_capturing(driver, self.handle) }?.then(number))
+            let status = unsafe { capture_status(driver, self.handle) }?;
+            Ok(status.is_some_and(|it| it != api::NOT_CAPTURING).then(number))
         })
     }
 

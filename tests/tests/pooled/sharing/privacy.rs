@@ -79,3 +79,13 @@ fn an_isolated_block_outlives_its_handle_and_goes_with_its_free() {
         });
     });
 }
+
+#[test]
+fn an_isolated_block_outlives_its_export_after_into_ptr() {
+    let context = Context::open("system").unwrap();
+    let block = context.alloc_isolated(Memory::host(), 100).unwrap();
+    let export = block.pool().export_ipc(block.ptr()).unwrap();
+    let ptr = block.into_ptr();
+    drop(export);
+    assert!(context.pointer_info(ptr).is_ok());
+}

@@ -1,0 +1,48 @@
+//! Looking at what a program does with its pools: recording, statistics at exit, and debug mode.
+
+mod debugger;
+mod destination;
+mod instrumentation;
+mod poison;
+mod recorder;
+mod summary;
+
+use std::fmt;
+
+use usmpool_providers::MemoryKind;
+
+pub(crate) use instrumentation::Instrumentation;
+pub(crate) use summary::Summary;
+
+/// What recordings and statistics call a pool.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Label {
+    pub(crate) kind: MemoryKind,
+    pub(crate) is_read_only: bool,
+    pub(crate) device: usize,
+}
+
+impl Label {
+    fn kind_name(self) -> &'static str {
+        match self.kind {
+            MemoryKind::Host => "host",
+            MemoryKind::Device => "device",
+            MemoryKind::Shared if self.is_read_only => "read_only_shared",
+            MemoryKind::Shared => "shared",
+        }
+    }
+}
+
+impl fmt::Display for Label {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.kind {
+            MemoryKind::Host => f.write_str("host memory"),
+            _ => write!(f, "{} memory of device {}", self.kind_name(), self.device),
+        }
+    }
+}
+
+/// The value of an environment variable, unless it is empty.
+fn variable(name: &str) -> Option<std::ffi::OsString> {
+    std::env::var_os(name).filter(|value| !value.is_empty())
+}

@@ -1,0 +1,364 @@
+//! A pool's three heaps behind one interface.
+//!
+//! A live block is either *freed*, or *retired*: taken out of use with its memory kept as it is. A
+//! retired block is later *revived* for a new owner, or *released* to its heap.
+
+#![forbid(unsafe_code)]
+
+mod usage;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use usmpool_providers::ProviderError;
+
+use crate::direct::{DirectHeap, DirectKey};
+use crate::error::Refusal;
+use crate::large::{self, GRANULE, LargeHeap, NodeKey, Placed};
+use crate::map::{self, Chunk, Owner, Role, Span, Word};
+use crate::small::{Class, Classes, SmallHeap, Threads};
+use crate::source::Source;
+use crate::{Block, HeldRange, IdleLimit, Origin, PoolError, PoolParams, PoolStats, RunState};
+use usage::Usage;
+
+/// Growth stops other threads for their cached chunks once those may be this fraction of the pool.
+const CACHED_FRACTION: usize = 32;
+
+/// A valid request, with the heap that serves it.
+#[derive(Clone, Copy)]
+pub(crate) enum Request<'a> {
+    Small(&'a Class),
+    Large(&'a LargeHeap, large::Request),
+    Direct { size: usize, align: usize },
+}
+
+/// A block that is neither live nor free.
+#[derive(Clone, Copy)]
+pub(crate) struct Retired {
+    pub(crate) address: usize,
+    pub(crate) size: usize,
+    pub(crate) key: BlockKey,
+}
+
+/// How a block's heap knows it.
+#[derive(Clone, Copy)]
+pub(crate) enum BlockKey {
+    /// With its class number.
+    Small(u32, &'static Word),
+    Large(NodeKey),
+    Direct(DirectKey),
+}
+
+impl Retired {
+    pub(crate) fn small(class: &Class, Chunk { address, word }: Chunk) -> Self {
+        Self { address, size: class.size, key: BlockKey::Small(class.number, word) }
+    }
+
+    pub(crate) fn large(Placed { node, address, len }: Placed) -> Self {
+        Self { address, size: len, key: BlockKey::Large(node) }
+    }
+
+    /// The class number and the chunk of a small block.
+    pub(crate) fn as_small(&self) -> Option<(u32, Chunk)> {
+        let BlockKey::Small(class, word) = self.key else { return None };
+        Some((class, Chunk { address: self.address, word }))
+    }
+
+    /// Whether it can serve a request as it is, with at most half of it unused.
+    pub(crate) fn suits(&self, request: Request<'_>) -> bool {
+        let (size, align) = match (request, self.key) {
+            (Request::Small(class), BlockKey::Small(own, _)) => return own == class.number,
+            (Request::Large(_, request), BlockKey::Large(_)) => (request.size, request.align),
+            (Request::Direct { size, align }, BlockKey::Direct(_)) => (size, align),
+            _ => return false,
+        };
+        (size..=size * 2).contains(&self.size) && self.address.is_multiple_of(align)
+    }
+}
+
+pub(crate) struct Heaps {
+    pub(crate) small: SmallHeap,
+    pub(crate) large: Option<Arc<LargeHeap>>,
+    direct: DirectHeap,
+    pub(crate) source: Arc<Source>,
+    pub(crate) owner: Owner,
+    pub(crate) has_idle_limit: bool,
+    usage: Usage,
+}
+
+impl Heaps {
+    pub(crate) fn new(
+        params: &PoolParams,
+        classes: Classes,
+        (source, idle_limit, owner): (Arc<Source>, IdleLimit, Owner),
+        decays: bool,
+    ) -> Self {
+        let large = (params.large_blocks && params.max_poolable_size > 0).then(|| {
+            Arc::new(LargeHeap::new(
+                source.clone(),
+                idle_limit.clone(),
+                owner,
+                params,
+                classes.max_size,
+            ))
+        });
+        Self {
+            has_idle_limit: idle_limit.bytes().is_some(),
+            small: SmallHeap::new(
+                classes,
+                large.clone(),
+                (source.clone(), idle_limit, owner),
+                decays,
+            ),
+            large,
+            direct: DirectHeap::new(source.clone(), owner),
+            source,
+            owner,
+            usage: Usage::default(),
+        }
+    }
+
+    /// Serves a request from free memory.
+    #[inline(always)]
+    pub(crate) fn try_alloc(&self, request: Request<'_>) -> Option<usize> {
+        match request {
+            Request::Small(class) => {
+                self.small.try_alloc(class).inspect(|_| self.count(class.size))
+            }
+            Request::Large(large, request) => {
+                large.try_alloc(request).map(|it| self.count_placed(it))
+            }
+            Request::Direct { .. } => None,
+        }
+    }
+
+    /// Serves a request with the provider's help. Under pressure, it settles for any room at all.
+    pub(crate) fn grow(&self, request: Request<'_>, is_pressed: bool) -> Result<usize, Refusal> {
+        // Its errors belong to earlier calls, and a trim reports them.
+        let _ = self.source.settle();
+        match request {
+            Request::Small(class) => {
+                self.small.grow(class, is_pressed).inspect(|_| self.count(class.size))
+            }
+            Request::Large(large, request) => {
+                // One cached chunk can pin a granule or a segment, and draining costs less than either.
+                if self.small.slab_source().is_some() {
+                    let many = GRANULE.max(self.source.reserved() / CACHED_FRACTION);
+                    let is_many = self.small.cached_by_others() >= many;
+                    self.release_unused_slabs(if is_many { Threads::All } else { Threads::Own });
+                }
+                large.grow(request, is_pressed).map(|it| self.count_placed(it))
+            }
+            Request::Direct { size, align } => {
+                self.direct.alloc(size, align).map(|block| (self.count(block.size), block.base).1)
+            }
+        }
+    }
+
+    /// Frees the live block that starts at `address`. Returns `false`, and leaves it, if it is marked.
+    #[inline(always)]
+    pub(crate) fn free(&self, span: &'static Span, address: usize) -> Result<bool, PoolError> {
+        let freed = match (span.role(), &self.large) {
+            (Role::Region, Some(large)) => {
+                return Ok(large.free(span, address)?.map(|len| self.uncount_large(len)).is_some());
+            }
+            (Role::Direct, _) => self.direct.free(span, address)?,
+            _ => self.small.free(span, address)?,
+        };
+        Ok(freed.map(|size| self.uncount(size)).is_some())
+    }
+
+    /// Retires the live block that starts at `address`, and says whether it was marked.
+    pub(crate) fn retire(
+        &self,
+        span: &'static Span,
+        address: usize,
+    ) -> Result<(Retired, bool), PoolError> {
+        let (block, is_marked) = match (span.role(), &self.large) {
+            (Role::Region, Some(large)) => {
+                let (placed, is_marked) = large.retire(span, address)?;
+                self.uncount_large(placed.len);
+                return Ok((Retired::large(placed), is_marked));
+            }
+            (Role::Direct, _) => {
+                let (key, size, is_marked) = self.direct.retire(span, address)?;
+                (Retired { address, size, key: BlockKey::Direct(key) }, is_marked)
+            }
+            _ => {
+                let (class, chunk, is_marked) = self.small.retire(span, address)?;
+                (Retired::small(class, chunk), is_marked)
+            }
+        };
+        self.uncount(block.size);
+        Ok((block, is_marked))
+    }
+
+    /// Hands out a retired block that [suits](Retired::suits) `request`.
+    pub(crate) fn revive(
+        &self,
+        Retired { address, size, key }: Retired,
+        request: Request<'_>,
+    ) -> usize {
+        match (key, request) {
+            (BlockKey::Large(node), Request::Large(large, _)) => {
+                return self.count_placed(large.revive(node));
+            }
+            (BlockKey::Small(_, word), Request::Small(class)) => {
+                _ = self.small.revive(class, Chunk { address, word })
+            }
+            (BlockKey::Direct(key), _) => self.direct.revive(key),
+            _ => {}
+        }
+        self.count(size);
+        address
+    }
+
+    pub(crate) fn release(&self, block: Retired) {
+        match block.key {
+            BlockKey::Small(class, word) => {
+                let class = self.small.classes.by_number(class);
+                class.inspect(|it| {
+                    self.small.release(it, &[Chunk { address: block.address, word }])
+                });
+            }
+            BlockKey::Large(node) => self.large.iter().for_each(|large| large.free_held(node)),
+            BlockKey::Direct(key) => self.direct.release(key),
+        }
+    }
+
+    /// Marks the live block that holds `address`, so that its free is noticed. Returns its start.
+    pub(crate) fn mark(&self, address: usize) -> Option<usize> {
+        let span = self.span_at(address)?;
+        match span.role() {
+            Role::Region => self.large.as_ref()?.mark(span, address),
+            Role::Direct => self.direct.mark(span, address),
+            Role::Slab(_) => self.small.mark(span, address),
+        }
+    }
+
+    /// The live block that holds `address`.
+    pub(crate) fn block_at(&self, address: usize) -> Option<Block> {
+        let span = self.span_at(address)?;
+        match span.role() {
+            Role::Region => self.large.as_ref()?.block_at(span, address),
+            Role::Direct => self.direct.block_at(span, address),
+            Role::Slab(_) => self.small.block_at(span, address),
+        }
+    }
+
+    fn span_at(&self, address: usize) -> Option<&'static Span> {
+        map::find(address, |owner| owner.pool == self.owner.pool).map(|(span, _)| span)
+    }
+
+    /// Releases every slab that only these threads' caches keep.
+    pub(crate) fn release_unused_slabs(&self, threads: Threads) {
+        self.small.drain_caches(threads);
+        self.small.evict_slabs(usize::MAX, false);
+    }
+
+    /// Empties the caches, and gives back idle memory until at most `keep` bytes are left.
+    pub(crate) fn trim(&self, keep: usize) -> Result<(), ProviderError> {
+        self.small.drain_caches(Threads::All);
+        let outcome = self.large.as_ref().map_or(Ok(()), |large| {
+            // One empty slab can keep a whole granule, and a new one seldom costs a provider call.
+            self.small.evict_slabs(usize::MAX, false);
+            large.trim(keep)
+        });
+        self.small.evict_slabs(self.small.idle().saturating_sub(keep), false);
+        outcome.and(self.source.settle())
+    }
+
+    /// Ends a period of decay: gives back what was idle through all of it, or with `is_all_stale`
+    /// what is idle now, down to `keep` idle and `floor` reserved bytes.
+    pub(crate) fn decay(&self, keep: usize, floor: usize, is_all_stale: bool) {
+        self.small.drain_caches(Threads::All);
+        let excess =
+            if self.large.is_some() { usize::MAX } else { self.small.idle().saturating_sub(keep) };
+        self.small.evict_slabs(excess, !is_all_stale);
+        self.small.start_period();
+        if let Some(large) = &self.large {
+            if is_all_stale {
+                large.start_period();
+            }
+            large.decay(keep, floor);
+        }
+        // What the provider refuses stays owed, and a trim reports it.
+        let _ = self.source.settle();
+    }
+
+    /// Counts a small or direct block as used.
+    #[inline]
+    pub(crate) fn count(&self, size: usize) {
+        self.usage.add(self.small.take_tally(), size.cast_signed(), self.large_used());
+    }
+
+    #[inline]
+    fn uncount(&self, size: usize) {
+        self.usage.add(self.small.take_tally(), -size.cast_signed(), self.large_used());
+    }
+
+    /// Keeps the peak right for a block that the large-block pool has handed out, and returns its address.
+    #[inline]
+    pub(crate) fn count_placed(&self, block: Placed) -> usize {
+        self.usage.add_before_large(
+            self.small.take_tally(),
+            block.len.cast_signed(),
+            self.large_used(),
+        );
+        block.address
+    }
+
+    #[inline(always)]
+    pub(crate) fn uncount_large(&self, len: usize) {
+        self.usage.add_before_large(self.small.take_tally(), -len.cast_signed(), self.large_used());
+    }
+
+    #[inline]
+    fn large_used(&self) -> isize {
+        self.large.as_ref().map_or(0, |large| large.used().cast_signed())
+    }
+
+    pub(crate) fn largest_free_block(&self) -> usize {
+        let large = self.large.as_ref().map_or(0, |large| large.largest_free_block());
+        large.max(self.small.largest_free_block())
+    }
+
+    /// Completes `stats`, which has the retired blocks. `pending` has their number in each class.
+    pub(crate) fn add_stats(&self, stats: &mut PoolStats, pending: &BTreeMap<u32, usize>) {
+        let mut tallies = self.small.add_stats(stats, pending);
+        // Those that only freed go first, so that the sum never overshoots on its way.
+        tallies.sort_unstable_by_key(|tally| tally.net());
+        tallies.into_iter().for_each(|tally| self.usage.add(tally, 0, self.large_used()));
+        self.large.iter().for_each(|large| large.add_stats(stats));
+        self.direct.add_stats(stats);
+        stats.pending += self.source.owed();
+        stats.reserved = self.source.reserved();
+        stats.peak_reserved = self.source.peak_reserved().max(stats.reserved);
+        let [used, peak] = self.usage.read(self.large_used());
+        stats.used = used.min(stats.reserved);
+        stats.peak_used = peak.clamp(stats.used, stats.peak_reserved);
+        stats.calls = self.source.calls();
+    }
+
+    /// All memory in address order. `pending` has the addresses of the retired chunks.
+    pub(crate) fn snapshot(&self, pending: &BTreeSet<usize>) -> Vec<HeldRange> {
+        let mut ranges = Vec::new();
+        let carved = self.small.snapshot(pending, &mut ranges);
+        self.large.iter().for_each(|large| large.snapshot(&carved, &mut ranges));
+        self.direct.snapshot(&mut ranges);
+        for allocation in self.source.owed_allocations() {
+            let mut owed = HeldRange::new(allocation.address, Origin::Direct);
+            owed.push(RunState::Pending, allocation.len);
+            ranges.push(owed);
+        }
+        ranges.sort_unstable_by_key(|range| range.address);
+        ranges
+    }
+
+    /// Leaves all memory owed to the provider, for a pool that is being dropped.
+    pub(crate) fn abandon(&self) {
+        self.small.abandon();
+        self.direct.abandon();
+        self.large.iter().for_each(|large| large.abandon());
+    }
+}

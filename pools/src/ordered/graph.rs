@@ -1,0 +1,68 @@
+//! Graph capture: a graph replays addresses, so its blocks must stay what they were.
+
+#![forbid(unsafe_code)]
+
+use std::sync::Arc;
+
+use usmpool_providers::{ErrorKind, ProviderError};
+
+use super::hold::{HoldState, Holder};
+use super::{Stream, StreamGroup};
+use crate::ForkDelay;
+use crate::group::Trim;
+
+/// Keeps the blocks of a graph out of reuse.
+///
+/// Begin it before the driver's capture, and call [`end_capture`](Self::end_capture) after. A block
+/// that is allocated, freed or used on one of its streams in between can be freed at any time. Nothing
+/// else gets its memory until the scope is dropped and the launches queued by then have finished.
+#[derive(Debug)]
+pub struct GraphScope {
+    /// One for each stream.
+    holds: Vec<(Arc<HoldState>, StreamGroup)>,
+    capturing: Vec<Stream>,
+}
+
+impl GraphScope {
+    /// Begins a scope on the stream to be captured, and on any that will join its capture.
+    pub fn begin<'a>(streams: impl IntoIterator<Item = &'a Stream>) -> Result<Self, ProviderError> {
+        let _delay = ForkDelay::begin();
+        let mut scope = Self { holds: Vec::new(), capturing: Vec::new() };
+        for stream in streams {
+            if scope.capturing.contains(stream) {
+                continue;
+            }
+            let group = &stream.timeline().group;
+            let hold = HoldState::new(Holder::Graph(group.downgrade()));
+            group.notice_captures();
+            group.pools().trim(Trim::BeforeCapture);
+            if !stream.timeline().begin_scope(hold.clone()) {
+                let why = "the stream is already in a graph scope that is capturing";
+                return Err(ProviderError::new(ErrorKind::InvalidArgument, why));
+            }
+            scope.holds.push((hold, group.clone()));
+            scope.capturing.push(stream.clone());
+            group.note_loan();
+            group.outwait_synchronizations();
+        }
+        Ok(scope)
+    }
+
+    /// Says that the driver's capture has ended. The streams and the pools work as usual again.
+    pub fn end_capture(&mut self) {
+        let _delay = ForkDelay::begin();
+        self.capturing.drain(..).for_each(|stream| stream.timeline().end_scope());
+    }
+}
+
+impl Drop for GraphScope {
+    /// A launch may be queued on any stream.
+    fn drop(&mut self) {
+        let _delay = ForkDelay::begin();
+        self.end_capture();
+        for (hold, group) in &self.holds {
+            hold.pass_to(group.device_hold());
+            group.captures().forget_released();
+        }
+    }
+}
