@@ -26,6 +26,10 @@ pub struct PoolParams {
     pub large_blocks: bool,
     /// Lets the large-block pool use the provider's virtual memory capability.
     pub vmm: bool,
+    /// Lets it map a granule a second time, where the provider can, so that one block can use several holes.
+    pub alias: bool,
+    /// Past this much pending pinned memory, an allocation waits for as long as its streams make progress.
+    pub max_pending_pinned: usize,
     /// What the large-block pool reserves when it is created.
     pub initial: usize,
     /// Idle bytes that decay leaves alone. Setting it turns decay on, with a period of 10 s.
@@ -70,6 +74,8 @@ impl PoolParams {
             min_bucket_size: 512,
             large_blocks: false,
             vmm: true,
+            alias: true,
+            max_pending_pinned: 1 << 30,
             initial: 0,
             release_threshold: None,
             decay: None,

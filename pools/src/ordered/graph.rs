@@ -26,8 +26,17 @@ pub struct GraphScope {
 impl GraphScope {
     /// Begins a scope on the stream to be captured, and on any that will join its capture.
     pub fn begin<'a>(streams: impl IntoIterator<Item = &'a Stream>) -> Result<Self, ProviderError> {
-        let _delay = ForkDelay::begin();
         let mut scope = Self { holds: Vec::new(), capturing: Vec::new() };
+        scope.begin_capture(streams).map(|()| scope)
+    }
+
+    /// Goes on to the capture of another graph, which shares the scope's memory: it may get the blocks
+    /// that the earlier ones have freed. So no two of the graphs may run at the same time.
+    pub fn begin_capture<'a>(
+        &mut self,
+        streams: impl IntoIterator<Item = &'a Stream>,
+    ) -> Result<(), ProviderError> {
+        let (_delay, scope) = (ForkDelay::begin(), self);
         for stream in streams {
             if scope.capturing.contains(stream) {
                 continue;
@@ -45,7 +54,7 @@ impl GraphScope {
             group.note_loan();
             group.outwait_synchronizations();
         }
-        Ok(scope)
+        Ok(())
     }
 
     /// Says that the driver's capture has ended. The streams and the pools work as usual again.

@@ -167,6 +167,31 @@ pub trait VirtualMemory {
     ///
     /// The granule is this provider's and is not mapped. After success it is not used again.
     unsafe fn release(&self, granule: &Granule) -> Result<()>;
+
+    /// The way to map a granule at several addresses, where that is known to work. The first call
+    /// may try it out on the driver, so a pool asks only when it has a use for it.
+    fn aliasing(&self) -> Option<&dyn Aliasing> {
+        None
+    }
+}
+
+/// Second mappings of granules. Work sees what was written through one mapping through any other, if
+/// it is ordered after that write.
+pub trait Aliasing {
+    /// Maps all of `granule` at `address` too, readable and writable.
+    ///
+    /// # Safety
+    ///
+    /// The granule is this provider's, and stays mapped where it is while this mapping lasts. The
+    /// range is reserved and unmapped.
+    unsafe fn map_alias(&self, granule: &Granule, address: usize) -> Result<()>;
+
+    /// Undoes [`map_alias`](Self::map_alias). The addresses stay reserved.
+    ///
+    /// # Safety
+    ///
+    /// The granule has such a mapping at `address`, which nothing uses any more.
+    unsafe fn unmap_alias(&self, granule: &Granule, address: usize) -> Result<()>;
 }
 
 /// How shared memory will be used. "The device" is the provider's.

@@ -20,7 +20,7 @@ pub(crate) use capability::check_pattern;
 #[cfg(any(feature = "level-zero", feature = "neuron", feature = "opencl"))]
 pub(crate) use capability::fill_by_writing;
 pub use capability::{
-    Advice, Granule, Hints, Purge, PurgeMode, SplitMerge, Transfer, VirtualMemory,
+    Advice, Aliasing, Granule, Hints, Purge, PurgeMode, SplitMerge, Transfer, VirtualMemory,
 };
 pub use error::{ErrorKind, ProviderError, Result};
 // The drop-in's name for it.
