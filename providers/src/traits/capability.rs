@@ -118,7 +118,7 @@ pub(crate) unsafe fn fill_by_writing<T: Transfer + ?Sized>(
     })
 }
 
-/// Physical memory that can be mapped at any address of a reservation, one at a time.
+/// Physical memory that can be mapped at any address of a reservation.
 #[derive(Debug, PartialEq, Eq)]
 pub struct Granule {
     /// The length: a multiple of [`VirtualMemory::granularity`].
@@ -158,7 +158,7 @@ pub trait VirtualMemory {
     ///
     /// # Safety
     ///
-    /// The granule is mapped at `address`, and nothing uses its memory any more.
+    /// The granule is mapped at `address` and has no alias, and nothing uses its memory any more.
     unsafe fn unmap(&self, granule: &mut Granule, address: usize) -> Result<()>;
 
     /// Gives the physical memory back.

@@ -3,6 +3,7 @@
 // Sim checks every range and handle, and refuses the misuse that these tests commit on purpose.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
+mod aliases;
 mod capture;
 mod faults;
 mod memory;

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 use usmpool_pools::{Pool, PoolError, ProviderCalls};
 use usmpool_providers::sim::Call;
 use usmpool_providers::{
-    Allocation, ErrorKind, Granule, MemoryProvider, ProviderError, ProviderInfo, Result, Transfer,
-    VirtualMemory,
+    Aliasing, Allocation, ErrorKind, Granule, MemoryProvider, ProviderError, ProviderInfo, Result,
+    Transfer, VirtualMemory,
 };
 
 type Hook = Arc<dyn Fn(Call) -> Result<()> + Send + Sync>;
@@ -170,6 +170,24 @@ impl VirtualMemory for Spy {
         unsafe { self.memory().release(granule) }?;
         self.seen.lock().unwrap().bytes -= granule.len;
         Ok(())
+    }
+
+    fn aliasing(&self) -> Option<&dyn Aliasing> {
+        self.memory().aliasing().and(Some(self))
+    }
+}
+
+impl Aliasing for Spy {
+    unsafe fn map_alias(&self, granule: &Granule, address: usize) -> Result<()> {
+        self.enter(Call::Map, |calls| &mut calls.map)?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.memory().aliasing().unwrap().map_alias(granule, address) }
+    }
+
+    unsafe fn unmap_alias(&self, granule: &Granule, address: usize) -> Result<()> {
+        self.enter(Call::Unmap, |calls| &mut calls.unmap)?;
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.memory().aliasing().unwrap().unmap_alias(granule, address) }
     }
 }
 

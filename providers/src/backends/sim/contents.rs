@@ -63,7 +63,7 @@ struct Extent {
     pattern: Pattern,
 }
 
-/// Extents that do not overlap, by address. What none covers reads as [`POISON`].
+/// Extents that do not overlap, by address or by offset in a granule. What none covers reads as [`POISON`].
 #[derive(Default)]
 pub(super) struct Contents(BTreeMap<usize, Extent>);
 
@@ -99,10 +99,9 @@ impl Contents {
         }
     }
 
-    pub(super) fn copy(&mut self, dst: usize, src: usize, len: usize) {
-        let copies: Vec<_> = self.within(src, len).collect();
-        self.clear(dst, len);
-        self.0.extend(copies.into_iter().map(|(offset, extent)| (dst + offset, extent)));
+    /// Puts a range of `source` at `dst`, where nothing is written yet.
+    pub(super) fn paste(&mut self, dst: usize, source: &Self, src: usize, len: usize) {
+        self.0.extend(source.within(src, len).map(|(offset, extent)| (dst + offset, extent)));
     }
 
     /// The parts of extents that lie in a range, with their offsets in it, last first.

@@ -59,6 +59,7 @@ pub(super) struct SimMemory {
     options: SimOptions,
     pub(super) device_arena: Arena,
     pub(super) host_arena: Arena,
+    /// The bytes of plain device allocations. A granule keeps its own.
     pub(super) contents: Contents,
     pub(super) allocations: Regions,
     pub(super) reservations: Regions,

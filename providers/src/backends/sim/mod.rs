@@ -57,6 +57,7 @@ use provider::SimProvider;
 use queue::Queues;
 use refusal::{Checked, Refusal, error};
 use stream::EventPosition;
+pub use virtual_memory::Piece;
 
 /// What unwritten device memory reads as, and what fresh shared and host memory starts with.
 pub const POISON: u8 = 0xA5;
@@ -158,6 +159,11 @@ impl Sim {
             Outstanding { streams, events, ..state.memory.outstanding() }
         })
         .unwrap_or_default()
+    }
+
+    /// The memory behind a range, in the order of its addresses. This is not a driver call.
+    pub fn pieces(&self, address: usize, len: usize) -> Vec<Piece> {
+        self.with_state(|state| state.memory.pieces(address, len)).unwrap_or_default()
     }
 
     /// Every misuse so far, oldest first. Each was also an error of the call that made it.

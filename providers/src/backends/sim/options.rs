@@ -12,6 +12,7 @@ pub struct SimOptions {
     pub(super) cache_line: usize,
     pub(super) max_allocation: usize,
     pub(super) virtual_memory: bool,
+    pub(super) aliasing: bool,
     pub(super) device_base: Option<usize>,
     pub(super) seed: u64,
 }
@@ -26,6 +27,7 @@ impl Default for SimOptions {
             cache_line: 128,
             max_allocation: usize::MAX,
             virtual_memory: true,
+            aliasing: true,
             device_base: None,
             seed: 0,
         }
@@ -74,6 +76,12 @@ impl SimOptions {
     #[must_use]
     pub fn virtual_memory(self, virtual_memory: bool) -> Self {
         Self { virtual_memory, ..self }
+    }
+
+    /// Whether a granule can be mapped at several addresses, as it can by default.
+    #[must_use]
+    pub fn aliasing(self, aliasing: bool) -> Self {
+        Self { aliasing, ..self }
     }
 
     /// Gives out device addresses from `base` upwards, for testing addresses with the top bits

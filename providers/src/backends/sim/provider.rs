@@ -2,12 +2,13 @@
 
 use super::memory::Owner;
 use super::refusal::{Checked, Refusal};
-use super::transfer::{CheckedAddress, check_disjoint};
+use super::transfer::CheckedAddress;
 use super::virtual_memory::GRANULARITY;
 use super::{Call, Sim, State};
 use crate::traits::{
-    Advice, Allocation, Granule, Hints, MemoryKind, MemoryProvider, Placement, ProviderInfo, Purge,
-    PurgeMode, Result, SplitMerge, Transfer, VirtualMemory, check_pattern, check_request,
+    Advice, Aliasing, Allocation, Granule, Hints, MemoryKind, MemoryProvider, Placement,
+    ProviderInfo, Purge, PurgeMode, Result, SplitMerge, Transfer, VirtualMemory, check_pattern,
+    check_request,
 };
 
 pub(super) struct SimProvider {
@@ -139,7 +140,7 @@ impl Transfer for SimProvider {
                 let why = format!("neither {dst:#x} nor {src:#x} belongs to this provider");
                 return Err(Refusal::misuse(why));
             }
-            check_disjoint(dst, src, len)?;
+            memory.check_disjoint(dst, src, len)?;
             // SAFETY: the ranges are live and disjoint, and the caller keeps others off them.
             unsafe {
                 memory.copy(CheckedAddress::new(to, dst), CheckedAddress::new(from, src), len)
@@ -190,6 +191,24 @@ impl VirtualMemory for SimProvider {
         self.call(Call::Release, |state| {
             state.captures.check_none()?;
             state.memory.release(self.owner, granule)
+        })
+    }
+
+    fn aliasing(&self) -> Option<&dyn Aliasing> {
+        self.sim.0.options.aliasing.then_some(self)
+    }
+}
+
+impl Aliasing for SimProvider {
+    unsafe fn map_alias(&self, granule: &Granule, address: usize) -> Result<()> {
+        self.call(Call::Map, |state| state.memory.map_alias(self.owner, granule, address))
+    }
+
+    unsafe fn unmap_alias(&self, granule: &Granule, address: usize) -> Result<()> {
+        self.call(Call::Unmap, |state| {
+            state.captures.check_none()?;
+            state.queues.check_unused(address, granule.len)?;
+            state.memory.unmap_alias(self.owner, granule, address)
         })
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::queue::{Operation, Point, StreamId, Work};
 use super::refusal::{Checked, Refusal};
-use super::transfer::{CheckedAddress, check_disjoint};
+use super::transfer::CheckedAddress;
 use super::{Call, Locked, Sim, State};
 use crate::traits::{
     Callback, DeviceWait, DriverEvent, DriverStream, ErrorKind, GraphCapture, Result, StreamOrder,
@@ -192,7 +192,7 @@ unsafe impl DriverStream for SimStream {
 
     unsafe fn copy(&self, dst: usize, src: usize, len: usize) -> Result<()> {
         self.call(Call::QueueCopy, |state| {
-            check_disjoint(dst, src, len)?;
+            state.memory.check_disjoint(dst, src, len)?;
             let (dst, src) = (state.memory.locate(dst, len)?, state.memory.locate(src, len)?);
             state.submit(self.id, Work::Copy { dst, src, len })
         })

@@ -1,9 +1,11 @@
 //! Checking ranges, and moving bytes between the sparse device memory and real memory.
 
+use std::ops::Range;
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::slice;
 
 use super::POISON;
+use super::contents::Contents;
 use super::memory::{Owner, SimMemory, enclosing};
 use super::refusal::{Checked, Refusal};
 use crate::backends::cpu_transfer::CpuTransfer;
@@ -37,14 +39,34 @@ pub(super) fn overlap(first: usize, first_len: usize, second: usize, second_len:
     first.max(second) < first.saturating_add(first_len).min(second.saturating_add(second_len))
 }
 
-pub(super) fn check_disjoint(dst: usize, src: usize, len: usize) -> Checked<()> {
-    if overlap(dst, len, src, len) {
-        return Err(Refusal::misuse(format!("{len} bytes at {dst:#x} and {src:#x} overlap")));
-    }
-    Ok(())
-}
-
 impl SimMemory {
+    /// Fails if two ranges share memory, through the same addresses or through an alias.
+    pub(super) fn check_disjoint(&self, dst: usize, src: usize, len: usize) -> Checked<()> {
+        let mut pieces = [self.pieces(dst, len), self.pieces(src, len)].concat();
+        pieces.sort_unstable_by_key(|piece| (piece.granule, piece.offset));
+        if pieces.windows(2).any(|pair| pair[0].overlaps(&pair[1])) {
+            return Err(Refusal::misuse(format!("{len} bytes at {dst:#x} and {src:#x} overlap")));
+        }
+        Ok(())
+    }
+
+    /// Visits the pieces of a range of device memory: their contents, where they start in those,
+    /// and which part of the range they are.
+    fn for_each_piece(
+        &mut self,
+        address: usize,
+        len: usize,
+        mut visit: impl FnMut(&mut Contents, usize, Range<usize>),
+    ) {
+        let mut done = 0;
+        for piece in self.pieces(address, len) {
+            let granule = piece.granule.and_then(|handle| self.granules.get_mut(&handle));
+            let contents = granule.map_or(&mut self.contents, |it| &mut it.contents);
+            visit(contents, piece.offset, done..done + piece.len);
+            done += piece.len;
+        }
+    }
+
     /// The owner of a live range that is not empty.
     pub(super) fn owner_of(&self, address: usize, len: usize) -> Checked<Owner> {
         let allocated = enclosing(&self.allocations, address, len).map(|region| region.owner);
@@ -99,18 +121,25 @@ impl SimMemory {
         unsafe {
             match (dst, src) {
                 (CheckedAddress::Device(dst), CheckedAddress::Device(src)) => {
-                    self.contents.copy(dst, src, len)
+                    let mut copied = Contents::default();
+                    self.for_each_piece(src, len, |contents, at, part| {
+                        copied.paste(part.start, contents, at, part.len());
+                    });
+                    self.for_each_piece(dst, len, |contents, at, part| {
+                        contents.clear(at, part.len());
+                        contents.paste(at, &copied, part.start, part.len());
+                    });
                 }
                 (CheckedAddress::Cpu(dst), CheckedAddress::Cpu(src)) => {
                     CpuTransfer.copy(dst, src, len)?
                 }
                 (CheckedAddress::Device(dst), CheckedAddress::Cpu(src)) => {
                     let bytes = slice::from_raw_parts(with_exposed_provenance(src), len);
-                    self.contents.write(dst, bytes);
+                    self.for_each_piece(dst, len, |it, at, part| it.write(at, &bytes[part]));
                 }
                 (CheckedAddress::Cpu(dst), CheckedAddress::Device(src)) => {
                     let bytes = slice::from_raw_parts_mut(with_exposed_provenance_mut(dst), len);
-                    self.contents.read(bytes, src);
+                    self.for_each_piece(src, len, |it, at, part| it.read(&mut bytes[part], at));
                 }
             }
         }
@@ -129,7 +158,12 @@ impl SimMemory {
         pattern: &[u8],
     ) -> Checked<()> {
         match dst {
-            CheckedAddress::Device(dst) => self.contents.fill(dst, len, pattern),
+            CheckedAddress::Device(dst) => self.for_each_piece(dst, len, |contents, at, part| {
+                match pattern.split_at(part.start % pattern.len()) {
+                    ([], _) => contents.fill(at, part.len(), pattern),
+                    (done, rest) => contents.fill(at, part.len(), &[rest, done].concat()),
+                }
+            }),
             // SAFETY: the caller's promise.
             CheckedAddress::Cpu(dst) => unsafe { CpuTransfer.fill(dst, len, pattern) }?,
         }
@@ -139,7 +173,7 @@ impl SimMemory {
     /// Gives back the RAM behind an unused range of `owner`'s arena.
     pub(super) fn discard(&mut self, owner: Owner, address: usize, len: usize) {
         if owner.is_device() {
-            return self.contents.clear(address, len);
+            return self.for_each_piece(address, len, |it, at, part| it.clear(at, part.len()));
         }
         let page = os::page_size();
         let (start, end) = (address.next_multiple_of(page), (address + len) / page * page);

@@ -1,7 +1,9 @@
 //! Reservations and granules.
 
+use super::contents::Contents;
 use super::memory::{Owner, Region, SimMemory, check_units, enclosing};
 use super::refusal::{Checked, Refusal};
+use super::transfer::overlap;
 use crate::backends::os;
 use crate::traits::Granule;
 
@@ -11,6 +13,26 @@ pub(super) struct GranuleState {
     len: usize,
     owner: Owner,
     mapped_at: Option<usize>,
+    aliases: usize,
+    pub(super) contents: Contents,
+}
+
+/// A run of the memory behind some addresses. Two ranges share bytes if their pieces overlap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Piece {
+    /// The handle of the granule, which is never reused, or `None` for memory in no granule.
+    pub granule: Option<usize>,
+    /// Where the run starts in the granule. Without one, its address.
+    pub offset: usize,
+    /// Its length in bytes.
+    pub len: usize,
+}
+
+impl Piece {
+    /// Whether the two have a byte in common.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        self.granule == other.granule && overlap(self.offset, self.len, other.offset, other.len)
+    }
 }
 
 impl SimMemory {
@@ -39,27 +61,57 @@ impl SimMemory {
         self.check_room(owner, len)?;
         self.charge(owner, len);
         let handle = self.new_handle();
-        self.granules.insert(handle, GranuleState { len, owner, mapped_at: None });
+        let contents = Contents::default();
+        let state = GranuleState { len, owner, mapped_at: None, aliases: 0, contents };
+        self.granules.insert(handle, state);
         Ok(Granule { len, handle })
     }
 
     pub(super) fn map(&mut self, owner: Owner, granule: &Granule, address: usize) -> Checked<()> {
         let Granule { len, handle } = *granule;
-        check_units(address, len, GRANULARITY)?;
-        if enclosing(&self.reservations, address, len).is_none_or(|region| region.owner != owner) {
-            let why = format!("{address:#x} ({len} bytes) is not reserved by this provider");
-            return Err(Refusal::misuse(why));
-        }
-        self.check_unmapped(address, len)?;
+        self.check_mappable(owner, address, len)?;
         self.granule(owner, granule, None)?.mapped_at = Some(address);
         self.mappings.insert(address, Region { len, owner, handle });
         Ok(())
     }
 
     pub(super) fn unmap(&mut self, owner: Owner, granule: &Granule, address: usize) -> Checked<()> {
-        self.granule(owner, granule, Some(address))?.mapped_at = None;
+        let state = self.granule(owner, granule, Some(address))?;
+        if state.aliases != 0 {
+            return Err(Refusal::misuse(format!("granule {} still has an alias", granule.handle)));
+        }
+        (state.mapped_at, state.contents) = (None, Contents::default());
         self.mappings.remove(&address);
-        self.contents.clear(address, granule.len);
+        Ok(())
+    }
+
+    pub(super) fn map_alias(
+        &mut self,
+        owner: Owner,
+        granule: &Granule,
+        address: usize,
+    ) -> Checked<()> {
+        let Granule { len, handle } = *granule;
+        self.check_mappable(owner, address, len)?;
+        self.mapped_granule(owner, granule)?.aliases += 1;
+        self.mappings.insert(address, Region { len, owner, handle });
+        Ok(())
+    }
+
+    pub(super) fn unmap_alias(
+        &mut self,
+        owner: Owner,
+        granule: &Granule,
+        address: usize,
+    ) -> Checked<()> {
+        let handle = granule.handle;
+        let is_there = self.mappings.get(&address).is_some_and(|it| it.handle == handle);
+        let state = self.mapped_granule(owner, granule)?;
+        if !is_there || state.mapped_at == Some(address) {
+            return Err(Refusal::misuse(format!("granule {handle} has no alias at {address:#x}")));
+        }
+        state.aliases -= 1;
+        self.mappings.remove(&address);
         Ok(())
     }
 
@@ -86,6 +138,34 @@ impl SimMemory {
         None
     }
 
+    /// The memory behind a range, in the order of its addresses.
+    pub(super) fn pieces(&self, address: usize, len: usize) -> Vec<Piece> {
+        let (mut pieces, mut end) = (Vec::new(), address.saturating_add(len));
+        let outside = |offset, end| Piece { granule: None, offset, len: end - offset };
+        for (&start, mapping) in self.mappings.range(..end).rev() {
+            let (from, to) = (start.max(address), (start + mapping.len).min(end));
+            if from >= to {
+                break;
+            }
+            pieces.extend((to < end).then(|| outside(to, end)));
+            let granule = Some(mapping.handle);
+            pieces.push(Piece { granule, offset: from - start, len: to - from });
+            end = from;
+        }
+        pieces.extend((address < end).then(|| outside(address, end)));
+        pieces.reverse();
+        pieces
+    }
+
+    fn check_mappable(&self, owner: Owner, address: usize, len: usize) -> Checked<()> {
+        check_units(address, len, GRANULARITY)?;
+        if enclosing(&self.reservations, address, len).is_none_or(|region| region.owner != owner) {
+            let why = format!("{address:#x} ({len} bytes) is not reserved by this provider");
+            return Err(Refusal::misuse(why));
+        }
+        self.check_unmapped(address, len)
+    }
+
     fn check_unmapped(&self, address: usize, len: usize) -> Checked<()> {
         match self.mappings.range(..address + len).next_back() {
             Some((start, mapping)) if start + mapping.len > address => {
@@ -93,6 +173,12 @@ impl SimMemory {
             }
             _ => Ok(()),
         }
+    }
+
+    /// Finds a granule that has to be mapped somewhere.
+    fn mapped_granule(&mut self, owner: Owner, granule: &Granule) -> Checked<&mut GranuleState> {
+        let at = self.granules.get(&granule.handle).and_then(|state| state.mapped_at);
+        self.granule(owner, granule, at.or(Some(0)))
     }
 
     /// Finds a granule that has to be mapped at `expected`.
