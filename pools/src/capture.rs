@@ -8,22 +8,32 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use usmpool_providers::NoDriverCalls;
 
-/// How many streams of one context are being captured. Clones share the count.
+/// Devices past this many share counts.
+const DEVICES: usize = 16;
+
+/// How many streams of one context are being captured: on any device, or on one. Clones share the counts.
 #[derive(Clone, Default)]
-pub(crate) struct CaptureCount(Arc<AtomicUsize>);
+pub(crate) struct CaptureCount {
+    /// The sum, and then each device's.
+    counts: Arc<[AtomicUsize; 1 + DEVICES]>,
+    read: usize,
+}
 
 impl CaptureCount {
+    pub(crate) fn of_device(&self, device: usize) -> Self {
+        Self { read: 1 + device % DEVICES, ..self.clone() }
+    }
+
     #[inline]
     pub(crate) fn get(&self) -> usize {
-        self.0.load(SeqCst)
+        self.counts[self.read].load(SeqCst)
     }
 
-    pub(crate) fn begin(&self) {
-        self.0.fetch_add(1, SeqCst);
-    }
-
-    pub(crate) fn end(&self) {
-        self.0.fetch_sub(1, SeqCst);
+    /// Counts a capture that begins or, with -1, ends.
+    pub(crate) fn add(&self, device: usize, change: isize) {
+        for at in [0, 1 + device % DEVICES] {
+            self.counts[at].fetch_add(change.cast_unsigned(), SeqCst);
+        }
     }
 
     /// Whether the driver may be called for more than an allocation, on this thread, now.

@@ -28,6 +28,8 @@ pub struct PoolParams {
     pub vmm: bool,
     /// Lets it map a granule a second time, where the provider can, so that one block can use several holes.
     pub alias: bool,
+    /// Lets it move idle granules and exchange idle segments although memory is not short.
+    pub(crate) moves_memory: bool,
     /// Past this much pending pinned memory, an allocation waits for as long as its streams make progress.
     pub max_pending_pinned: usize,
     /// What the large-block pool reserves when it is created.
@@ -75,6 +77,7 @@ impl PoolParams {
             large_blocks: false,
             vmm: true,
             alias: true,
+            moves_memory: true,
             max_pending_pinned: 1 << 30,
             initial: 0,
             release_threshold: None,

@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use usmpool_providers::{
-    Allocation, ErrorKind, Granule, Leftover, MemoryProvider, NoDriverCalls, ProviderError,
-    ProviderInfo, VirtualMemory,
+    Aliasing, Allocation, ErrorKind, Granule, Leftover, MemoryProvider, NoDriverCalls,
+    ProviderError, ProviderInfo, VirtualMemory,
 };
 
 use crate::capture::CaptureCount;
@@ -53,7 +53,8 @@ impl Extent {
 pub(crate) enum Holding {
     Extent(Extent),
     Granule(Granule),
-    MappedGranule(Granule, usize),
+    /// With the address of its first mapping, and those of any others.
+    MappedGranule(Granule, Vec<usize>),
     /// An address range with nothing mapped in it: its start and its length.
     Range(usize, usize),
     /// What a failed allocation left with the provider, and the bytes that are charged for it.
@@ -271,6 +272,29 @@ impl Source {
         self.call("unmap", len, |it| &mut it.unmap, unmap)
     }
 
+    pub(crate) fn can_alias(&self) -> bool {
+        let _inside = ProviderCall::begin();
+        self.aliasing().is_ok()
+    }
+
+    /// The granule is mapped, and `address` starts an unmapped part of a view.
+    pub(crate) fn map_alias(&self, granule: &Granule, address: usize) -> Result<(), ProviderError> {
+        // SAFETY: the large-block pool unmaps a granule's second mappings before its first.
+        let map = || unsafe { self.aliasing()?.map_alias(granule, address) };
+        self.call("map", granule.len, |it| &mut it.map, map)
+    }
+
+    /// The granule has a second mapping at `address`, and is idle.
+    pub(crate) fn unmap_alias(
+        &self,
+        granule: &Granule,
+        address: usize,
+    ) -> Result<(), ProviderError> {
+        // SAFETY: nothing uses an idle granule, through any mapping.
+        let unmap = || unsafe { self.aliasing()?.unmap_alias(granule, address) };
+        self.call("unmap", granule.len, |it| &mut it.unmap, unmap)
+    }
+
     /// Gives something back, now if possible. Otherwise [`settle`](Self::settle) does it later.
     pub(crate) fn give_back(&self, holding: Holding) {
         if !self.may_give_back() {
@@ -310,12 +334,16 @@ impl Source {
         let outcome = match &mut holding {
             Holding::Extent(extent) => self.free(extent),
             Holding::Granule(granule) => self.release(granule),
-            Holding::MappedGranule(granule, address) => match self.unmap(granule, *address) {
-                Ok(()) => {
-                    let unmapped = Granule { len: granule.len, handle: granule.handle };
-                    return self.try_give_back(Holding::Granule(unmapped));
+            Holding::MappedGranule(granule, addresses) => loop {
+                let outcome = match addresses[..] {
+                    [] => return self.try_give_back(Holding::Granule(Granule { ..*granule })),
+                    [first] => self.unmap(granule, first),
+                    [.., alias] => self.unmap_alias(granule, alias),
+                };
+                if outcome.is_err() {
+                    break outcome;
                 }
-                Err(error) => Err(error),
+                addresses.pop();
             },
             Holding::Leftover(leftover, size) => self
                 .call("free", *size, |it| &mut it.free, || leftover.free())
@@ -397,6 +425,11 @@ impl Source {
     fn virtual_memory(&self) -> Result<&dyn VirtualMemory, ProviderError> {
         let missing = || ProviderError::new(ErrorKind::Unsupported, "no virtual memory");
         self.provider.virtual_memory().ok_or_else(missing)
+    }
+
+    fn aliasing(&self) -> Result<&dyn Aliasing, ProviderError> {
+        let missing = || ProviderError::new(ErrorKind::Unsupported, "no second mappings");
+        self.virtual_memory()?.aliasing().ok_or_else(missing)
     }
 
     fn broken_promise(&self, what: &str) -> Refusal {

@@ -32,6 +32,16 @@ pub(crate) enum Request<'a> {
     Direct { size: usize, align: usize },
 }
 
+impl Request<'_> {
+    /// What it takes, after rounding.
+    pub(crate) fn size(self) -> usize {
+        match self {
+            Self::Small(class) => class.size,
+            Self::Large(_, large::Request { size, .. }) | Self::Direct { size, .. } => size,
+        }
+    }
+}
+
 /// A block that is neither live nor free.
 #[derive(Clone, Copy)]
 pub(crate) struct Retired {
@@ -147,7 +157,7 @@ impl Heaps {
                     let is_many = self.small.cached_by_others() >= many;
                     self.release_unused_slabs(if is_many { Threads::All } else { Threads::Own });
                 }
-                large.grow(request, is_pressed).map(|it| self.count_placed(it))
+                large.grow(request, &[], is_pressed).map(|it| self.count_placed(it))
             }
             Request::Direct { size, align } => {
                 self.direct.alloc(size, align).map(|block| (self.count(block.size), block.base).1)
@@ -221,7 +231,7 @@ impl Heaps {
                     self.small.release(it, &[Chunk { address: block.address, word }])
                 });
             }
-            BlockKey::Large(node) => self.large.iter().for_each(|large| large.free_held(node)),
+            BlockKey::Large(node) => self.large.iter().for_each(|large| large.release(node, None)),
             BlockKey::Direct(key) => self.direct.release(key),
         }
     }
@@ -318,6 +328,15 @@ impl Heaps {
         self.large.as_ref().map_or(0, |large| large.used().cast_signed())
     }
 
+    /// What the live blocks take, in a time that does not grow with the pool.
+    pub(crate) fn used(&self) -> usize {
+        let mut tallies = self.small.take_tallies();
+        // Those that only freed go first, so that the sum never overshoots on its way.
+        tallies.sort_unstable_by_key(|tally| tally.net());
+        tallies.into_iter().for_each(|tally| self.usage.add(tally, 0, self.large_used()));
+        self.usage.read(self.large_used())[0]
+    }
+
     pub(crate) fn largest_free_block(&self) -> usize {
         let large = self.large.as_ref().map_or(0, |large| large.largest_free_block());
         large.max(self.small.largest_free_block())
@@ -325,16 +344,14 @@ impl Heaps {
 
     /// Completes `stats`, which has the retired blocks. `pending` has their number in each class.
     pub(crate) fn add_stats(&self, stats: &mut PoolStats, pending: &BTreeMap<u32, usize>) {
-        let mut tallies = self.small.add_stats(stats, pending);
-        // Those that only freed go first, so that the sum never overshoots on its way.
-        tallies.sort_unstable_by_key(|tally| tally.net());
-        tallies.into_iter().for_each(|tally| self.usage.add(tally, 0, self.large_used()));
+        self.small.add_stats(stats, pending);
+        let used = self.used();
         self.large.iter().for_each(|large| large.add_stats(stats));
         self.direct.add_stats(stats);
         stats.pending += self.source.owed();
         stats.reserved = self.source.reserved();
         stats.peak_reserved = self.source.peak_reserved().max(stats.reserved);
-        let [used, peak] = self.usage.read(self.large_used());
+        let peak = self.usage.read(self.large_used())[1];
         stats.used = used.min(stats.reserved);
         stats.peak_used = peak.clamp(stats.used, stats.peak_reserved);
         stats.calls = self.source.calls();

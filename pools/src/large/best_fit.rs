@@ -7,11 +7,11 @@
 #![forbid(unsafe_code)]
 
 use std::hint::select_unpredictable;
+use std::iter::successors;
 use std::ops::Range;
 
 use usmpool_providers::ProviderError;
 
-use super::backlog::{Backlog, Entry, EntryKey};
 use crate::util::{Headroom, Linked, Links, Lists, LogBins, align_up};
 
 /// Lengths in a bin differ by at most a 32nd.
@@ -21,27 +21,29 @@ const BINS: LogBins = LogBins::new(512, 5);
 const SCAN: usize = 16;
 const GLANCE: usize = 2;
 const NONE: u32 = u32::MAX;
+/// Tells the key of a view from that of a region.
+pub(super) const IN_VIEW: usize = 1 << 31;
 
 /// Names a node for as long as it is not merged into the one below.
 pub(crate) type NodeKey = usize;
 
-/// Holes of one zone serve only its requests, until memory runs out.
+/// Holes of one zone serve only its requests, until memory runs out. Slabs and the smallest blocks have
+/// their own, so that they pin no wide granule and split no large hole.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Zone {
-    Blocks,
-    Slabs,
+    Large,
+    Small,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum State {
+    /// Free, or pending on streams.
     Hole,
-    /// A slab, a block that is still being backed, or a freed one that its pool keeps track of.
+    /// A slab, a piece of a view's block, a block that is still being backed, or a freed one that its pool keeps track of.
     Held,
     Live,
     /// Live, with uses on streams that its free has to look up.
     Marked,
-    /// Freed on a stream, and in the backlog.
-    Pending,
     /// Merged away. `above` names the next such node.
     Spare,
 }
@@ -50,8 +52,7 @@ pub(super) enum State {
 pub(super) struct Node {
     pub(super) start: usize,
     pub(super) len: usize,
-    /// A pending node's place in the backlog.
-    entry: EntryKey,
+    /// The key of its region, or that of its view with [`IN_VIEW`].
     pub(super) region: u32,
     below: u32,
     above: u32,
@@ -91,7 +92,6 @@ pub(super) struct BestFit {
     pub(super) nodes: Vec<Node>,
     first_spare: Option<u32>,
     bins: [Lists; 2],
-    pub(super) backlog: Backlog,
 }
 
 /// The first aligned address in `range` with room for `size` bytes.
@@ -105,32 +105,37 @@ pub(super) fn start_within(range: Range<usize>, size: usize, align: usize) -> Op
 impl BestFit {
     /// Makes sure that placing one request needs no more host memory.
     #[inline(always)]
-    pub(super) fn make_room(&mut self) -> Result<(), ProviderError> {
-        let len = self.nodes.len() + 4;
+    pub(super) fn make_room(&mut self, pieces: usize) -> Result<(), ProviderError> {
+        let len = self.nodes.len() + 2 * pieces + 2;
         if len > self.nodes.capacity() { Headroom::grow(&mut self.nodes, len) } else { Ok(()) }
     }
 
     /// Adds a region as one hole. Its key stays that of the region's lowest node.
     pub(super) fn add_region(&mut self, region: usize, zone: Zone, range: Range<usize>) -> NodeKey {
-        let key = self.insert(Node {
-            start: range.start,
-            len: range.len(),
-            entry: NONE,
-            region: region as u32,
-            below: NONE,
-            above: NONE,
-            links: Links::UNLINKED,
-            zone,
-            state: State::Hole,
-        });
+        let key = self.add_lone(region, range);
+        (self.nodes[key].zone, self.nodes[key].state) = (zone, State::Hole);
         self.list(key);
         key
     }
 
-    /// Removes a region that is one hole.
-    pub(super) fn remove_region(&mut self, hole: NodeKey) {
-        self.unlist(hole);
-        self.remove(hole);
+    /// Adds a held node with no neighbours.
+    pub(super) fn add_lone(&mut self, region: usize, range: Range<usize>) -> NodeKey {
+        self.insert(Node {
+            start: range.start,
+            len: range.len(),
+            region: region as u32,
+            below: NONE,
+            above: NONE,
+            links: Links::UNLINKED,
+            zone: Zone::Large,
+            state: State::Held,
+        })
+    }
+
+    /// Removes a node with no neighbours.
+    pub(super) fn remove_lone(&mut self, key: NodeKey) {
+        self.unlist(key);
+        self.remove(key);
     }
 
     /// The shortest hole that fits, and of equal ones the lowest.
@@ -209,63 +214,27 @@ impl BestFit {
         key
     }
 
-    /// Makes a held node pending, merged with its neighbours on the same stream.
-    #[inline]
-    pub(super) fn park(&mut self, mut key: NodeKey, list: usize, batch: u64) {
-        let is_alike = |&key: &NodeKey| self.pending(key).is_some_and(|it| it.list == list);
-        let (below, above) = (self.below(key).filter(is_alike), self.above(key).filter(is_alike));
-        if let Some(above) = above {
-            self.backlog.remove(self.nodes[above].entry);
-            self.absorb(key, above);
-        }
-        if let Some(below) = below {
-            self.backlog.remove(self.nodes[below].entry);
-            self.absorb(below, key);
-            key = below;
-        }
-        let node = &mut self.nodes[key];
-        (node.state, node.entry) = (State::Pending, self.backlog.push(key, node.len, list, batch));
-    }
-
-    /// Turns the part of a pending node that lies in `range` into a held node.
-    #[inline]
-    pub(super) fn take_pending(&mut self, mut key: NodeKey, range: &Range<usize>) -> NodeKey {
-        let (whole, entry) = (self.nodes[key].range(), self.nodes[key].entry);
-        if range.start > whole.start {
-            self.nodes[key].entry = self.backlog.add_part(entry, key, range.start - whole.start);
-            key = self.split(key, range.start);
-        }
-        if range.end < whole.end {
-            let rest = self.split(key, range.end);
-            self.nodes[rest].entry = self.backlog.add_part(entry, rest, whole.end - range.end);
-        }
-        self.backlog.remove(entry);
-        self.nodes[key].state = State::Held;
-        key
-    }
-
-    /// The stream and the batch of a node, if it is pending.
-    #[inline]
-    pub(super) fn pending(&self, key: NodeKey) -> Option<&Entry> {
-        let node = Some(&self.nodes[key]).filter(|node| node.state == State::Pending)?;
-        self.backlog.get(node.entry)
-    }
-
-    pub(super) fn below(&self, key: NodeKey) -> Option<NodeKey> {
-        Some(self.nodes[key].below).filter(|&it| it != NONE).map(|it| it as usize)
-    }
-
     pub(super) fn above(&self, key: NodeKey) -> Option<NodeKey> {
         Some(self.nodes[key].above).filter(|&it| it != NONE).map(|it| it as usize)
     }
 
-    pub(super) fn holes(&self) -> impl Iterator<Item = (NodeKey, &Node)> {
-        self.nodes.iter().enumerate().filter(|(_, node)| node.state == State::Hole)
+    /// A zone's holes of at least `size` bytes, roughly from the shortest up, and at most `per_bin` of
+    /// about each length.
+    pub(super) fn holes(
+        &self,
+        zone: Zone,
+        size: usize,
+        per_bin: usize,
+    ) -> impl Iterator<Item = &Node> {
+        let bins = &self.bins[zone as usize];
+        let occupied =
+            successors(bins.next_occupied(BINS.bin(size)), |bin| bins.next_occupied(bin + 1));
+        let keys = occupied.flat_map(move |bin| bins.keys(&self.nodes, bin).take(per_bin));
+        keys.map(|key| &self.nodes[key]).filter(move |hole| hole.len >= size)
     }
 
     pub(super) fn heap_bytes(&self) -> usize {
         self.nodes.capacity() * size_of::<Node>()
-            + self.backlog.heap_bytes()
             + self.bins.iter().map(Lists::heap_bytes).sum::<usize>()
     }
 

@@ -1,7 +1,7 @@
 //! Which parts of an address range have memory behind them.
 //!
 //! The range is cut into fixed slots, each of which holds one granule or none. Slots widen with
-//! their offset, to between a 512th and a 256th of it: a driver's time is per granule, and the
+//! their offset, to between a 256th and a 128th of it: a driver's time is per granule, and the
 //! waste at a block's edge should be small beside the pool. The state of 64 slots is a few words,
 //! so a block of any length is checked and marked in a few steps.
 
@@ -14,65 +14,38 @@ use usmpool_providers::Granule;
 
 use crate::util::LogBins;
 
-/// Each doubling of the offset has 256 slots, so those of one `Group` are equally wide.
-pub(super) const SLOT_BITS: u32 = 8;
+/// Each doubling of the offset has 128 slots, so those of one `Group` are equally wide.
+pub(super) const SLOT_BITS: u32 = 7;
 
-/// Which idle memory may be taken.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Eligible {
-    All,
-    /// What no block has used during this run of repeated requests.
-    UnusedIn(u64),
-    /// What has been idle for this whole period of decay.
-    Stale,
+/// A granule in its slot.
+pub(super) struct Mapped {
+    pub(super) granule: Granule,
+    /// Its second mappings: the key of each view, and the address there.
+    pub(super) aliases: Vec<(usize, usize)>,
 }
 
 /// One bit for each of 64 slots.
 #[derive(Clone, Copy, Default)]
 struct Group {
     mapped: u64,
-    /// Left by the last block that overlapped it. With a granule, it is idle.
-    vacant: u64,
+    /// A block or pending work uses some of it. A slot with a granule is otherwise idle.
+    used: u64,
     /// Became idle in this period of decay.
     recent: u64,
-    /// Used during `run`.
-    used: u64,
-    run: u64,
-}
-
-impl Group {
-    /// Marks the slots of `mask` as overlapped by a block, and returns those that were idle.
-    #[inline(always)]
-    fn claim(&mut self, mask: u64, run: u64) -> u64 {
-        let woken = self.vacant & self.mapped & mask;
-        self.vacant &= !mask;
-        self.used = if self.run == run { self.used | mask } else { mask };
-        self.run = run;
-        woken
-    }
-
-    fn eligible(&self, which: Eligible) -> u64 {
-        self.vacant
-            & self.mapped
-            & match which {
-                Eligible::UnusedIn(run) if run == self.run => !self.used,
-                Eligible::Stale => !self.recent,
-                Eligible::All | Eligible::UnusedIn(_) => u64::MAX,
-            }
-    }
 }
 
 pub(super) struct Granules {
     base: usize,
     slots: LogBins,
-    narrowest: usize,
-    /// Up to the highest slot ever claimed.
+    /// Up to the highest slot ever used.
     groups: Vec<Group>,
-    by_slot: BTreeMap<usize, Granule>,
+    /// The unused bytes of each used slot.
+    spare: Vec<usize>,
+    by_slot: BTreeMap<usize, Mapped>,
 }
 
 /// The groups that `slots` touches, each with the bits of those slots.
-#[inline]
+#[inline(always)]
 fn masks(slots: Range<usize>) -> impl Iterator<Item = (usize, u64)> {
     (slots.start / 64..slots.end.div_ceil(64)).map(move |group| {
         let below = slots.start.saturating_sub(group * 64);
@@ -83,17 +56,11 @@ fn masks(slots: Range<usize>) -> impl Iterator<Item = (usize, u64)> {
 
 impl Granules {
     pub(super) fn new(base: usize, slots: LogBins) -> Self {
-        Self {
-            base,
-            slots,
-            narrowest: slots.width(0),
-            groups: Vec::new(),
-            by_slot: BTreeMap::new(),
-        }
+        Self { base, slots, groups: Vec::new(), spare: Vec::new(), by_slot: BTreeMap::new() }
     }
 
     /// The slots that a range of addresses overlaps.
-    #[inline]
+    #[inline(always)]
     pub(super) fn under(&self, range: &Range<usize>) -> Range<usize> {
         self.slots.bin(range.start - self.base)..self.slots.bin(range.end - 1 - self.base) + 1
     }
@@ -104,132 +71,181 @@ impl Granules {
         start..start + self.slots.width(slot)
     }
 
-    #[inline]
+    pub(super) fn slot_around(&self, address: usize) -> Range<usize> {
+        self.addresses(self.slots.bin(address - self.base))
+    }
+
+    /// The part of `range` that is whole slots. It may be empty.
+    pub(super) fn whole_slots(&self, range: Range<usize>) -> Range<usize> {
+        let [first, last] = [range.start, range.end].map(|it| self.slot_around(it));
+        let start = if first.start == range.start { first.start } else { first.end };
+        start..last.start.max(start)
+    }
+
+    #[inline(always)]
     pub(super) fn all_mapped(&self, slots: Range<usize>) -> bool {
         masks(slots)
             .all(|(at, mask)| self.groups.get(at).is_some_and(|it| it.mapped & mask == mask))
     }
 
-    /// The bytes of `slots` that have no granule.
-    pub(super) fn unmapped_bytes(&self, slots: Range<usize>) -> usize {
+    /// The bytes of the slots under `range` that have no granule.
+    pub(super) fn unmapped_bytes(&self, range: &Range<usize>) -> usize {
         let mapped = |at: usize| self.groups.get(at).map_or(0, |group| group.mapped);
-        masks(slots).map(|(at, mask)| self.bytes(at, mask & !mapped(at))).sum()
+        masks(self.under(range)).map(|(at, mask)| self.bytes(at, mask & !mapped(at))).sum()
     }
 
-    /// Marks `slots` as overlapped by a block, and returns how many bytes stop being idle.
-    pub(super) fn claim(&mut self, slots: Range<usize>, run: u64) -> usize {
-        if self.groups.len() < slots.end.div_ceil(64) {
-            self.groups.resize(slots.end.div_ceil(64), Group::default());
+    /// The slots under a range, and how many bytes of the first and of the last lie outside it.
+    #[inline(always)]
+    fn edges(&self, range: &Range<usize>) -> (Range<usize>, [usize; 2]) {
+        let (start, last) = (range.start - self.base, range.end - 1 - self.base);
+        let ((low, low_width), (high, high_width)) =
+            (self.slots.locate(start), self.slots.locate(last));
+        (low..high + 1, [start & (low_width - 1), !last & (high_width - 1)])
+    }
+
+    /// Notes that an unused range is used, and returns how many bytes stop being idle.
+    #[inline(always)]
+    pub(super) fn occupy(&mut self, range: &Range<usize>) -> usize {
+        let (slots, [before, after]) = self.edges(range);
+        if self.spare.len() < slots.end {
+            self.grow(slots.end);
+        }
+        let last = slots.end - 1;
+        if slots.start == last {
+            self.occupy_edge(last, before + after);
+        } else {
+            self.occupy_edge(slots.start, before);
+            self.occupy_edge(last, after);
         }
         let mut bytes = 0;
         for (at, mask) in masks(slots) {
-            let woken = self.groups[at].claim(mask, run);
-            bytes += self.bytes(at, woken);
+            let group = &mut self.groups[at];
+            let woken = group.mapped & !group.used & mask;
+            group.used |= mask;
+            if woken != 0 {
+                bytes += self.bytes(at, woken);
+            }
         }
         bytes
     }
 
-    /// As [`claim`](Self::claim), if every slot under `block` has a granule.
+    /// A slot that is not used has no spare bytes on record, like one that is used in full.
     #[inline(always)]
-    pub(super) fn claim_if_mapped(&mut self, block: &Range<usize>, run: u64) -> Option<usize> {
-        let (first, width) = self.slots.locate(block.start - self.base);
-        // The slots of a group are equally wide.
-        let further = ((block.start - self.base) % width + (block.end - 1 - block.start))
-            >> width.trailing_zeros();
-        if first % 64 + further >= 64 {
-            let slots = self.under(block);
-            return self.all_mapped(slots.clone()).then(|| self.claim(slots, run));
-        }
-        let mask = u64::MAX >> (63 - further) << (first % 64);
-        let group = self.groups.get_mut(first / 64).filter(|it| it.mapped & mask == mask)?;
-        Some(match group.claim(mask, run) {
-            0 => 0,
-            woken => woken.count_ones() as usize * width,
-        })
+    fn occupy_edge(&mut self, slot: usize, outside: usize) {
+        let spare = &mut self.spare[slot];
+        *spare = if *spare == 0 { outside } else { *spare + outside - self.slots.width(slot) };
     }
 
-    /// Notes that `block` is now part of `hole`, and returns how many bytes become idle.
+    #[cold]
+    fn grow(&mut self, slots: usize) {
+        self.groups.resize(slots.div_ceil(64), Group::default());
+        self.spare.resize(self.groups.len() * 64, 0);
+    }
+
+    /// Notes that a used range no longer is, and returns how many bytes become idle.
     #[inline(always)]
-    pub(super) fn vacate(&mut self, block: &Range<usize>, hole: &Range<usize>) -> usize {
-        if hole.end - hole.start < self.narrowest {
-            return 0;
+    pub(super) fn vacate(&mut self, range: &Range<usize>) -> usize {
+        let (mut slots, [before, after]) = self.edges(range);
+        let last = slots.end - 1;
+        if slots.start == last {
+            slots.end -= self.vacate_edge(last, before + after);
+        } else {
+            slots = slots.start + self.vacate_edge(slots.start, before)
+                ..slots.end - self.vacate_edge(last, after);
         }
-        let (start, end) = (block.start - self.base, block.end - 1 - self.base);
-        let ((first, first_width), (last, last_width)) =
-            (self.slots.locate(start), self.slots.locate(end));
-        let is_first_shared = start & !(first_width - 1) < hole.start - self.base;
-        let is_last_shared = end | (last_width - 1) >= hole.end - self.base;
-        let slots = first + usize::from(is_first_shared)..last + usize::from(!is_last_shared);
         if slots.is_empty() {
             return 0;
         }
         let mut bytes = 0;
         for (at, mask) in masks(slots) {
             let group = &mut self.groups[at];
-            let idled = group.mapped & mask;
-            group.vacant |= mask;
+            group.used &= !mask;
             group.recent |= mask;
+            let idled = group.mapped & mask;
             bytes += self.bytes(at, idled);
         }
         bytes
     }
 
-    /// Puts a granule in a slot that a block has at some time claimed. Returns how many bytes become idle.
-    pub(super) fn install(&mut self, slot: usize, granule: Granule) -> usize {
+    /// Returns 1 if the slot is still used.
+    #[inline(always)]
+    fn vacate_edge(&mut self, slot: usize, outside: usize) -> usize {
+        let spare = &mut self.spare[slot];
+        let is_used = *spare != outside;
+        *spare = if is_used { *spare + self.slots.width(slot) - outside } else { 0 };
+        is_used.into()
+    }
+
+    /// Puts a granule in a slot that has at some time been used. Returns how many bytes become idle.
+    pub(super) fn install(&mut self, slot: usize, mapped: Mapped) -> usize {
         let (group, bit) = (&mut self.groups[slot / 64], 1 << (slot % 64));
         group.mapped |= bit;
-        let idle = if group.vacant & bit == 0 { 0 } else { granule.len };
-        self.by_slot.insert(slot, granule);
+        let idle = if group.used & bit == 0 { mapped.granule.len } else { 0 };
+        self.by_slot.insert(slot, mapped);
         idle
     }
 
-    /// Takes out the highest eligible granule, of `width` bytes if that is given. Best fit leaves
-    /// the top of the range for last, so that one is the least likely to be needed again.
+    /// The granules under a range.
+    pub(super) fn mapped(&mut self, range: &Range<usize>) -> impl Iterator<Item = &mut Mapped> {
+        let slots = self.under(range);
+        self.by_slot.range_mut(slots).map(|(_, mapped)| mapped)
+    }
+
+    /// Takes out the highest idle granule, of `width` bytes if that is given. Best fit leaves the top
+    /// of the range for last, so that one is the least likely to be needed again.
     pub(super) fn take_idle(
         &mut self,
-        which: Eligible,
+        only_stale: bool,
         width: Option<usize>,
-    ) -> Option<(usize, Granule)> {
+    ) -> Option<(usize, Mapped)> {
+        let idle = |it: &Group| it.mapped & !it.used & !(if only_stale { it.recent } else { 0 });
         let (at, group) = self.groups.iter_mut().enumerate().rfind(|(at, group)| {
-            group.eligible(which) != 0 && width.is_none_or(|it| it == self.slots.width(at * 64))
+            idle(group) != 0 && width.is_none_or(|it| it == self.slots.width(at * 64))
         })?;
-        let bit = group.eligible(which).ilog2();
+        let bit = idle(group).ilog2();
         group.mapped &= !(1 << bit);
         self.by_slot.remove_entry(&(at * 64 + bit as usize))
     }
 
     /// The longest runs of `range` that have memory behind them.
-    pub(super) fn backed_runs(&self, range: &Range<usize>) -> Vec<Range<usize>> {
-        let mut runs: Vec<Range<usize>> = Vec::new();
-        for (&slot, _) in self.by_slot.range(self.under(range)) {
-            let slot = self.addresses(slot);
-            let piece = slot.start.max(range.start)..slot.end.min(range.end);
-            match runs.last_mut() {
-                Some(run) if run.end == piece.start => run.end = piece.end,
-                _ => runs.push(piece),
-            }
-        }
-        runs
+    pub(super) fn backed_runs(&self, range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let mut slots = if range.is_empty() { 0..0 } else { self.under(&range) };
+        slots.end = slots.end.min(self.groups.len() * 64);
+        let next = move |from: usize, flip: u64| {
+            let bits = |(at, mask): (usize, u64)| (at, (self.groups[at].mapped ^ flip) & mask);
+            let found = (from < slots.end)
+                .then(|| masks(from..slots.end).map(bits).find(|it| it.1 != 0))?;
+            found.map(|(at, bits)| at * 64 + bits.trailing_zeros() as usize)
+        };
+        std::iter::from_fn(move || {
+            let first = next(slots.start, 0)?;
+            slots.start = next(first, u64::MAX).unwrap_or(slots.end);
+            Some(
+                self.addresses(first).start.max(range.start)
+                    ..self.addresses(slots.start - 1).end.min(range.end),
+            )
+        })
     }
 
     pub(super) fn start_period(&mut self) {
         self.groups.iter_mut().for_each(|group| group.recent = 0);
     }
 
-    pub(super) fn is_bare(&self) -> bool {
-        self.by_slot.is_empty()
+    pub(super) fn count(&self) -> usize {
+        self.by_slot.len()
     }
 
     /// Every granule, with its address.
-    pub(super) fn into_mapped(self) -> impl Iterator<Item = (Granule, usize)> {
+    pub(super) fn into_mapped(self) -> impl Iterator<Item = (Mapped, usize)> {
         let Self { base, slots, by_slot, .. } = self;
-        by_slot.into_iter().map(move |(slot, granule)| (granule, base + slots.start(slot)))
+        by_slot.into_iter().map(move |(slot, mapped)| (mapped, base + slots.start(slot)))
     }
 
     pub(super) fn heap_bytes(&self) -> usize {
+        let aliases: usize = self.by_slot.values().map(|it| size_of_val(&*it.aliases)).sum();
         // A B-tree's nodes are at least half full.
-        self.groups.capacity() * size_of::<Group>()
-            + self.by_slot.len() * 2 * size_of::<(usize, Granule)>()
+        let granules = self.by_slot.len() * 2 * size_of::<(usize, Mapped)>();
+        size_of_val(&*self.groups) + size_of_val(&*self.spare) + granules + aliases
     }
 
     #[inline]

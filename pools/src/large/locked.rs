@@ -7,25 +7,20 @@
 
 use super::arena::Arena;
 use super::best_fit::State;
+use super::pending::Work;
 use super::{NodeKey, Placed, Request};
 use crate::map::Span;
 use crate::util::{SpinGuard, SpinLock};
 use crate::{Block, IdleLimit, PoolError};
 
-/// A stream, with the number of its list in the backlog.
-#[derive(Clone, Copy)]
-pub(crate) struct OnStream {
-    pub(crate) id: usize,
-    pub(crate) list: usize,
-}
-
 /// The block that the last change to the arena placed.
 #[derive(Clone, Copy)]
 pub(super) struct Newest {
     node: NodeKey,
-    /// Its size, its alignment and the run of repeats that it was placed in.
-    request: (usize, usize, u64),
-    stream: Option<OnStream>,
+    size: usize,
+    align: usize,
+    /// The stream on which it can be freed with no further record, or 0.
+    stream: usize,
     fate: Fate,
 }
 
@@ -43,72 +38,60 @@ pub(super) struct Freed {
     pub(super) is_within_idle_limit: bool,
 }
 
+#[derive(Default)]
 pub(super) struct LockedArena(SpinLock<Arena>);
 
 impl LockedArena {
-    pub(super) fn new(arena: Arena) -> Self {
-        Self(SpinLock::new(arena))
-    }
-
     /// The arena, with every free carried out.
     #[inline]
     pub(super) fn lock(&self) -> SpinGuard<'_, Arena> {
         let mut arena = self.0.lock();
-        arena.forget_newest();
+        forget_newest(&mut arena);
         arena
     }
 
-    /// Places a new request, if that takes no provider call.
+    /// Gives a request the newest block again if it can. Otherwise `hold` finds its node. A free of
+    /// that on `stream` can then take the shortcut.
     #[inline(always)]
-    pub(super) fn place(&self, request: Request, limit: &IdleLimit) -> Option<Placed> {
+    pub(super) fn place(
+        &self,
+        (request, stream): (Request, usize),
+        limit: &IdleLimit,
+        hold: impl FnOnce(&mut Arena) -> Option<NodeKey>,
+    ) -> Option<Placed> {
         let arena = &mut *self.0.lock();
-        if request.is_block {
-            arena.observe(request);
+        if let Some(placed) = repeat(arena, request) {
+            return Some(placed);
         }
-        let request_now = (request.size, request.align, arena.repeats.run());
-        let is_repeat = |it: &Newest| it.fate == Fate::Free && it.request == request_now;
-        let node = match arena.newest.filter(|it| request.is_block && is_repeat(it)) {
-            Some(newest) => newest.node,
-            None => {
-                arena.forget_newest();
-                arena.best_fit.make_room().ok()?;
-                let node = arena.hold_backed_fit(request)?;
-                if request.is_block {
-                    arena.index_or_release(node).ok()?;
-                }
-                arena.charge(limit);
-                node
-            }
-        };
-        Some(arena.deliver_newest(node, request, None, limit))
+        forget_newest(arena);
+        let (node, Request { size, align, is_block, .. }) = (hold(arena)?, request);
+        arena.charge(limit);
+        // An idle limit has to hear of each free at once.
+        arena.newest = (is_block && limit.bytes().is_none()).then_some(Newest {
+            node,
+            size,
+            align,
+            stream,
+            fate: Fate::Live,
+        });
+        Some(arena.deliver(node, is_block))
     }
 
-    /// Gives a stream the newest block again, if it has freed that and asks for the same.
+    /// The shortcut of [`place`](Self::place) alone, for a block that is pending on the request's stream.
     #[inline(always)]
-    pub(super) fn repeat_on(&self, stream: usize, request: Request) -> Option<Placed> {
+    pub(super) fn repeat_pending(&self, request: Request) -> Option<Placed> {
         let arena = &mut *self.0.lock();
-        arena.observe(request);
-        let request_now = (request.size, request.align, arena.repeats.run());
-        let newest = arena.newest.as_mut().filter(|it| it.is_of(stream))?;
-        (matches!(newest.fate, Fate::Pending(_)) && newest.request == request_now).then_some(())?;
-        newest.fate = Fate::Live;
-        let node = newest.node;
-        Some(arena.deliver(node, true))
+        arena.newest.is_some_and(|it| it.fate != Fate::Free).then(|| repeat(arena, request))?
     }
 
     /// Frees the newest block on the stream that it was placed for, and returns its length.
     #[inline(always)]
-    pub(super) fn free_newest_on(
-        &self,
-        stream: usize,
-        batch: u64,
-        address: usize,
-    ) -> Option<usize> {
+    pub(super) fn free_newest_on(&self, work: Work, address: usize) -> Option<usize> {
         let arena = &mut *self.0.lock();
         let newest =
-            arena.newest.as_mut().filter(|it| it.is_of(stream) && it.fate == Fate::Live)?;
+            arena.newest.as_mut().filter(|it| it.stream == work.stream && it.fate == Fate::Live)?;
         (arena.best_fit.nodes[newest.node].start == address).then_some(())?;
-        newest.fate = Fate::Pending(batch);
+        newest.fate = Fate::Pending(work.batch);
         let node = newest.node;
         Some(arena.retire(node).len)
     }
@@ -128,8 +111,8 @@ impl LockedArena {
             newest.fate = Fate::Free;
             return Ok(Some(Freed { len, is_within_idle_limit: true }));
         }
-        arena.forget_newest();
-        arena.release(key);
+        forget_newest(arena);
+        arena.release(key, None);
         Ok(Some(Freed { len, is_within_idle_limit: arena.charge(limit) }))
     }
 
@@ -139,43 +122,27 @@ impl LockedArena {
     }
 }
 
-impl Newest {
-    #[inline(always)]
-    fn is_of(&self, stream: usize) -> bool {
-        self.stream.is_some_and(|it| it.id == stream)
+#[inline(always)]
+fn repeat(arena: &mut Arena, request: Request) -> Option<Placed> {
+    let newest =
+        arena.newest.as_mut().filter(|it| (it.size, it.align) == (request.size, request.align))?;
+    match newest.fate {
+        Fate::Free if request.is_block => {}
+        Fate::Pending(_) if request.is_block && newest.stream == request.stream => {}
+        _ => return None,
     }
+    newest.fate = Fate::Live;
+    let node = newest.node;
+    Some(arena.deliver(node, true))
 }
 
-impl Arena {
-    /// Completes a request whose node is held and backed, and remembers it.
-    #[inline(always)]
-    pub(super) fn deliver_newest(
-        &mut self,
-        node: NodeKey,
-        Request { size, align, is_block, .. }: Request,
-        stream: Option<OnStream>,
-        limit: &IdleLimit,
-    ) -> Placed {
-        let newest =
-            Newest { node, request: (size, align, self.repeats.run()), stream, fate: Fate::Live };
-        // An idle limit has to hear of each free at once.
-        self.newest = (is_block && limit.bytes().is_none()).then_some(newest);
-        self.deliver(node, is_block)
-    }
-
-    #[inline(always)]
-    fn forget_newest(&mut self) {
-        match self.newest.take() {
-            Some(Newest { node, fate: Fate::Free, .. }) => _ = self.release(node),
-            Some(Newest { node, fate: Fate::Pending(batch), stream: Some(stream), .. }) => {
-                self.park(node, stream.list, batch);
-            }
-            _ => {}
+#[inline(always)]
+fn forget_newest(arena: &mut Arena) {
+    match arena.newest.take() {
+        Some(Newest { node, fate: Fate::Free, .. }) => arena.release(node, None),
+        Some(Newest { node, fate: Fate::Pending(batch), stream, .. }) => {
+            arena.release(node, Some(Work { stream, batch }))
         }
-    }
-
-    #[inline(never)]
-    fn park(&mut self, node: NodeKey, list: usize, batch: u64) {
-        self.best_fit.park(node, list, batch);
+        _ => {}
     }
 }

@@ -1,43 +1,49 @@
 //! The coalescing pool behind the size classes.
 //!
-//! Placement and backing are separate. A block goes to the best-fitting hole, whether or not that
-//! has memory behind it. With virtual memory, the slots under it are then filled, with idle granules
-//! from elsewhere before new ones. Without, every region is a segment from the provider.
+//! Placement and backing are separate. The [policy] picks ranges of the arena, in integers alone.
+//! [Growth](growth) then puts memory behind them: segments from the provider, or with virtual memory
+//! new granules, moved ones, or second mappings.
 //!
 //! The arena's lock is held only for arithmetic, and threads grow the pool side by side. So a call
 //! waits for another's driver only if both need the same slot, or memory is short.
 
+#![forbid(unsafe_code)]
+
 mod arena;
-mod backlog;
 mod best_fit;
 mod granules;
 mod growth;
 mod locked;
 mod pending;
+mod policy;
 mod region;
-mod repeats;
 mod snapshot;
+mod view;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::RwLock;
-use usmpool_providers::ProviderError;
+use usmpool_providers::{Granule, ProviderError};
 
 pub(crate) use best_fit::NodeKey;
-pub(crate) use locked::OnStream;
+pub(crate) use pending::Work;
 
+use crate::error::Refusal;
 use crate::map::{self, Owner, Span};
 use crate::params::MAX_SIZE;
 use crate::source::{Holding, Source};
 use crate::thread::ProviderCall;
-use crate::util::{align_up, floor_pow2};
-use crate::{Block, IdleLimit, PoolError, PoolParams, PoolStats};
-use arena::{Arena, Idle};
-use best_fit::Zone;
-use granules::Eligible;
+use crate::util::{Headroom, align_up, floor_pow2};
+use crate::{Block, HeldRange, IdleLimit, PoolError, PoolParams, PoolStats};
+use arena::{Arena, Eligible, Idle};
+use best_fit::{State, Zone};
+use growth::Growth;
 use locked::LockedArena;
+use pending::Order;
+use policy::Planner;
 use region::Backing;
 
 /// The smallest granule, and the unit of segments: a huge page on CPUs and GPUs alike.
@@ -48,9 +54,18 @@ pub(crate) const GRANULE: usize = 2 << 20;
 pub(crate) struct Request {
     pub(crate) size: usize,
     pub(crate) align: usize,
-    zone: Zone,
+    /// The stream or the graph whose pending memory it may use, or 0.
+    pub(crate) stream: usize,
     /// Whether it is a user's block, which is freed by address.
     is_block: bool,
+    has_zones: bool,
+}
+
+impl Request {
+    #[inline(always)]
+    pub(crate) fn on(self, stream: usize) -> Self {
+        Self { stream, ..self }
+    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -79,6 +94,9 @@ pub(crate) struct LargeHeap {
     min_segment: usize,
     /// The narrowest granule, if virtual memory is used.
     granule: Option<usize>,
+    may_alias: bool,
+    /// Whether idle memory may be moved or exchanged while there is no pressure.
+    moves_memory: bool,
 }
 
 impl LargeHeap {
@@ -99,10 +117,11 @@ impl LargeHeap {
         let granule = memory
             .map(|memory| memory.granularity().max(min_segment.next_power_of_two()))
             .filter(|&granule| granule.is_power_of_two() && granule <= source.info.max_allocation);
-        let arena = Arena::default();
+        let arena = LockedArena::default();
+        let live_bytes = arena.lock().live_bytes.clone();
         Self {
-            live_bytes: arena.live_bytes.clone(),
-            arena: LockedArena::new(arena),
+            live_bytes,
+            arena,
             alignment: unit.min(source.info.alignment).max(source.info.cache_line),
             growth: RwLock::default(),
             source,
@@ -112,6 +131,8 @@ impl LargeHeap {
             min_block: floor_pow2(classes_end).clamp(512, GRANULE).max(unit),
             min_segment,
             granule,
+            may_alias: params.alias,
+            moves_memory: params.moves_memory,
         }
     }
 
@@ -120,20 +141,139 @@ impl LargeHeap {
     pub(crate) fn block(&self, size: usize, align: usize) -> Request {
         let size = align_up(size, self.unit).max(self.min_block);
         let align = if align <= self.alignment { 1 } else { align };
-        Request { size, align, zone: Zone::Blocks, is_block: true }
+        Request { size, align, stream: 0, is_block: true, has_zones: self.granule.is_some() }
     }
 
-    /// The request for a slab. With virtual memory, slabs have an address range of their own: when
-    /// they come and go depends on thread caches, which must not disturb where blocks are placed.
+    /// The request for a slab.
     pub(crate) fn slab(&self, len: usize, align: usize) -> Request {
-        let zone = if self.granule.is_some() { Zone::Slabs } else { Zone::Blocks };
-        Request { size: align_up(len, self.unit), align, zone, is_block: false }
+        Request { align, is_block: false, ..self.block(len, align) }
     }
 
-    /// Places a new request, if that takes no provider call.
+    /// Places a request, if that takes no provider call.
     #[inline(always)]
     pub(crate) fn try_alloc(&self, request: Request) -> Option<Placed> {
-        self.arena.place(request, &self.idle_limit)
+        self.place(request, 0)
+    }
+
+    /// The same for a request whose stream is known to have pending memory here, and stays so meanwhile.
+    pub(crate) fn try_alloc_on(&self, request: Request) -> Option<Placed> {
+        self.place(request, request.stream)
+    }
+
+    #[inline(always)]
+    fn place(&self, request: Request, stream: usize) -> Option<Placed> {
+        self.arena
+            .place((request, stream), &self.idle_limit, |arena| self.hold_backed(arena, request))
+    }
+
+    #[inline(never)]
+    fn hold_backed(&self, arena: &mut Arena, request: Request) -> Option<NodeKey> {
+        if arena.was_pressed
+            && arena.live_blocks == 0
+            && request.is_block
+            && self.source.may_give_back()
+        {
+            return None;
+        }
+        let planner = self.planner(arena, request, &[]);
+        if let Some(fit) = planner.best_fit() {
+            return arena.hold(fit, request.size).ok();
+        }
+        let plan = Headroom::take(0).ok().and_then(|_| planner.quick_plan())?;
+        let held = arena.hold_pieces(&plan.pieces).ok()?;
+        plan.view.map_or(held.first().copied(), |view| {
+            Some(arena.hold_in_view(view, held, request.size))
+        })
+    }
+
+    #[inline(always)]
+    fn planner<'a>(&self, arena: &'a Arena, request: Request, after: &'a [Work]) -> Planner<'a> {
+        Planner {
+            arena,
+            request,
+            order: Order { stream: request.stream, after },
+            cell: self.min_block,
+        }
+    }
+
+    /// Whether a run that was short of memory has ended, and left its layout behind. This says so once.
+    /// The next run is sure to fit only if it starts from nothing, as that one did.
+    pub(crate) fn take_end_of_tight_run(&self) -> bool {
+        let mut arena = self.arena.lock();
+        arena.live_blocks == 0
+            && self.source.may_give_back()
+            && std::mem::take(&mut arena.was_pressed)
+    }
+
+    /// Serves a request that [`try_alloc`](Self::try_alloc) could not. It may use memory that waits
+    /// for no more than `after`.
+    pub(crate) fn grow(
+        &self,
+        request: Request,
+        after: &[Work],
+        is_pressed: bool,
+    ) -> Result<Placed, Refusal> {
+        self.source.check_calls_allowed()?;
+        let outcome = {
+            let may_wait = !ProviderCall::is_under_way();
+            let _alone = (may_wait && is_pressed).then(|| self.growth.write());
+            let _shared = (may_wait && !is_pressed).then(|| self.growth.read());
+            Growth { heap: self, request, after, is_pressed, credit: 0 }.run()
+        };
+        let placed = outcome.map(|node| {
+            let mut arena = self.arena.lock();
+            arena.was_pressed |= is_pressed && arena.live_blocks > 0;
+            arena.deliver(node, request.is_block)
+        });
+        self.obey_idle_limit();
+        placed
+    }
+
+    /// The part of `offered` that a request should be ordered after, because the pool then grows less.
+    pub(crate) fn worth_following(
+        &self,
+        request: Request,
+        offered: &[Work],
+        is_pressed: bool,
+    ) -> Vec<Work> {
+        let (can_alias, arena) = (self.can_alias(), self.arena.lock());
+        let (alone, following) =
+            (self.planner(&arena, request, &[]), self.planner(&arena, request, offered));
+        let least = alone.plan(is_pressed, || can_alias).map_or(usize::MAX, |plan| plan.missing);
+        let plan = following.plan(is_pressed, || can_alias).filter(|plan| plan.missing < least);
+        let mut needed: Vec<_> =
+            plan.iter().flat_map(|it| following.pending_in(it)).map(|it| it.1).collect();
+        needed.retain(|work| work.stream != request.stream);
+        needed.sort_unstable_by(|a, b| b.cmp(a));
+        needed.dedup_by_key(|work| work.stream);
+        needed
+    }
+
+    /// Reserves `bytes` and leaves them idle.
+    pub(crate) fn prefill(&self, bytes: usize) -> Result<(), Refusal> {
+        let info = &self.source.info;
+        let longest = info.max_allocation.saturating_sub(self.source.padding(self.alignment));
+        let piece =
+            self.granule.map_or(longest & !(self.unit.max(info.min_page_size) - 1), |_| bytes);
+        let mut held = Vec::new();
+        let outcome = (0..bytes).step_by(piece.max(self.unit)).try_for_each(|done| {
+            let request = self.block(piece.min(bytes - done), 1);
+            let growth = Growth {
+                heap: self,
+                request: Request { is_block: false, has_zones: false, ..request },
+                after: &[],
+                is_pressed: true,
+                credit: 0,
+            };
+            held.push(if self.granule.is_some() {
+                growth.run()
+            } else {
+                growth.add_segment(request.size)
+            }?);
+            Ok(())
+        });
+        held.into_iter().for_each(|node| self.release(node, None));
+        outcome
     }
 
     /// Frees the block at `address` in the region `span`, and returns its length. A marked block
@@ -147,10 +287,81 @@ impl LargeHeap {
         Ok(freed.map(|it| it.len))
     }
 
-    /// Frees a slab, or a retired block.
-    pub(crate) fn free_held(&self, node: NodeKey) {
-        self.arena.lock().release(node);
-        self.obey_idle_limit();
+    /// The same after some work.
+    pub(crate) fn free_after(
+        &self,
+        span: &Span,
+        address: usize,
+        work: Work,
+    ) -> Result<Option<usize>, PoolError> {
+        let mut arena = self.arena.lock();
+        let (node, State::Live) = arena.block_starting_at(span, address)? else { return Ok(None) };
+        let len = arena.retire(node).len;
+        arena.release(node, Some(work));
+        Ok(Some(len))
+    }
+
+    /// The same for the newest block of [`try_alloc_on`](Self::try_alloc_on) alone.
+    #[inline(always)]
+    pub(crate) fn free_newest_after(&self, address: usize, work: Work) -> Option<usize> {
+        self.arena.free_newest_on(work, address)
+    }
+
+    /// Undoes that, for the same request.
+    #[inline(always)]
+    pub(crate) fn repeat_pending(&self, request: Request) -> Option<Placed> {
+        self.arena.repeat_pending(request)
+    }
+
+    /// Takes the live block at `address` out of use, and returns it with whether it was marked.
+    pub(crate) fn retire(&self, span: &Span, address: usize) -> Result<(Placed, bool), PoolError> {
+        let mut arena = self.arena.lock();
+        let (node, state) = arena.block_starting_at(span, address)?;
+        Ok((arena.retire(node), state == State::Marked))
+    }
+
+    /// Makes a retired block live again.
+    pub(crate) fn revive(&self, node: NodeKey) -> Placed {
+        self.arena.lock().deliver(node, true)
+    }
+
+    /// Frees a slab or a retired block, at once or after some work. The latter calls no provider.
+    pub(crate) fn release(&self, node: NodeKey, after: Option<Work>) {
+        self.arena.lock().release(node, after);
+        if after.is_none() {
+            self.obey_idle_limit();
+        }
+    }
+
+    /// Frees what waits for no more than `done`. The caller then has the idle limit obeyed, with no
+    /// lock held.
+    pub(crate) fn finish(&self, done: Work) {
+        self.arena.lock().finish(done);
+    }
+
+    /// The batch of a stream's latest pending memory. `None` only if it has none that may come back.
+    pub(crate) fn newest_batch(&self, stream: usize) -> Option<u64> {
+        let arena = self.arena.lock();
+        arena
+            .pending
+            .of(stream)
+            .next_back()
+            .map(|(work, _)| work.batch)
+            .or((arena.borrowers > 0).then_some(0))
+    }
+
+    /// The bytes that are pending on one stream, or on any.
+    pub(crate) fn pending(&self, stream: Option<usize>) -> usize {
+        let pending = &self.arena.lock().pending;
+        stream.map_or(pending.bytes, |it| pending.bytes_of(it))
+    }
+
+    /// Marks the live block that holds `address`, so that its free takes the slow path.
+    pub(crate) fn mark(&self, span: &Span, address: usize) -> Option<usize> {
+        let mut arena = self.arena.lock();
+        let (key, _) = arena.live_block(span, address)?;
+        arena.best_fit.nodes[key].state = State::Marked;
+        Some(arena.best_fit.nodes[key].start)
     }
 
     pub(crate) fn block_at(&self, span: &Span, address: usize) -> Option<Block> {
@@ -180,8 +391,21 @@ impl LargeHeap {
         self.arena.lock().regions.iter_mut().for_each(|(_, region)| region.start_period());
     }
 
+    /// It looks at a few holes of each length.
     pub(crate) fn largest_free_block(&self) -> usize {
-        self.arena.lock().largest_free_block()
+        let (arena, plain) = (self.arena.lock(), Order { stream: 0, after: &[] });
+        let holes = [Zone::Large, Zone::Small]
+            .into_iter()
+            .flat_map(|zone| arena.best_fit.holes(zone, 1, 8));
+        let usable = |hole: &best_fit::Node| {
+            let region = hole.region as usize;
+            arena
+                .backed_runs(hole)
+                .flat_map(|run| arena.pending.usable(region, run, plain))
+                .map(|it| it.len())
+                .max()
+        };
+        holes.filter_map(usable).max().unwrap_or(0)
     }
 
     /// What the live blocks take.
@@ -194,25 +418,41 @@ impl LargeHeap {
         let arena = self.arena.lock();
         stats.live_blocks += arena.live_blocks;
         stats.idle += arena.idle;
-        stats.pending += arena.best_fit.backlog.bytes;
+        stats.pending += arena.pending.bytes;
         stats.metadata += arena.heap_bytes();
+    }
+
+    /// Adds its memory to `ranges`. `slabs` has what is in its slabs, by address.
+    pub(crate) fn snapshot(&self, slabs: &BTreeMap<usize, HeldRange>, ranges: &mut Vec<HeldRange>) {
+        snapshot::snapshot(&self.arena.lock(), slabs, ranges);
     }
 
     /// Leaves every region to be given back, whatever is live in it.
     pub(crate) fn abandon(&self) {
         let arena = std::mem::take(&mut *self.arena.lock());
         self.idle_limit.refund(arena.charged);
+        let mut ranges: Vec<_> =
+            arena.views.into_iter().map(|(_, view)| (view.span, view.range)).collect();
         for (_, region) in arena.regions {
-            map::unregister(region.span);
             match region.backing {
-                Backing::Segment(segment) => self.source.owe(Holding::Extent(segment.extent)),
+                Backing::Segment(segment) => {
+                    map::unregister(region.span);
+                    self.source.owe(Holding::Extent(segment.extent));
+                }
                 Backing::Granules(granules) => {
-                    for (granule, address) in granules.into_mapped() {
-                        self.source.owe(Holding::MappedGranule(granule, address));
+                    for (mapped, address) in granules.into_mapped() {
+                        let addresses =
+                            [address].into_iter().chain(mapped.aliases.iter().map(|it| it.1));
+                        self.source
+                            .owe(Holding::MappedGranule(mapped.granule, addresses.collect()));
                     }
-                    self.source.owe(Holding::Range(region.range.start, region.range.len()));
+                    ranges.push((region.span, region.range));
                 }
             }
+        }
+        for (span, range) in ranges {
+            map::unregister(span);
+            self.source.owe(Holding::Range(range.start, range.len()));
         }
     }
 
@@ -227,6 +467,10 @@ impl LargeHeap {
         }
     }
 
+    fn can_alias(&self) -> bool {
+        self.may_alias && self.granule.is_some() && self.source.can_alias()
+    }
+
     /// Gives back what `next` takes out of the arena, until it returns `None`.
     fn shed(&self, next: impl Fn(&mut Arena) -> Option<Idle>) -> Result<(), ProviderError> {
         // Checked first: a callback may not wait for a thread that is inside the driver.
@@ -234,36 +478,48 @@ impl LargeHeap {
             return Ok(());
         }
         let _growth = (!ProviderCall::is_under_way()).then(|| self.growth.read_recursive());
-        self.shed_while_growing(next)
+        self.shed_while_growing(|arena| next(arena).inspect(|_| arena.note_trimmed()))
     }
 
     fn shed_while_growing(
         &self,
         next: impl Fn(&mut Arena) -> Option<Idle>,
     ) -> Result<(), ProviderError> {
-        while let Some(idle) = self.take(&next) {
-            if let Some(granule) = self.detach(idle)? {
-                self.source.give_back(Holding::Granule(granule));
-            }
-        }
-        Ok(())
+        std::iter::from_fn(|| self.take(&next)).try_for_each(|idle| self.discard(idle))
     }
 
     /// Takes idle memory out of the arena, unless it may not go back now.
     fn take(&self, next: impl FnOnce(&mut Arena) -> Option<Idle>) -> Option<Idle> {
+        Headroom::insist(0);
         let mut arena = self.arena.lock();
         let idle = self.source.may_give_back().then(|| next(&mut arena)).flatten();
         arena.charge(&self.idle_limit);
         idle
     }
 
-    /// Unmaps a granule and returns it, or gives a region back.
-    fn detach(&self, idle: Idle) -> Result<Option<usmpool_providers::Granule>, ProviderError> {
+    fn discard(&self, idle: Idle) -> Result<(), ProviderError> {
+        self.detach(idle)
+            .map(|it| it.into_iter().for_each(|it| self.source.give_back(Holding::Granule(it))))
+    }
+
+    /// Unmaps a granule everywhere and returns it, or gives a region back.
+    fn detach(&self, idle: Idle) -> Result<Option<Granule>, ProviderError> {
         match idle {
-            Idle::Granule(mut granule, slot) => {
-                let outcome = self.source.unmap(&mut granule, slot.address);
-                let (kept, unmapped) =
-                    if outcome.is_ok() { (None, Some(granule)) } else { (Some(granule), None) };
+            Idle::Granule(mut mapped, slot) => {
+                let mut unmap = || {
+                    while let Some(&(view, address)) = mapped.aliases.last() {
+                        self.source.unmap_alias(&mapped.granule, address)?;
+                        mapped.aliases.pop();
+                        self.unlink_view(view);
+                    }
+                    self.source.unmap(&mut mapped.granule, slot.address)
+                };
+                let outcome = unmap();
+                let (kept, unmapped) = if outcome.is_ok() {
+                    (None, Some(mapped.granule))
+                } else {
+                    (Some(mapped), None)
+                };
                 self.arena.lock().end_transit(slot, kept);
                 outcome.map(|()| unmapped)
             }
@@ -275,6 +531,15 @@ impl LargeHeap {
                 });
                 Ok(None)
             }
+        }
+    }
+
+    /// Counts one mapping less in a view, and gives its addresses back if that was the last.
+    fn unlink_view(&self, key: usize) {
+        let emptied = self.arena.lock().unlink_view(key);
+        if let Some(view) = emptied {
+            map::unregister(view.span);
+            self.source.give_back(Holding::Range(view.range.start, view.range.len()));
         }
     }
 }

@@ -1,4 +1,4 @@
-//! One contiguous range of the large-block pool: what backs it, and where its blocks start.
+//! One contiguous range of the large-block pool: what backs it, and where its nodes start.
 
 #![forbid(unsafe_code)]
 
@@ -7,7 +7,8 @@ use std::ops::Range;
 use usmpool_providers::ProviderError;
 
 use super::NodeKey;
-use super::granules::{Eligible, Granules};
+use super::best_fit::Zone;
+use super::granules::Granules;
 use crate::map::Span;
 use crate::source::Extent;
 use crate::util::{BitSet, Headroom};
@@ -15,39 +16,12 @@ use crate::util::{BitSet, Headroom};
 /// A plain allocation of the provider, which can go back only as a whole.
 pub(super) struct Segment {
     pub(super) extent: Extent,
-    is_idle: bool,
+    /// What blocks and pending work use of it.
+    pub(super) used: usize,
     /// Became idle in this period of decay.
-    is_recent: bool,
-    /// The last run during which it was used.
-    run: u64,
-    /// While it is idle, shorter requests go elsewhere if they can, since they would pin it.
-    shortest: usize,
-}
-
-impl Segment {
-    pub(super) fn new(extent: Extent, shortest: usize) -> Self {
-        Self { extent, is_idle: true, is_recent: true, run: 0, shortest }
-    }
-
-    #[inline(always)]
-    pub(super) fn accepts(&self, size: usize) -> bool {
-        !self.is_idle || size >= self.shortest
-    }
-
-    #[inline]
-    fn claim(&mut self, run: u64) -> usize {
-        self.run = run;
-        usize::from(std::mem::take(&mut self.is_idle)) * self.extent.reserved()
-    }
-
-    pub(super) fn is_eligible(&self, which: Eligible) -> bool {
-        self.is_idle
-            && match which {
-                Eligible::All => true,
-                Eligible::UnusedIn(run) => run != self.run,
-                Eligible::Stale => !self.is_recent,
-            }
-    }
+    pub(super) is_recent: bool,
+    /// While it has no block, shorter requests go elsewhere if they can, since they would pin it.
+    pub(super) shortest: usize,
 }
 
 pub(super) enum Backing {
@@ -58,57 +32,55 @@ pub(super) enum Backing {
 pub(super) struct Region {
     pub(super) span: &'static Span,
     pub(super) range: Range<usize>,
+    pub(super) zone: Zone,
     pub(super) backing: Backing,
     pub(super) lowest_node: NodeKey,
     pub(super) starts: Starts,
 }
 
 impl Region {
-    /// Whether `block` can be placed with no provider call.
-    #[inline]
-    pub(super) fn is_backed(&self, block: &Range<usize>) -> bool {
-        match &self.backing {
-            Backing::Segment(segment) => segment.accepts(block.len()),
-            Backing::Granules(granules) => granules.all_mapped(granules.under(block)),
-        }
-    }
-
-    /// The longest runs of `hole` that have memory behind them.
-    pub(super) fn backed_runs(&self, hole: Range<usize>) -> Vec<Range<usize>> {
-        match &self.backing {
-            Backing::Segment(_) => vec![hole],
-            Backing::Granules(granules) => granules.backed_runs(&hole),
-        }
-    }
-
-    /// Notes that `block` is in use, and returns how many bytes stop being idle.
-    #[inline]
-    pub(super) fn claim(&mut self, block: &Range<usize>, run: u64) -> usize {
-        match &mut self.backing {
-            Backing::Segment(segment) => segment.claim(run),
-            Backing::Granules(granules) => granules.claim(granules.under(block), run),
-        }
-    }
-
-    /// As [`claim`](Self::claim), if the block has memory behind it.
     #[inline(always)]
-    pub(super) fn claim_if_backed(&mut self, block: &Range<usize>, run: u64) -> Option<usize> {
-        match &mut self.backing {
-            Backing::Segment(segment) => segment.accepts(block.len()).then(|| segment.claim(run)),
-            Backing::Granules(granules) => granules.claim_if_mapped(block, run),
-        }
+    pub(super) fn is_backed(&self, range: &Range<usize>) -> bool {
+        self.granules().is_none_or(|granules| granules.all_mapped(granules.under(range)))
     }
 
-    /// Notes that `block` is now part of `hole`, and returns how many bytes become idle.
+    /// Whether a block of `size` bytes should go into a hole of `len` bytes here.
     #[inline(always)]
-    pub(super) fn vacate(&mut self, block: &Range<usize>, hole: &Range<usize>) -> usize {
+    pub(super) fn welcomes(&self, size: usize, len: usize) -> bool {
+        !matches!(&self.backing, Backing::Segment(it) if size < it.shortest && len == self.range.len())
+    }
+
+    /// The longest runs of `range` that have memory behind them.
+    pub(super) fn backed_runs(&self, range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let whole = self.granules().is_none().then(|| range.clone());
+        self.granules()
+            .map(|granules| granules.backed_runs(range))
+            .into_iter()
+            .flatten()
+            .chain(whole)
+    }
+
+    /// Notes that an unused range is used, and returns how many bytes stop being idle.
+    #[inline(always)]
+    pub(super) fn occupy(&mut self, range: &Range<usize>) -> usize {
         match &mut self.backing {
-            Backing::Segment(segment) if *hole == self.range => {
-                (segment.is_idle, segment.is_recent) = (true, true);
-                segment.extent.reserved()
+            Backing::Segment(segment) => {
+                segment.used += range.len();
+                if segment.used == range.len() { segment.extent.reserved() } else { 0 }
             }
-            Backing::Segment(_) => 0,
-            Backing::Granules(granules) => granules.vacate(block, hole),
+            Backing::Granules(granules) => granules.occupy(range),
+        }
+    }
+
+    /// Notes that a used range no longer is, and returns how many bytes become idle.
+    #[inline(always)]
+    pub(super) fn vacate(&mut self, range: &Range<usize>) -> usize {
+        match &mut self.backing {
+            Backing::Segment(segment) => {
+                (segment.used, segment.is_recent) = (segment.used - range.len(), true);
+                if segment.used == 0 { segment.extent.reserved() } else { 0 }
+            }
+            Backing::Granules(granules) => granules.vacate(range),
         }
     }
 
@@ -119,26 +91,24 @@ impl Region {
         }
     }
 
+    #[inline(always)]
+    pub(super) fn granules(&self) -> Option<&Granules> {
+        if let Backing::Granules(granules) = &self.backing { Some(granules) } else { None }
+    }
+
     pub(super) fn granules_mut(&mut self) -> Option<&mut Granules> {
-        match &mut self.backing {
-            Backing::Segment(_) => None,
-            Backing::Granules(granules) => Some(granules),
-        }
+        if let Backing::Granules(granules) = &mut self.backing { Some(granules) } else { None }
     }
 
     pub(super) fn heap_bytes(&self) -> usize {
-        let backing = match &self.backing {
-            Backing::Segment(_) => 0,
-            Backing::Granules(granules) => granules.heap_bytes(),
-        };
         let starts =
             self.starts.nodes.capacity() * size_of::<u32>() + self.starts.occupied.heap_bytes();
-        self.span.heap_bytes() + backing + starts
+        self.span.heap_bytes() + self.granules().map_or(0, Granules::heap_bytes) + starts
     }
 }
 
-/// A region's live blocks by start address, in cells no longer than the shortest block, so that at
-/// most one starts in each.
+/// A region's nodes other than holes by start address, in cells no longer than the shortest of those, so
+/// that at most one starts in each.
 pub(super) struct Starts {
     base: usize,
     cell_shift: u32,
@@ -179,13 +149,13 @@ impl Starts {
         self.nodes.get(address.wrapping_sub(self.base) >> self.cell_shift).map(|&it| it as usize)
     }
 
-    /// The last block that starts in the cell of `address` or before it.
+    /// The last node that starts in the cell of `address` or before it.
     #[inline]
     pub(super) fn at_or_before(&self, address: usize) -> Option<NodeKey> {
         self.occupied.previous(self.cell(address)).map(|cell| self.nodes[cell] as usize)
     }
 
-    /// The last block that starts before the cell of `address`.
+    /// The last node that starts before the cell of `address`.
     pub(super) fn before(&self, address: usize) -> Option<NodeKey> {
         let cell = self.occupied.previous(self.cell(address).checked_sub(1)?)?;
         Some(self.nodes[cell] as usize)

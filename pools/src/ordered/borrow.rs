@@ -12,7 +12,7 @@ use super::free_list::DIRECT;
 use super::pending::{Effort, POLLED_BLOCKS, Pending};
 use super::timeline::Timeline;
 use crate::heaps::{Heaps, Request, Retired};
-use crate::large::{self, LargeHeap};
+use crate::large::{self, LargeHeap, Work};
 
 /// How many of a stream's newest direct blocks are compared.
 const DIRECT_SCAN: usize = 64;
@@ -26,28 +26,23 @@ pub(super) struct Borrower<'a> {
     pub(super) pending: &'a Pending,
     pub(super) stream: &'a Stream,
     pub(super) request: Request<'a>,
+    pub(super) is_pressed: bool,
 }
 
 impl Borrower<'_> {
     /// Takes a block that is pending elsewhere, and makes the stream wait for its work.
     pub(super) fn borrow(&self) -> Taken {
-        let lenders = self.pending.streams(Effort::Quick);
-        for (_, lender) in &lenders {
-            let taken = match self.request {
-                Request::Small(class) => self.borrow_chunks(lender, class.number)?,
-                Request::Large(large, request) => self.borrow_large(lender, large, request)?,
-                Request::Direct { .. } => return self.borrow_direct(),
-            };
-            if taken.is_some() {
-                return Ok(taken);
-            }
-        }
-        match (self.borrow_fenced()?, self.request) {
-            (None, Request::Large(large, request)) => {
-                self.borrow_from_several(&lenders, large, request)
-            }
-            (taken, _) => Ok(taken),
-        }
+        let lenders =
+            self.pending.streams(if self.is_pressed { Effort::Thorough } else { Effort::Quick });
+        let taken = match self.request {
+            Request::Small(class) => lenders
+                .iter()
+                .find_map(|it| self.borrow_chunks(it, class.number).transpose())
+                .transpose()?,
+            Request::Large(large, request) => self.borrow_large(&lenders, large, request)?,
+            Request::Direct { .. } => self.borrow_direct()?,
+        };
+        taken.map_or_else(|| self.borrow_fenced(), |address| Ok(Some(address)))
     }
 
     fn follow(&self, lender: &Arc<Timeline>, batch: u64) -> Result<bool, ProviderError> {
@@ -55,7 +50,7 @@ impl Borrower<'_> {
     }
 
     fn keep(&self, block: Retired) {
-        self.pending.park_on(self.heaps, self.stream.timeline(), block);
+        self.pending.park_on(self.heaps, self.stream.timeline(), block, None);
     }
 
     /// One wait covers all of a class's chunks in a batch, so an in-order stream takes the older
@@ -81,49 +76,26 @@ impl Borrower<'_> {
         Ok(first.map(|block| self.heaps.revive(block, self.request)))
     }
 
+    /// The block can span the memory of several streams, and free or new memory too.
     fn borrow_large(
         &self,
-        lender: &Arc<Timeline>,
+        lenders: &[Arc<Timeline>],
         large: &LargeHeap,
         request: large::Request,
     ) -> Taken {
-        let pool = self.heaps.owner.pool;
-        // A list's key is the stream's only while its lock is held.
-        let needed = lender.lock().list(pool).and_then(|it| large.batch_needed(it.key, request));
-        let Some(batch) = needed else { return Ok(None) };
-        if !self.follow(lender, batch)? {
-            return Ok(None);
+        let offered: Vec<_> =
+            lenders.iter().map(|it| Work { stream: it.tag.id(), batch: u64::MAX }).collect();
+        let mut followed = Vec::new();
+        for work in large.worth_following(request, &offered, self.is_pressed) {
+            let Some(lender) = lenders.iter().find(|it| it.tag.id() == work.stream) else {
+                continue;
+            };
+            followed.extend(self.follow(lender, work.batch)?.then_some(work));
         }
+        // After a failure, the pool tries without them and says what is wrong.
         let placed =
-            lender.lock().list(pool).and_then(|it| large.alloc_after(it.key, batch, request));
-        Ok(placed.map(|placed| self.heaps.count_placed(placed)))
-    }
-
-    /// Moves neighbours that are pending on different streams to this one, where they merge.
-    fn borrow_from_several(
-        &self,
-        lenders: &[(usize, Arc<Timeline>)],
-        large: &LargeHeap,
-        request: large::Request,
-    ) -> Taken {
-        let Some(pieces) = large.pieces_for(request, lenders.iter().map(|(key, _)| *key)) else {
-            return Ok(None);
-        };
-        for (key, lender) in lenders {
-            let lent = || pieces.iter().filter(|piece| piece.list == *key);
-            let Some(batch) = lent().map(|piece| piece.batch).max() else { continue };
-            if !self.follow(lender, batch)? {
-                return Ok(None);
-            }
-            let mut state = lender.lock();
-            let is_same_list =
-                state.list(self.heaps.owner.pool).is_some_and(|list| list.key == *key);
-            let taken: Vec<_> =
-                lent().filter(|_| is_same_list).filter_map(|it| large.take_piece(it)).collect();
-            drop(state);
-            taken.into_iter().for_each(|block| self.keep(Retired::large(block)));
-        }
-        self.borrow_large(self.stream.timeline(), large, request)
+            (!followed.is_empty()).then(|| large.grow(request, &followed, self.is_pressed).ok());
+        Ok(placed.flatten().map(|placed| self.heaps.count_placed(placed)))
     }
 
     /// Takes a block that would go back to the driver, if its work is the stream's own or has only
@@ -138,7 +110,7 @@ impl Borrower<'_> {
                 newest.filter(|it| it.1.0.suits(self.request)).min_by_key(|it| it.1.0.size)?;
             queue.remove(at)
         };
-        let Some((block, batch)) = take_shortest() else { return self.borrow_fenced() };
+        let Some((block, batch)) = take_shortest() else { return Ok(None) };
         match self.follow(own, batch) {
             Ok(true) => Ok(Some(self.heaps.revive(block, self.request))),
             outcome => (self.keep(block), outcome.map(|_| None)).1,

@@ -3,8 +3,8 @@
 #![forbid(unsafe_code)]
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 
 use parking_lot::Mutex;
 use usmpool_providers::NoDriverCalls;
@@ -16,6 +16,8 @@ pub(crate) type Task = Box<dyn FnOnce() + Send>;
 
 /// Stands for the end of a capture that is under way.
 const NOT_YET: u64 = u64::MAX;
+/// How many captures have ended. It is one clock, since a lent address can reach any context's stream.
+static ENDED: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Default)]
 pub(crate) struct Captures {
@@ -27,7 +29,6 @@ pub(crate) struct Captures {
 
 #[derive(Default)]
 struct State {
-    ended: u64,
     /// The hold of each live graph, with how many captures had ended before its own did.
     graphs: Vec<(Arc<HoldState>, u64)>,
     tasks: Vec<Task>,
@@ -49,21 +50,20 @@ impl Captures {
         self.under_way.get() > self.unscoped.load(SeqCst)
     }
 
-    pub(super) fn begin(&self, graph: Arc<HoldState>, is_scoped: bool) {
+    pub(super) fn begin(&self, graph: Arc<HoldState>, device: usize, is_scoped: bool) {
         let mut state = self.state.lock();
         state.graphs.push((graph, NOT_YET));
         self.unscoped.fetch_add(usize::from(!is_scoped), SeqCst);
-        self.under_way.begin();
+        self.under_way.add(device, 1);
     }
 
     /// Ends a capture, and runs the waiting tasks if it was the last.
-    pub(super) fn end(&self, graph: &Arc<HoldState>, is_scoped: bool) {
+    pub(super) fn end(&self, graph: &Arc<HoldState>, device: usize, is_scoped: bool) {
         let mut state = self.state.lock();
-        let ended = state.ended;
-        state.ended += 1;
+        let ended = ENDED.fetch_add(1, SeqCst);
         state.graphs.iter_mut().filter(|it| Arc::ptr_eq(&it.0, graph)).for_each(|it| it.1 = ended);
         self.unscoped.fetch_sub(usize::from(!is_scoped), SeqCst);
-        self.under_way.end();
+        self.under_way.add(device, -1);
         let tasks =
             if self.are_under_way() { Vec::new() } else { std::mem::take(&mut state.tasks) };
         drop(state);
@@ -76,8 +76,8 @@ impl Captures {
     }
 
     /// A moment for [`graphs_since`](Self::graphs_since).
-    pub(crate) fn now(&self) -> u64 {
-        self.state.lock().ended
+    pub(crate) fn now() -> u64 {
+        ENDED.load(SeqCst)
     }
 
     /// Adds the holds of the graphs whose capture had not ended at `moment`.

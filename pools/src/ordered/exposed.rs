@@ -14,7 +14,6 @@ use super::fence::Fence;
 use super::timeline::Timeline;
 use super::{Event, Stream};
 use crate::fork::while_blocked;
-use crate::os::pthread;
 
 #[derive(Default)]
 pub(super) struct ExposedStreams {
@@ -82,24 +81,10 @@ impl ExposedStreams {
         self.fences()?.iter().try_for_each(|fence| fence.hold_back(stream).map(drop))
     }
 
-    /// Whether the work queued so far on each of them has finished, or does within some milliseconds.
-    pub(super) fn are_nearly_idle(&self) -> bool {
-        const POLLS: usize = 200;
-        // A failure is for the wait that follows to report.
-        let mut fences = self.fences().unwrap_or_default();
-        (0..POLLS).any(|_| {
-            fences.retain(|fence| fence.poll() == Ok(false));
-            if !fences.is_empty() {
-                while_blocked(pthread::pause);
-            }
-            fences.is_empty()
-        })
-    }
-
-    fn fences(&self) -> Result<Vec<Fence>, ProviderError> {
+    pub(super) fn fences(&self) -> Result<Vec<Fence>, ProviderError> {
         // In this order, a stream that is being dropped is in at least one of the two.
         let (live, dropped) = (self.live(), self.dropped.lock().clone());
-        let live = live.into_iter().map(|it| Ok(Fence::Batch(it.clone(), it.tag.batch())));
+        let live = live.iter().map(Fence::all_of).map(Ok);
         let end = |stream: &Arc<DroppedStream>| match &**stream {
             DroppedStream::LastEvent(event) => Ok(event.clone()),
             DroppedStream::Whole(stream) => stream.record(),

@@ -29,6 +29,11 @@ pub(crate) enum Fence {
 }
 
 impl Fence {
+    /// Passes with the work that a stream has so far.
+    pub(super) fn all_of(timeline: &Arc<Timeline>) -> Self {
+        Self::Batch(timeline.clone(), timeline.tag.batch())
+    }
+
     /// Whether it is known to have passed, without asking the driver.
     pub(crate) fn is_known_passed(&self) -> bool {
         matches!(self, Self::Batch(timeline, batch) if timeline.completed() >= *batch)

@@ -45,7 +45,11 @@ impl GraphScope {
             let hold = HoldState::new(Holder::Graph(group.downgrade()));
             group.notice_captures();
             group.pools().trim(Trim::BeforeCapture);
-            if !stream.timeline().begin_scope(hold.clone()) {
+            // Each stream takes over the memory of the one that had its place in the first capture.
+            let place = scope.capturing.iter().filter(|it| it.timeline().group.is(group)).count();
+            let earlier = scope.holds.iter().filter(|(_, it)| it.is(group)).nth(place);
+            let memory = earlier.map_or(&hold, |(hold, _)| hold).clone();
+            if !stream.timeline().begin_scope(hold.clone(), memory) {
                 let why = "the stream is already in a graph scope that is capturing";
                 return Err(ProviderError::new(ErrorKind::InvalidArgument, why));
             }

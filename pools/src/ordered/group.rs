@@ -16,12 +16,14 @@ use usmpool_providers::{Backend, DeviceWait, ErrorKind, NoDriverCalls, ProviderE
 
 use super::captures::Captures;
 use super::exposed::ExposedStreams;
-use super::fence::{cannot_wait, leaves_no_work};
+use super::fence::{Fence, cannot_wait, leaves_no_work};
 use super::hold::{HoldState, Holder};
 use super::timeline::Timeline;
+use crate::ForkSafeGuard;
 use crate::capture::CaptureCount;
 use crate::fork::{ForkDelay, while_blocked};
 use crate::group::{Members, Trim};
+use crate::os::pthread;
 use crate::util::{SpinLock, wait_until};
 
 /// The groups that can wait for whole devices, by driver and address. Such a wait would ruin a graph
@@ -30,8 +32,8 @@ static BY_DRIVER: SpinLock<BTreeMap<(usize, usize), Weak<State>>> = SpinLock::ne
 
 /// The streams of one context, as its pools know them. Clones are the same group.
 ///
-/// While one of them is being captured into a graph, the pools only grow: they give nothing back,
-/// move nothing and poll no event.
+/// While one of them is being captured into a graph, the pools of its device and of the host only
+/// grow: they give nothing back, move nothing and poll no event.
 #[derive(Clone, Default)]
 pub struct StreamGroup(Arc<State>);
 
@@ -57,6 +59,8 @@ struct State {
     /// Their wait was refused for a capture on a stream that is not known.
     postponed: Mutex<Vec<AfterWait>>,
     exposed: ExposedStreams,
+    /// All of its streams, and some that have gone.
+    timelines: Mutex<Vec<Weak<Timeline>>>,
     holds: Mutex<DeviceHolds>,
     /// How many threads are in [`StreamGroup::synchronize`], and in which process they last were.
     synchronizing: (AtomicU32, AtomicU32),
@@ -137,8 +141,10 @@ impl StreamGroup {
         &self.0.captures
     }
 
-    pub(crate) fn capture_count(&self) -> CaptureCount {
-        self.captures().under_way.clone()
+    /// The captures that hold back a device's memory, or the host's.
+    pub(crate) fn capture_count(&self, device: Option<usize>) -> CaptureCount {
+        let all = &self.captures().under_way;
+        device.map_or_else(|| all.clone(), |device| all.of_device(device))
     }
 
     pub(crate) fn pools(&self) -> &Members {
@@ -171,16 +177,20 @@ impl StreamGroup {
         self.captures().under_way.allows_driver_calls()
     }
 
-    pub(super) fn end_capture(&self, graph: &Arc<HoldState>, is_scoped: bool) {
-        self.captures().end(graph, is_scoped);
+    pub(super) fn end_capture(&self, graph: &Arc<HoldState>, device: usize, is_scoped: bool) {
+        self.captures().end(graph, device, is_scoped);
         // A program may call its pools in captures alone, and what they owe would then only grow.
         if self.allows_driver_calls() {
             self.pools().trim(Trim::Owed);
         }
     }
 
-    /// Asks each stream that others can capture whether they do.
+    /// Asks each stream on its devices that others can capture whether they do.
     pub(crate) fn notice_captures(&self) {
+        self.peers().iter().for_each(Self::notice_own_captures);
+    }
+
+    fn notice_own_captures(&self) {
         // A stream that cannot answer has lost its device, and runs no graph.
         self.exposed().live().iter().for_each(|timeline| drop(timeline.notice_capture()));
     }
@@ -219,7 +229,31 @@ impl StreamGroup {
 
     /// Whether a synchronisation is allowed now, and would wait for no long work of a known stream.
     pub(crate) fn is_nearly_idle(&self) -> bool {
-        self.check_can_wait().is_ok() && self.exposed().are_nearly_idle()
+        const POLLS: usize = 200;
+        if self.check_can_wait().is_err() {
+            return false;
+        }
+        let timelines: Vec<_> = self.0.timelines.lock().iter().filter_map(Weak::upgrade).collect();
+        // A failure is for the wait that follows to report.
+        let mut fences = self.exposed().fences().unwrap_or_default();
+        fences.extend(timelines.iter().map(Fence::all_of));
+        (0..POLLS).any(|_| {
+            fences.retain(|fence| fence.poll() == Ok(false));
+            if !fences.is_empty() {
+                while_blocked(pthread::pause);
+            }
+            fences.is_empty()
+        })
+    }
+
+    pub(super) fn add_stream(&self, timeline: &Arc<Timeline>) {
+        let mut all = ForkSafeGuard::new(|| self.0.timelines.lock());
+        if all.len() == all.capacity() {
+            all.retain(|it| it.strong_count() > 0);
+            let len = all.len();
+            all.reserve(len);
+        }
+        all.push(Arc::downgrade(timeline));
     }
 
     /// For a scope that has been counted: lets the synchronisations that have not seen it end.
@@ -258,7 +292,7 @@ impl StreamGroup {
     }
 
     /// The groups that share its devices, with itself among them.
-    fn peers(&self) -> Vec<Self> {
+    pub(super) fn peers(&self) -> Vec<Self> {
         let Some((driver, _)) = self.0.key() else { return vec![self.clone()] };
         let all = BY_DRIVER.lock();
         all.range((driver, 0)..=(driver, usize::MAX))
@@ -269,7 +303,7 @@ impl StreamGroup {
 
     fn capturing_peer(&self) -> Option<Self> {
         self.peers().into_iter().find(|peer| {
-            peer.notice_captures();
+            peer.notice_own_captures();
             peer.captures().are_under_way()
         })
     }

@@ -12,6 +12,7 @@ mod exposed;
 mod fence;
 mod free_list;
 mod graph;
+mod graph_memory;
 mod group;
 mod hold;
 #[expect(unsafe_code, reason = "it implements a driver's trait")]
@@ -24,6 +25,9 @@ mod uses;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use usmpool_providers::{DriverEvent, ErrorKind, NoDriverCalls, ProviderError};
@@ -35,13 +39,14 @@ pub(crate) use pending::{Effort, Quarantine};
 pub use stream::{Event, Stream};
 pub use uses::UseExtent;
 
+use crate::fork::while_blocked;
 use crate::heaps::{Heaps, Request, Retired};
-use crate::large::OnStream;
+use crate::large::{GRANULE, Work};
 use crate::map::{Chunk, Role, Span};
-use crate::small::StreamTag;
+use crate::small::{StreamTag, Threads};
 use crate::source::Source;
-use crate::util::Headroom;
-use crate::{HeldRange, PoolError, PoolStats};
+use crate::util::{Headroom, wait_until};
+use crate::{ForkDelay, HeldRange, PoolError, PoolStats};
 use borrow::Borrower;
 use fence::Fence;
 use hold::groups_behind;
@@ -52,6 +57,10 @@ use uses::Uses;
 /// A pool grows by this much, or by this fraction of itself, rather than wait for the devices.
 const LEAST_GATHERED: usize = 32 << 20;
 const GATHERED_FRACTION: usize = 16;
+
+/// A stream is spared a wait for another if its request and all such so far are within these sizes, or
+/// within these fractions of the pool.
+const CHEAP_GROWTH: [(usize, usize); 2] = [(1 << 20, 256), (8 << 20, 128)];
 
 /// What a free is ordered after, besides the block's recorded uses.
 #[derive(Clone, Copy)]
@@ -84,6 +93,10 @@ pub(crate) struct Ordered {
     /// By the block's address. A block is marked exactly while it is in here.
     uses: Mutex<HashMap<usize, Uses>>,
     reuses_direct_blocks: bool,
+    /// What the pool has grown by to spare streams a wait, since the last trim.
+    grown_cheaply: AtomicUsize,
+    /// The queued bytes at which a wait for progress last gave up.
+    stalled_at: AtomicUsize,
 }
 
 impl Ordered {
@@ -97,28 +110,44 @@ impl Ordered {
             streams.note_idle_limit();
         }
         let (pending, uses) = (Pending::new(quarantine), Mutex::default());
-        Self { heaps, streams, pending, uses, reuses_direct_blocks }
+        let (grown_cheaply, stalled_at) = (0.into(), usize::MAX.into());
+        Self { heaps, streams, pending, uses, reuses_direct_blocks, grown_cheaply, stalled_at }
     }
 
-    /// Serves a request from what was freed on the same stream.
+    /// Lets a request use what was freed on its stream or, in a capture, in its graph. Returns such a
+    /// block if one is at hand.
     #[inline(always)]
     pub(crate) fn reuse_on(
         &self,
         stream: &Stream,
-        request: Request<'_>,
+        request: &mut Request<'_>,
     ) -> Result<Option<usize>, ProviderError> {
         let timeline = stream.timeline();
         timeline.notice_capture()?;
-        if timeline.tag.allows_reuse()
-            && let Request::Large(large, request) = request
-            && let Some(placed) = large.repeat_on(timeline.tag.id(), request)
-        {
-            return Ok(Some(self.heaps.count_placed(placed)));
+        if !timeline.tag.allows_reuse() {
+            return Ok(self.reuse_in_graph(stream, request));
         }
-        Ok(self.reuse_listed(timeline, request))
+        if let Request::Large(large, request) = request {
+            request.stream = timeline.tag.id();
+            if let Some(placed) = large.repeat_pending(*request) {
+                return Ok(Some(self.heaps.count_placed(placed)));
+            }
+        }
+        Ok(self.reuse_listed(timeline, *request))
     }
 
-    /// Gives any other new block to the graph that its stream is being captured into.
+    #[inline(never)]
+    fn reuse_in_graph(&self, stream: &Stream, request: &mut Request<'_>) -> Option<usize> {
+        let id = graph_memory::id_of(stream.timeline().lock().graph_memory.as_ref()?);
+        if let Request::Large(_, request) = request {
+            request.stream = id;
+        }
+        let address = self.heaps.revive(self.pending.graphs.take(id, *request)?, *request);
+        self.note_allocated_on(stream, address);
+        Some(address)
+    }
+
+    /// Gives a new block to the graph that its stream is being captured into, if any.
     #[inline(never)]
     pub(crate) fn note_allocated_on(&self, stream: &Stream, address: usize) {
         let graph = (!stream.tag().allows_reuse()).then(|| stream.timeline().lock().graph.clone());
@@ -145,18 +174,35 @@ impl Ordered {
                         block.as_small().into_iter().for_each(|(_, chunk)| sink(chunk, batch));
                     }
                 };
-                let stream = (&timeline.tag, || timeline.clone() as _);
+                let stream = (&timeline.tag, || {
+                    (self.pending.note_taker(timeline), timeline.clone() as _).1
+                });
                 heaps.small.alloc_pending(class, stream, take).inspect(|_| heaps.count(class.size))
             }
             Request::Large(large, request) => {
-                let mut state = timeline.lock();
-                let stream = OnStream { id: timeline.tag.id(), list: state.reusable(pool)?.key };
-                let placed = large.try_alloc_on(stream, request)?;
-                drop(state);
+                let placed =
+                    timeline.lock().reusable(pool).and_then(|_| large.try_alloc_on(request))?;
                 Some(heaps.count_placed(placed))
             }
             Request::Direct { .. } => None,
         }
+    }
+
+    /// Lets a stream's pending memory change hands between slabs and large blocks, and tries again.
+    fn reuse_reshaped(&self, timeline: &Arc<Timeline>, request: Request<'_>) -> Option<usize> {
+        let (heaps, id) = (&self.heaps, timeline.tag.id());
+        heaps.small.slab_source().filter(|_| timeline.tag.allows_reuse())?;
+        heaps.small.drain_caches(Threads::Own);
+        let mut state = timeline.lock();
+        let list = state.reusable(heaps.owner.pool)?;
+        list.release_slabs(&heaps.small, id);
+        if let Request::Small(class) = request {
+            let batch = timeline.tag.batch();
+            let chunks = heaps.small.carve_pending(class, Work { stream: id, batch })?;
+            chunks.into_iter().rev().for_each(|it| list.push(Retired::small(class, it), batch));
+        }
+        drop(state);
+        self.reuse_listed(timeline, request)
     }
 
     /// Serves a request from pending blocks: those whose work has finished, else behind a wait.
@@ -167,23 +213,84 @@ impl Ordered {
         &self,
         request: Request<'_>,
         stream: Option<&Stream>,
-        effort: Effort,
+        is_pressed: bool,
     ) -> Option<usize> {
-        let (heaps, pending) = (&self.heaps, &self.pending);
+        let (heaps, pending, own) = (&self.heaps, &self.pending, stream.map(Stream::timeline));
         pending.is_used().then(|| Headroom::take(0).ok())??;
-        let collected = pending.collect(heaps, effort);
+        let collected =
+            pending.collect(heaps, if is_pressed { Effort::Thorough } else { Effort::Quick });
         // Blocks that others have finished with can move to the stream's own free list.
-        let held =
-            || heaps.try_alloc(request).or_else(|| self.reuse_listed(stream?.timeline(), request));
+        let held = || heaps.try_alloc(request).or_else(|| self.reuse_listed(own?, request));
         // The quarantine has to see a block between two uses.
-        let may_borrow = collected.is_ok()
-            && heaps.source.may_give_back()
-            && pending.quarantine.is_none()
-            && (self.reuses_direct_blocks || !matches!(request, Request::Direct { .. }));
-        let borrow = |stream| Borrower { heaps, pending, stream, request }.borrow().ok()?;
+        let may_borrow = |stream: &&Stream| {
+            collected.is_ok()
+                && heaps.source.may_give_back()
+                && pending.quarantine.is_none()
+                && match request {
+                    Request::Direct { .. } => self.reuses_direct_blocks,
+                    _ => is_pressed || !self.grows_cheaply(stream, request.size()),
+                }
+        };
+        let borrow = |stream| {
+            Borrower { heaps, pending, stream, request, is_pressed }
+                .borrow()
+                .ok()?
+                .inspect(|_| pending.note_taker(stream.timeline()))
+        };
         held()
-            .or_else(|| stream.filter(|_| may_borrow).and_then(borrow))
+            .or_else(|| self.reuse_reshaped(own?, request))
+            .or_else(|| stream.filter(may_borrow).and_then(borrow))
             .or_else(|| self.release_gathered_if_many().then(held)?)
+    }
+
+    /// Whether the pool should rather grow than hold up an in-order stream behind another.
+    fn grows_cheaply(&self, stream: &Stream, size: usize) -> bool {
+        let (own, reserved) = (stream.timeline(), self.heaps.source.reserved());
+        let [most, most_in_all] =
+            CHEAP_GROWTH.map(|(least, fraction)| least.max(reserved / fraction));
+        let has_others =
+            || self.pending.streams(Effort::Quick).iter().any(|it| !Arc::ptr_eq(it, own));
+        let add =
+            |grown: usize| Some(grown + size.max(GRANULE / 32)).filter(|&it| it <= most_in_all);
+        own.is_in_order
+            && size <= most
+            && has_others()
+            && self.grown_cheaply.fetch_update(Relaxed, Relaxed, add).is_ok()
+    }
+
+    /// Waits until at most `most` bytes are left behind queued work, for as long as some of that ends
+    /// within `patience`. A stream that stands still may be waiting for this very thread.
+    pub(crate) fn wait_for_progress(&self, most: usize, patience: Duration) {
+        let (heaps, pending) = (&self.heaps, &self.pending);
+        if !pending.is_used() || !heaps.source.may_give_back() {
+            return;
+        }
+        let mut queued = pending.queued_bytes(heaps);
+        if queued >= self.stalled_at.load(Relaxed) {
+            return;
+        }
+        self.stalled_at.store(usize::MAX, Relaxed);
+        let mut since = Instant::now();
+        let is_over = || {
+            let _delay = ForkDelay::begin();
+            let is_failing = queued > most && pending.collect(heaps, Effort::Quick).is_err();
+            if std::mem::replace(&mut queued, pending.queued_bytes(heaps)) > queued {
+                since = Instant::now();
+            } else if queued > most && (is_failing || since.elapsed() > patience) {
+                self.stalled_at.store(queued, Relaxed);
+                return true;
+            }
+            queued <= most
+        };
+        while_blocked(|| wait_until(is_over));
+    }
+
+    /// Records an event on the streams with pending blocks, so that their progress shows in small steps.
+    pub(crate) fn mark_progress(&self) {
+        let streams =
+            self.heaps.source.may_give_back().then(|| self.pending.streams(Effort::Quick));
+        // A failure shows when the stream is next polled.
+        streams.iter().flatten().for_each(|it| drop(it.event(it.tag.batch())));
     }
 
     /// Frees a block after `after` and its recorded uses.
@@ -215,13 +322,15 @@ impl Ordered {
         else {
             return Ok(false);
         };
-        let mut freed = large.free_newest_on(tag.for_free(), tag.batch(), address);
+        let mut freed =
+            large.free_newest_after(address, Work { stream: tag.for_free(), batch: tag.batch() });
         if freed.is_none()
             && let mut state = timeline.lock()
             && state.graph.is_none()
         {
-            let list = self.pending.open(&self.heaps, (timeline, &mut state)).key;
-            freed = large.free_on(span, address, (list, tag.batch()))?;
+            self.pending.open(&self.heaps, (timeline, &mut state));
+            freed =
+                large.free_after(span, address, Work { stream: tag.id(), batch: tag.batch() })?;
         }
         Ok(freed.map(|len| self.heaps.uncount_large(len)).is_some())
     }
@@ -242,7 +351,9 @@ impl Ordered {
             self.free_unmarked_on(block, stream.timeline());
             return Ok(());
         }
-        Headroom::insist(0);
+        if !pending.can_track(0) {
+            return Ok(());
+        }
         let mut uses =
             is_marked.then(|| self.uses.lock().remove(&address)).flatten().unwrap_or_default();
         match after {
@@ -252,7 +363,13 @@ impl Ordered {
             }
             After::Nothing | After::Event(_) => {}
         }
-        let mut waits = uses.into_waits(&self.streams);
+        let is_reusable = pending.quarantine.is_none() && !matches!(after, After::Event(_));
+        let (memory, mut waits) = (uses.graph_memory(), uses.into_waits(&self.streams));
+        if let Some(memory) = memory.filter(|_| is_reusable) {
+            pending.note_used();
+            pending.graphs.keep(heaps, &memory, block, waits.fences);
+            return Ok(());
+        }
         if let After::Event(event) = after {
             let (fence, graph) = event.fence();
             waits.fences.push(fence);
@@ -269,7 +386,7 @@ impl Ordered {
             let put = |chunks: &[_]| pending.park_chunks(heaps, timeline, (class, chunks));
             heaps.small.spill_pending(class, &timeline.tag, put);
         }
-        pending.park_on(heaps, timeline, block);
+        pending.park_on(heaps, timeline, block, None);
     }
 
     /// Notes that a stream uses the live block that holds `address`, if there is one.
@@ -285,9 +402,8 @@ impl Ordered {
             uses.streams_to_poll()
         });
         if let Some(Some(dropped)) = &marked {
-            // A stream that has failed stays among the uses, and its error shows at the free.
             let pollable = dropped.iter().filter(|_| self.streams.allows_driver_calls());
-            pollable.for_each(|it| drop(it.poll(u64::MAX)));
+            pollable.for_each(Timeline::poll_end);
             self.mark(address, Uses::forget_ended_streams);
         }
         marked.is_some()
@@ -301,7 +417,7 @@ impl Ordered {
     pub(crate) fn lend(&self, address: usize) -> bool {
         self.streams.note_loan();
         self.streams.notice_captures();
-        let now = self.streams.captures().now();
+        let now = captures::Captures::now();
         self.mark(address, |uses| uses.lend(now)).is_some()
     }
 
@@ -350,6 +466,11 @@ impl Ordered {
         self.pending.collect(&self.heaps, effort)
     }
 
+    /// For a trim, which has given back what the pool grew by.
+    pub(crate) fn forget_cheap_growth(&self) {
+        self.grown_cheaply.store(0, Relaxed);
+    }
+
     pub(crate) fn empty_quarantine(&self) {
         self.pending.quarantine.iter().for_each(|it| it.release_all(&self.heaps));
     }
@@ -366,7 +487,7 @@ impl Ordered {
         self.pending.collect_held(&self.heaps);
         let many = LEAST_GATHERED.max(self.heaps.source.reserved() / GATHERED_FRACTION);
         // After an error the blocks stay pending, and the pool grows.
-        self.pending.gathered().0 >= many && self.release_gathered(|_| true) == Ok(true)
+        self.pending.gathered(&self.heaps).0 >= many && self.release_gathered(|_| true) == Ok(true)
     }
 
     /// Waits for the devices and frees the gathered blocks, if there are any and that is allowed now.
@@ -376,7 +497,7 @@ impl Ordered {
         worth_waiting_for: fn(&StreamGroup) -> bool,
     ) -> Result<bool, ProviderError> {
         self.pending.collect_held(&self.heaps);
-        let (mut outcome, groups) = (Ok(false), self.pending.gathered().1);
+        let (mut outcome, groups) = (Ok(false), self.pending.gathered(&self.heaps).1);
         for group in groups.into_iter().filter(worth_waiting_for) {
             match group.synchronize() {
                 Ok(()) => outcome = outcome.map(|_| true),
@@ -413,6 +534,12 @@ impl Ordered {
         let mut waits = self.pending.abandon(&self.heaps);
         let live = std::mem::take(&mut *self.uses.lock()).into_values();
         live.for_each(|uses| waits.add(uses.into_waits(&self.streams)));
+        if self.pending.is_used() && self.heaps.used() > 0 {
+            waits.fences.extend(self.pending.fences_of_takers());
+        }
+        waits
+            .holds
+            .extend(self.pending.has_untracked.load(Relaxed).then(|| self.streams.device_hold()));
         self.heaps.abandon();
         let (source, groups) = (self.heaps.source.clone(), groups_behind(&waits.holds));
         settle_after(source, self.streams.clone(), groups, waits.fences);

@@ -8,18 +8,19 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use parking_lot::Mutex;
-use slab::Slab;
 use usmpool_providers::ProviderError;
 
 use super::StreamGroup;
 use super::fence::Fence;
 use super::free_list::FreeList;
+use super::graph_memory::GraphMemory;
 use super::hold::{HoldState, Released, groups_behind};
 use super::state::StreamState;
 use super::timeline::Timeline;
 use super::uses::Waits;
 use crate::PoolError;
 use crate::heaps::{BlockKey, Heaps, Retired};
+use crate::large::Work;
 use crate::map::Chunk;
 use crate::small::{Class, Threads};
 use crate::util::{Headroom, SpinLock};
@@ -55,10 +56,13 @@ pub(crate) trait Quarantine: Send + Sync {
 /// The streams that have a free list for the pool.
 #[derive(Default)]
 struct Streams {
-    keys: Slab<()>,
-    by_key: BTreeMap<usize, Arc<Timeline>>,
+    by_id: BTreeMap<usize, Arc<Timeline>>,
     /// Where the next quick collection starts.
     cursor: usize,
+    /// The streams that may have taken a pending block, whose earlier work the pool then forgets.
+    takers: BTreeMap<usize, Arc<Timeline>>,
+    /// How many of those were left when the dropped ones were last polled.
+    polled_takers: usize,
 }
 
 /// The blocks under one hold, each with what else it waits for.
@@ -76,6 +80,8 @@ type HoldKey = (bool, usize);
 pub(super) struct Pending {
     /// Whether a block has ever been pending.
     is_used: AtomicBool,
+    /// Whether one has been left out for lack of host memory.
+    pub(super) has_untracked: AtomicBool,
     /// Blocks that wait for one stream are in its free list.
     streams: SpinLock<Streams>,
     /// Blocks that wait for an event, or for several streams.
@@ -83,6 +89,7 @@ pub(super) struct Pending {
     /// Blocks under holds. Each is under a device hold only when it has no other left.
     held: Mutex<BTreeMap<HoldKey, HeldBlocks>>,
     released: Arc<Released>,
+    pub(super) graphs: GraphMemory,
     pub(super) quarantine: Option<Arc<dyn Quarantine>>,
 }
 
@@ -103,22 +110,46 @@ impl Pending {
         }
     }
 
-    /// The streams that have a free list, with its key. Unless `effort` is thorough, only the next few.
-    pub(super) fn streams(&self, effort: Effort) -> Vec<(usize, Arc<Timeline>)> {
-        let Streams { by_key, cursor, .. } = &mut *self.streams.lock();
-        let count = if effort == Effort::Thorough { by_key.len() } else { POLLED_STREAMS };
-        Headroom::insist(2 * count * size_of::<[usize; 2]>());
-        let from = if by_key.len() > count { *cursor } else { 0 };
-        let next = by_key.range(from..).chain(by_key.range(..from)).take(count);
-        next.map(|(&key, timeline)| (key, timeline.clone())).collect()
+    /// The streams that have a free list. Unless `effort` is thorough, only the next few.
+    pub(super) fn streams(&self, effort: Effort) -> Vec<Arc<Timeline>> {
+        let Streams { by_id, cursor, .. } = &*self.streams.lock();
+        let count = if effort == Effort::Thorough { by_id.len() } else { POLLED_STREAMS };
+        Headroom::insist(2 * count * size_of::<usize>());
+        let next = by_id.range(cursor..).chain(by_id.range(..cursor)).take(count);
+        next.map(|(_, timeline)| timeline.clone()).collect()
     }
 
     /// The bytes under device holds, and the groups of those holds.
-    pub(super) fn gathered(&self) -> (usize, Vec<StreamGroup>) {
-        let held = self.held.lock();
-        let gathered = || held.range(..(true, 0)).map(|(_, blocks)| blocks);
-        let holds: Vec<_> = gathered().map(|it| it.hold.clone()).collect();
-        (gathered().map(|it| it.bytes).sum(), groups_behind(&holds))
+    pub(super) fn gathered(&self, heaps: &Heaps) -> (usize, Vec<StreamGroup>) {
+        let (mut bytes, mut holds) = (0, Vec::new());
+        for (_, held) in self.held.lock().range(..(true, 0)) {
+            bytes += held.bytes;
+            holds.push(held.hold.clone());
+        }
+        self.graphs.for_each(|id, blocks, waits| {
+            if let [hold] = &waits.holds[..]
+                && hold.devices().is_some()
+            {
+                bytes += blocks.iter().map(|it| it.size).sum::<usize>();
+                bytes += heaps.large.as_ref().map_or(0, |large| large.pending(Some(id)));
+                holds.push(hold.clone());
+            }
+        });
+        (bytes, groups_behind(&holds))
+    }
+
+    /// The bytes that wait only for queued work, small blocks in magazines aside.
+    pub(super) fn queued_bytes(&self, heaps: &Heaps) -> usize {
+        let on_stream = |timeline: &Arc<Timeline>| {
+            let listed = timeline
+                .lock()
+                .list(heaps.owner.pool)
+                .map(|it| it.blocks().map(|it| it.size).sum());
+            listed.unwrap_or(0)
+                + heaps.large.as_ref().map_or(0, |it| it.pending(Some(timeline.tag.id())))
+        };
+        let on_streams: usize = self.streams(Effort::Thorough).iter().map(on_stream).sum();
+        on_streams + self.fenced.lock().iter().map(|(block, _)| block.size).sum::<usize>()
     }
 
     /// The pool's free list on a stream, which is made if need be.
@@ -129,13 +160,44 @@ impl Pending {
         (timeline, state): (&Arc<Timeline>, &'a mut StreamState),
     ) -> &'a mut FreeList {
         state.open(heaps.owner.pool, || {
-            self.note_used();
-            let mut streams = self.streams.lock();
-            Headroom::insist(2 * streams.keys.len() * size_of::<[usize; 2]>());
-            let key = streams.keys.insert(());
-            streams.by_key.insert(key, timeline.clone());
-            key
+            self.note_taker(timeline);
+            self.streams.lock().by_id.insert(timeline.tag.id(), timeline.clone());
         })
+    }
+
+    pub(super) fn note_taker(&self, timeline: &Arc<Timeline>) {
+        self.note_used();
+        Headroom::insist(0);
+        self.streams.lock().takers.entry(timeline.tag.id()).or_insert_with(|| timeline.clone());
+    }
+
+    /// Lets go of the takers that have ended, each time that their number has doubled.
+    fn forget_ended_takers(&self) {
+        let streams = self.streams.lock();
+        if streams.takers.len() <= 2 * streams.polled_takers + 4 {
+            return;
+        }
+        let dropped: Vec<_> =
+            streams.takers.values().filter(|it| it.is_dropped()).cloned().collect();
+        drop(streams);
+        dropped.iter().for_each(Timeline::poll_end);
+        let mut streams = self.streams.lock();
+        dropped
+            .iter()
+            .filter(|it| it.has_ended())
+            .for_each(|it| drop(streams.takers.remove(&it.tag.id())));
+        streams.polled_takers = streams.takers.len();
+    }
+
+    /// What passes when no work is left from before a live block's last reuse.
+    pub(super) fn fences_of_takers(&self) -> Vec<Fence> {
+        self.streams.lock().takers.values().map(Fence::all_of).collect()
+    }
+
+    /// Whether the host has memory for a block's records. Keeping a block out of use until its pool
+    /// goes is better than aborting.
+    pub(super) fn can_track(&self, bytes: usize) -> bool {
+        Headroom::insist(bytes) || (self.has_untracked.store(true, Relaxed), false).1
     }
 
     /// Keeps a block until all that it waits for has ended. If that is so already, the error is what
@@ -155,8 +217,12 @@ impl Pending {
                 hold.report_to(&self.released);
                 HeldBlocks { hold, blocks: Vec::new(), bytes: 0 }
             });
-            Headroom::push(&mut held.blocks, (block, waits));
-            held.bytes += block.size;
+            if held.blocks.len() < held.blocks.capacity()
+                || self.can_track(2 * size_of_val(&*held.blocks))
+            {
+                held.blocks.push((block, waits));
+                held.bytes += block.size;
+            }
             return Ok(());
         }
         match (&waits.fences[..], &self.quarantine) {
@@ -164,24 +230,35 @@ impl Pending {
             ([], Some(quarantine)) if quarantine.can_admit() => {
                 return quarantine.admit(heaps, block);
             }
-            ([Fence::Batch(timeline, _)], None) => self.park_on(heaps, timeline, block),
+            ([Fence::Batch(timeline, batch)], None) => {
+                self.park_on(heaps, timeline, block, Some(*batch))
+            }
             _ => {
                 let mut fenced = self.fenced.lock();
-                if fenced.len() == fenced.capacity() {
-                    Headroom::insist(2 * fenced.len() * size_of::<(Retired, Vec<Fence>)>());
+                let grown = 2 * fenced.len() * size_of::<(Retired, Vec<Fence>)>();
+                if fenced.len() < fenced.capacity() || self.can_track(grown) {
+                    fenced.push_back((block, waits.fences));
                 }
-                fenced.push_back((block, waits.fences));
             }
         }
         Ok(())
     }
 
-    /// Puts a block in the current batch of a stream.
-    pub(super) fn park_on(&self, heaps: &Heaps, timeline: &Arc<Timeline>, block: Retired) {
+    /// Puts a block in a batch of a stream, by default the current one.
+    pub(super) fn park_on(
+        &self,
+        heaps: &Heaps,
+        timeline: &Arc<Timeline>,
+        block: Retired,
+        batch: Option<u64>,
+    ) {
         let mut state = timeline.lock();
-        let (list, batch) = (self.open(heaps, (timeline, &mut state)), timeline.tag.batch());
+        let (list, batch) =
+            (self.open(heaps, (timeline, &mut state)), batch.unwrap_or(timeline.tag.batch()));
         match (block.key, &heaps.large) {
-            (BlockKey::Large(node), Some(large)) => large.park(node, list.key, batch),
+            (BlockKey::Large(node), Some(large)) => {
+                large.release(node, Some(Work { stream: timeline.tag.id(), batch }))
+            }
             _ => list.push(block, batch),
         }
     }
@@ -220,19 +297,24 @@ impl Pending {
         self.collect_held(heaps);
         let may_poll = effort != Effort::Known && heaps.source.may_give_back();
         let budget = if effort == Effort::Thorough { usize::MAX } else { POLLED_BLOCKS };
+        if may_poll {
+            self.forget_ended_takers();
+            self.graphs.collect(heaps, |fence| fence.poll() == Ok(true));
+        }
         let mut outcome = self.collect_fenced(heaps, budget, may_poll);
-        for (key, timeline) in self.streams(effort) {
+        for timeline in self.streams(effort) {
             if let Some(newest) = self.newest_batch(heaps, &timeline).filter(|_| may_poll) {
                 outcome = outcome.and(timeline.poll(newest).map(drop));
             }
             self.collect_completed(heaps, &timeline);
-            self.streams.lock().cursor = key + 1;
+            self.streams.lock().cursor = timeline.tag.id() + 1;
         }
         outcome
     }
 
     /// Moves on the blocks whose holds have been released.
     pub(super) fn collect_held(&self, heaps: &Heaps) {
+        self.graphs.collect(heaps, Fence::is_known_passed);
         let released = std::mem::take(&mut *self.released.lock());
         for key in released.into_iter().flat_map(|address| [(false, address), (true, address)]) {
             let taken =
@@ -253,14 +335,12 @@ impl Pending {
         std::iter::from_fn(pop).for_each(|block| heaps.release(block));
         let mut state = timeline.lock();
         let Some(list) = state.list(pool) else { return };
-        let (key, mut _closed) = (list.key, None);
-        heaps.large.iter().for_each(|large| large.free_completed(key, completed));
+        let (stream, mut _closed) = (timeline.tag.id(), None);
+        heaps.large.iter().for_each(|large| large.finish(Work { stream, batch: completed }));
         // Closing an empty list keeps streams that come and go from piling up.
-        if newest_in(heaps, list).is_none() {
+        if newest_in(heaps, list, stream).is_none() {
             state.close(pool);
-            let mut streams = self.streams.lock();
-            streams.keys.remove(key);
-            _closed = streams.by_key.remove(&key);
+            _closed = self.streams.lock().by_id.remove(&stream);
         }
         drop(state);
         heaps.large.iter().for_each(|large| large.obey_idle_limit());
@@ -268,7 +348,7 @@ impl Pending {
 
     /// The batch of the latest block in a stream's free list.
     fn newest_batch(&self, heaps: &Heaps, timeline: &Timeline) -> Option<u64> {
-        newest_in(heaps, timeline.lock().list(heaps.owner.pool)?)
+        newest_in(heaps, timeline.lock().list(heaps.owner.pool)?, timeline.tag.id())
     }
 
     fn collect_fenced(
@@ -303,12 +383,15 @@ impl Pending {
             return Vec::new();
         }
         self.empty_magazines(heaps, Threads::All);
-        let fence = |(_, timeline): (usize, Arc<Timeline>)| {
+        let fence = |timeline: Arc<Timeline>| {
             self.newest_batch(heaps, &timeline).map(|newest| Fence::Batch(timeline.clone(), newest))
         };
         let mut fences: Vec<_> =
             self.streams(Effort::Thorough).into_iter().filter_map(fence).collect();
         fences.extend(self.fenced.lock().iter().flat_map(|(_, fences)| fences.clone()));
+        self.graphs.for_each(|_, _, it| {
+            fences.extend(it.fences.iter().filter(|_| it.holds.is_empty()).cloned())
+        });
         fences
     }
 
@@ -322,12 +405,13 @@ impl Pending {
             chunks.iter().for_each(|&(chunk, _)| visit(Retired::small(class, chunk)));
         });
         let mut bytes = 0;
-        for (_, timeline) in self.streams(Effort::Thorough) {
+        for timeline in self.streams(Effort::Thorough) {
             if let Some(list) = timeline.lock().list(heaps.owner.pool) {
                 list.blocks().for_each(&mut visit);
                 bytes += list.heap_bytes();
             }
         }
+        self.graphs.for_each(|_, blocks, _| blocks.iter().copied().for_each(&mut visit));
         self.quarantine.iter().flat_map(|it| it.blocks()).for_each(&mut visit);
         let (fenced, held) = (self.fenced.lock(), self.held.lock());
         let held = held.values().flat_map(|it| &it.blocks).map(|(block, _)| *block);
@@ -341,7 +425,8 @@ impl Pending {
     /// Forgets every pending block, for a pool that is being dropped. Returns what they wait for.
     pub(super) fn abandon(&self, heaps: &Heaps) -> Waits {
         let mut all = Waits { fences: self.fences(heaps), holds: Vec::new() };
-        self.streams(Effort::Thorough).iter().for_each(|(_, it)| it.lock().close(heaps.owner.pool));
+        self.streams(Effort::Thorough).iter().for_each(|it| it.lock().close(heaps.owner.pool));
+        self.graphs.for_each(|_, _, waits| all.add(waits.clone()));
         for HeldBlocks { hold, blocks, .. } in std::mem::take(&mut *self.held.lock()).into_values()
         {
             all.holds.push(hold);
@@ -351,6 +436,6 @@ impl Pending {
     }
 }
 
-fn newest_in(heaps: &Heaps, list: &FreeList) -> Option<u64> {
-    list.newest_batch().max(heaps.large.as_ref().and_then(|large| large.newest_batch(list.key)))
+fn newest_in(heaps: &Heaps, list: &FreeList, stream: usize) -> Option<u64> {
+    list.newest_batch().max(heaps.large.as_ref().and_then(|large| large.newest_batch(stream)))
 }

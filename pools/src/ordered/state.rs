@@ -12,10 +12,10 @@ use crate::util::Headroom;
 pub(crate) struct StreamState {
     /// The hold of the graph that the stream's work is being captured into.
     pub(super) graph: Option<Arc<HoldState>>,
+    /// The hold that names the memory which the capture reuses. Graphs that share memory have the same.
+    pub(super) graph_memory: Option<Arc<HoldState>>,
     /// The driver's number for that capture, if it has no scope.
     pub(super) unscoped: Option<u64>,
-    /// Whether the driver has been asked about it for the next free.
-    pub(super) is_confirmed: bool,
     /// The holds of earlier captures, each with the batch that it ended in.
     past_graphs: Vec<(Arc<HoldState>, u64)>,
     /// By the address of their pool.
@@ -25,12 +25,6 @@ pub(crate) struct StreamState {
 impl StreamState {
     pub(super) fn is_in_scope(&self) -> bool {
         self.graph.is_some() && self.unscoped.is_none()
-    }
-
-    /// For a free: the graph, if its capture is certainly under way. One with no scope ends unseen.
-    pub(super) fn take_certain_graph(&mut self) -> Option<&Arc<HoldState>> {
-        let is_certain = std::mem::take(&mut self.is_confirmed) || self.is_in_scope();
-        self.graph.as_ref().filter(|_| is_certain)
     }
 
     /// Ends the capture, if there is one, in the batch that `close` ends. Returns its graph's hold.
@@ -64,11 +58,12 @@ impl StreamState {
         self.lists.iter_mut().find(|it| it.0 == pool).map(|(_, list)| list)
     }
 
-    /// The pool's list. For a new one, `register` gives the key.
+    /// The pool's list. For a new one, it calls `register`.
     #[inline]
-    pub(super) fn open(&mut self, pool: usize, register: impl FnOnce() -> usize) -> &mut FreeList {
+    pub(super) fn open(&mut self, pool: usize, register: impl FnOnce()) -> &mut FreeList {
         let at = self.lists.iter().position(|it| it.0 == pool).unwrap_or_else(|| {
-            Headroom::push(&mut self.lists, (pool, FreeList::new(register())));
+            register();
+            Headroom::push(&mut self.lists, (pool, FreeList::default()));
             self.lists.len() - 1
         });
         &mut self.lists[at].1

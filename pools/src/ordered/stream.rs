@@ -40,9 +40,10 @@ impl Drop for Handle {
 }
 
 impl Stream {
-    /// Wraps a driver's stream. `group` is the one that its pools were created with.
-    pub fn new(driver: Arc<dyn DriverStream>, group: &StreamGroup) -> Self {
-        let timeline = Timeline::new(driver.clone(), group.clone());
+    /// Wraps a driver's stream. `group` is the one that its pools were created with, and `device` the
+    /// number in their [labels](crate::PoolOptions::label).
+    pub fn new(driver: Arc<dyn DriverStream>, group: &StreamGroup, device: usize) -> Self {
+        let timeline = Timeline::new(driver.clone(), group.clone(), device);
         Self(Arc::new(Handle { driver, timeline }))
     }
 
@@ -66,11 +67,6 @@ impl Stream {
     /// [`GraphScope`] is then treated as if it had one, for as long as its graph lives.
     pub fn notice_capture(&self) -> Result<(), ProviderError> {
         self.timeline().notice_capture()
-    }
-
-    /// The same, right before a free, which never asks.
-    pub fn prepare_free(&self) -> Result<(), ProviderError> {
-        self.timeline().prepare_free()
     }
 
     /// Returns an event that completes when all work queued so far has.

@@ -38,7 +38,9 @@ pub(crate) struct Timeline {
     is_exposed: AtomicBool,
     /// Whether it can be captured with no scope, once it is exposed.
     allows_unscoped: AtomicBool,
+    is_dropped: AtomicBool,
     pub(crate) group: StreamGroup,
+    device: usize,
 }
 
 struct Recorded {
@@ -61,18 +63,25 @@ impl ClosedBatch {
 }
 
 impl Timeline {
-    pub(super) fn new(driver: Arc<dyn DriverStream>, group: StreamGroup) -> Arc<Self> {
+    pub(super) fn new(
+        driver: Arc<dyn DriverStream>,
+        group: StreamGroup,
+        device: usize,
+    ) -> Arc<Self> {
         let timeline = Arc::new(Self {
             tag: StreamTag::new(),
             is_in_order: driver.order() == StreamOrder::InOrder,
             state: SpinLock::default(),
             completed: AtomicU64::new(0),
             is_exposed: AtomicBool::new(false),
+            is_dropped: AtomicBool::new(false),
             allows_unscoped: AtomicBool::new(driver.graph_capture().is_some()),
             recorded: Mutex::new(Recorded { driver: Some(driver), events: VecDeque::new() }),
             group,
+            device,
         });
         timeline.update_tag(&timeline.lock());
+        timeline.group.add_stream(&timeline);
         timeline
     }
 
@@ -117,7 +126,16 @@ impl Timeline {
 
     /// Whether the stream has been dropped, so that only a poll can tell when its work has finished.
     pub(super) fn is_dropped(&self) -> bool {
-        self.recorded.try_lock().is_some_and(|it| it.driver.is_none())
+        self.is_dropped.load(Acquire)
+    }
+
+    /// Finds out whether a dropped stream has ended. One that was dropped in a callback gets its last
+    /// event now. A failure shows when a block waits for it.
+    pub(super) fn poll_end(self: &Arc<Self>) {
+        let driver = self.recorded.lock().driver.clone();
+        if driver.is_none_or(|it| self.record_last_event(&*it).is_some()) {
+            let _ = self.poll(LAST_BATCH);
+        }
     }
 
     pub(super) fn close_batch(self: &Arc<Self>) -> ClosedBatch {
@@ -194,6 +212,7 @@ impl Timeline {
         if !is_kept && Arc::strong_count(self) > 1 {
             self.record_last_event(&**driver);
         }
+        self.is_dropped.store(true, Release);
     }
 
     fn record_last_event(
@@ -219,20 +238,21 @@ impl Timeline {
     }
 
     /// Returns whether the stream was in no other scope. It takes over from a capture that has none.
-    pub(super) fn begin_scope(&self, graph: Arc<HoldState>) -> bool {
+    pub(super) fn begin_scope(&self, graph: Arc<HoldState>, memory: Arc<HoldState>) -> bool {
         let (recorded, mut state) = (self.recorded.lock(), self.lock());
         if state.is_in_scope() {
             return false;
         }
         let ended = self.change_capture(&mut state, Some(graph), None);
+        state.graph_memory = state.graph_memory.take().and(Some(memory));
         drop((state, recorded));
-        ended.inspect(|graph| self.group.end_capture(graph, false));
+        ended.inspect(|graph| self.group.end_capture(graph, self.device, false));
         true
     }
 
     pub(super) fn end_scope(&self) {
         let ended = self.change_capture(&mut self.lock(), None, None);
-        ended.inspect(|graph| self.group.end_capture(graph, true));
+        ended.inspect(|graph| self.group.end_capture(graph, self.device, true));
     }
 
     /// Ends any capture and returns its hold, for the group to end with no lock held. The one that
@@ -244,7 +264,10 @@ impl Timeline {
         number: Option<u64>,
     ) -> Option<Arc<HoldState>> {
         let ended = state.end_capture(|| self.tag.next_batch());
-        next.iter().for_each(|graph| self.group.captures().begin(graph.clone(), number.is_none()));
+        next.iter().for_each(|graph| {
+            self.group.captures().begin(graph.clone(), self.device, number.is_none())
+        });
+        state.graph_memory = next.clone().filter(|_| self.is_in_order);
         (state.graph, state.unscoped) = (next, number);
         self.update_tag(state);
         ended
@@ -255,15 +278,6 @@ impl Timeline {
     #[inline]
     pub(crate) fn notice_capture(self: &Arc<Self>) -> Result<(), ProviderError> {
         if self.can_be_captured_unseen() { self.ask_about_capture() } else { Ok(()) }
-    }
-
-    /// As [`notice_capture`](Self::notice_capture), right before a free.
-    pub(super) fn prepare_free(self: &Arc<Self>) -> Result<(), ProviderError> {
-        self.notice_capture()?;
-        if !self.tag.allows_reuse() {
-            self.lock().is_confirmed = true;
-        }
-        Ok(())
     }
 
     pub(super) fn notice_end_of_capture(self: &Arc<Self>) {
@@ -289,7 +303,6 @@ impl Timeline {
             answer => answer?,
         };
         let mut state = self.lock();
-        state.is_confirmed = false;
         if state.is_in_scope() || state.unscoped == current {
             return Ok(());
         }
@@ -301,7 +314,7 @@ impl Timeline {
             let _ = driver.on_graph_end(capture, Box::new(move |_| graph.release()));
         }
         drop(recorded);
-        ended.inspect(|graph| self.group.end_capture(graph, false));
+        ended.inspect(|graph| self.group.end_capture(graph, self.device, false));
         Ok(())
     }
 }
@@ -312,7 +325,11 @@ impl Drop for Timeline {
         if *self.is_exposed.get_mut() {
             let _delay = ForkDelay::begin();
             self.group.exposed().remove(self);
-            self.state.get_mut().graph.take().inspect(|it| self.group.end_capture(it, false));
+            self.state
+                .get_mut()
+                .graph
+                .take()
+                .inspect(|it| self.group.end_capture(it, self.device, false));
         }
     }
 }

@@ -20,7 +20,7 @@ pub enum UseExtent {
 }
 
 /// All that has to end before a block's memory is reused.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Waits {
     pub(super) fences: Vec<Fence>,
     pub(super) holds: Vec<Arc<HoldState>>,
@@ -46,7 +46,7 @@ pub(super) struct Uses {
     holds: Vec<Arc<HoldState>>,
     /// The graph in whose capture it was allocated.
     origin: Option<Arc<HoldState>>,
-    /// When its address was lent, by the clock of the group's captures.
+    /// When its address was lent, by the clock of captures.
     lent: Option<u64>,
 }
 
@@ -56,6 +56,8 @@ struct StreamUse {
     extent: UseExtent,
     /// The last batch of queued uses, or the first of one that lasts until the free.
     batch: u64,
+    /// The last batch of queued uses, whatever its extent is.
+    transfer: Option<u64>,
 }
 
 impl StreamUse {
@@ -76,26 +78,41 @@ impl Uses {
         let mut holds = self.holds;
         if let Some(moment) = self.lent {
             holds.push(group.device_hold());
-            group.captures().graphs_since(moment, &mut holds);
+            group.peers().iter().for_each(|peer| peer.captures().graphs_since(moment, &mut holds));
         }
-        let fence = |StreamUse { timeline, extent, mut batch }| {
+        let fence = |StreamUse { timeline, extent, mut batch, .. }| {
             if extent == UseExtent::UntilFreed {
                 // Any kernel of the stream may have used the block, in any capture since.
-                let mut state = timeline.lock();
+                let state = timeline.lock();
                 holds.extend(state.graphs_since(batch).cloned());
                 batch = timeline.tag.batch();
-                // A block that has lived in this capture alone has met no work but the graph's.
-                if state
-                    .take_certain_graph()
+                // A block that has lived in this capture alone has met no work but the graph's. One
+                // with no scope may have ended unseen.
+                let is_origin = state
+                    .graph
+                    .as_ref()
                     .zip(self.origin.as_ref())
-                    .is_some_and(|(a, b)| Arc::ptr_eq(a, b))
-                {
+                    .is_some_and(|(a, b)| Arc::ptr_eq(a, b));
+                if is_origin && state.is_in_scope() {
                     return None;
                 }
             }
             Some(Fence::Batch(timeline, batch))
         };
         Waits { fences: self.streams.into_iter().filter_map(fence).collect(), holds }
+    }
+
+    /// The memory of the graph that is being captured, if the block has met only that capture's work
+    /// on one stream. A block from before it is read again by every launch.
+    pub(super) fn graph_memory(&self) -> Option<Arc<HoldState>> {
+        let ([only], Some(origin), None) = (&self.streams[..], &self.origin, self.lent) else {
+            return None;
+        };
+        let state = only.timeline.lock();
+        let is_origin = |hold: &Arc<HoldState>| Arc::ptr_eq(hold, origin);
+        let is_confined =
+            self.holds.iter().all(is_origin) && state.graph.as_ref().is_some_and(is_origin);
+        state.graph_memory.clone().filter(|_| is_confined && only.extent == UseExtent::UntilFreed)
     }
 
     /// Asks the streams whose kernels may use the block whether they are being captured.
@@ -105,13 +122,15 @@ impl Uses {
         }
         // A stream that cannot answer runs no graph.
         let open = self.streams.iter().filter(|it| it.extent == UseExtent::UntilFreed);
-        open.for_each(|it| drop(it.timeline.prepare_free()));
+        open.for_each(|it| drop(it.timeline.notice_capture()));
     }
 
     /// What passes when the uses that are known to be queued have finished.
     pub(super) fn transfers(&self) -> Vec<Fence> {
-        let queued = self.streams.iter().filter(|it| it.extent == UseExtent::Queued);
-        queued.map(|it| Fence::Batch(it.timeline.clone(), it.batch)).collect()
+        self.streams
+            .iter()
+            .filter_map(|it| Some(Fence::Batch(it.timeline.clone(), it.transfer?)))
+            .collect()
     }
 
     pub(super) fn allocated_for(&mut self, graph: Arc<HoldState>) {
@@ -129,10 +148,19 @@ impl Uses {
 
     /// Notes a use on a stream that is at `batch`.
     pub(super) fn add_stream(&mut self, timeline: &Arc<Timeline>, batch: u64, extent: UseExtent) {
-        match self.streams.iter_mut().rfind(|known| Arc::ptr_eq(&known.timeline, timeline)) {
-            Some(known) if known.extent == UseExtent::UntilFreed => {}
-            Some(known) => (known.extent, known.batch) = (extent, batch.max(known.batch)),
-            None => self.streams.push(StreamUse { timeline: timeline.clone(), extent, batch }),
+        let transfer = (extent == UseExtent::Queued).then_some(batch);
+        let Some(known) = self.streams.iter_mut().rfind(|it| Arc::ptr_eq(&it.timeline, timeline))
+        else {
+            return self.streams.push(StreamUse {
+                timeline: timeline.clone(),
+                extent,
+                batch,
+                transfer,
+            });
+        };
+        known.transfer = known.transfer.max(transfer);
+        if known.extent == UseExtent::Queued {
+            (known.extent, known.batch) = (extent, batch.max(known.batch));
         }
     }
 
@@ -150,7 +178,11 @@ impl Uses {
 
     pub(super) fn add_hold(&mut self, hold: Option<Arc<HoldState>>) {
         let Some(hold) = hold else { return };
+        // Tidying only when the list has to grow keeps the cost for each hold constant.
+        if self.holds.len() == self.holds.capacity() {
+            keep_in_force(&mut self.holds);
+            self.holds.reserve(self.holds.len());
+        }
         self.holds.push(hold);
-        keep_in_force(&mut self.holds);
     }
 }

@@ -6,7 +6,9 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
-use usmpool_providers::{DriverEvent, ErrorKind, MemoryProvider, ProviderError, ProviderInfo};
+use usmpool_providers::{
+    DriverEvent, ErrorKind, MemoryKind, MemoryProvider, ProviderError, ProviderInfo,
+};
 
 use super::PoolOptions;
 use crate::debug::{Instrumentation, Label, Summary};
@@ -40,8 +42,9 @@ impl Core {
         let owner = Owner { pool: this.as_ptr().expose_provenance(), scope: options.scope.0.path };
         let unnamed = Label { kind: provider.info().kind, is_read_only: false, device: 0 };
         let label = options.label.unwrap_or(unnamed);
+        let device = (label.kind != MemoryKind::Host).then_some(label.device);
         let name = format!("{label} ({})", provider.info().name);
-        let source = Arc::new(Source::new(provider, name, limits, streams.capture_count()));
+        let source = Arc::new(Source::new(provider, name, limits, streams.capture_count(device)));
         let (instrumentation, decay) =
             (Instrumentation::new(&params, &source, label), Decay::new(&params, &source.info));
         let classes = Classes::new(&params, &source.info, instrumentation.is_none());

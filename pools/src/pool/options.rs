@@ -39,6 +39,13 @@ impl PoolOptions {
         }
     }
 
+    /// Keeps idle memory where it is unless memory is short, for a provider that registers each range.
+    #[must_use]
+    pub fn keep_ranges(mut self) -> Self {
+        self.params.moves_memory = false;
+        self
+    }
+
     /// Caps the pool's idle bytes.
     #[must_use]
     pub fn idle_limit(self, idle_limit: IdleLimit) -> Self {

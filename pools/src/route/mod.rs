@@ -5,7 +5,9 @@
 mod decay;
 mod recovery;
 
-use usmpool_providers::ProviderError;
+use std::time::Duration;
+
+use usmpool_providers::{MemoryKind, ProviderError};
 
 pub(crate) use decay::Decay;
 pub use recovery::OutOfMemoryHandler;
@@ -18,6 +20,9 @@ use crate::ordered::{Effort, Ordered};
 use crate::os::pthread::NoCancel;
 use crate::params::MAX_SIZE;
 use crate::{PoolError, PoolGroup, PoolParams, Stream, StreamGroup};
+
+/// A stream that finishes nothing in this time counts as standing still.
+const PATIENCE: Duration = Duration::from_secs(1);
 
 /// Checks a request, and returns its alignment: 1 for the default.
 #[inline]
@@ -53,7 +58,7 @@ impl Router {
         stream: Option<&Stream>,
     ) -> Result<usize, PoolError> {
         let (heaps, align) = (self.heaps(), check_request(size, align)?);
-        let request = match (heaps.small.classes.for_request(size, align), &heaps.large) {
+        let mut request = match (heaps.small.classes.for_request(size, align), &heaps.large) {
             (Some(class), _) => Request::Small(class),
             (None, Some(large)) if size <= self.params.max_poolable_size => {
                 Request::Large(large, large.block(size, align))
@@ -61,7 +66,7 @@ impl Router {
             (None, _) => Request::Direct { size, align },
         };
         if let Some(stream) = stream
-            && let Some(address) = self.ordered.reuse_on(stream, request)?
+            && let Some(address) = self.ordered.reuse_on(stream, &mut request)?
         {
             return Ok(address);
         }
@@ -81,11 +86,32 @@ impl Router {
         size: usize,
         stream: Option<&Stream>,
     ) -> Result<usize, PoolError> {
+        let (ordered, heaps) = (&self.ordered, self.heaps());
         self.recover(size, |is_pressed| {
-            let effort = if is_pressed { Effort::Thorough } else { Effort::Quick };
-            let reused = self.ordered.alloc_from_pending(request, stream, effort);
-            reused.map_or_else(|| self.heaps().grow(request, is_pressed), Ok)
+            if !is_pressed {
+                self.let_streams_catch_up(request);
+            }
+            let reused = ordered.alloc_from_pending(request, stream, is_pressed);
+            reused.map_or_else(|| heaps.grow(request, is_pressed), Ok)
         })
+    }
+
+    /// The only waits of an allocation that is not short of memory. Each ends if no work does.
+    fn let_streams_catch_up(&self, request: Request<'_>) {
+        let (ordered, Heaps { source, large, .. }) = (&self.ordered, self.heaps());
+        if source.info.kind == MemoryKind::Host && !source.info.is_pageable {
+            ordered.mark_progress();
+            if source.reserved() > self.params.max_pending_pinned {
+                ordered.wait_for_progress(self.params.max_pending_pinned, PATIENCE);
+            }
+        }
+        if matches!(request, Request::Large(..))
+            && large.as_ref().is_some_and(|it| it.take_end_of_tight_run())
+        {
+            ordered.wait_for_progress(0, PATIENCE);
+            // What the provider refuses stays idle.
+            let _ = self.trim_to(0);
+        }
     }
 
     /// Makes the initial reservation.
@@ -142,6 +168,7 @@ impl Router {
         tracing::debug!(pool = self.heaps().source.name, keep, "trim");
         let collected = self.ordered.collect(Effort::Thorough);
         self.ordered.empty_quarantine();
+        self.ordered.forget_cheap_growth();
         collected.and(self.heaps().trim(keep))
     }
 

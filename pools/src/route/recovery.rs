@@ -74,11 +74,13 @@ impl<'a, T> Recovery<'a, T> {
         }
     }
 
-    /// Whether the request is within the limits and the device, so that making room can help.
+    /// Whether the limits and the device have room beside the live blocks, so that making room can help.
     fn could_fit(&self) -> bool {
         let info = &self.source.info;
-        let device = info.total_memory.filter(|_| info.kind == MemoryKind::Device);
-        self.source.limits.iter().map(Limit::bytes).chain(device).all(|most| self.requested <= most)
+        let total =
+            info.total_memory.filter(|_| info.kind != MemoryKind::Shared && !info.is_pageable);
+        let needed = self.requested.saturating_add(self.router.heaps().used());
+        self.source.limits.iter().map(Limit::bytes).chain(total).all(|most| needed <= most)
     }
 
     /// Tries again after each step, from the cheapest to the dearest, for as long as that fails.
@@ -89,24 +91,33 @@ impl<'a, T> Recovery<'a, T> {
         }
         // The device may refuse what the limit then allows, and only then do its other pools matter.
         let is_for_device = !matches!(outcome, Err(Refusal::Limit));
-        let mut events = self.router.ordered.awaited_events()?;
-        self.for_each_sibling(is_for_device, |pool| {
-            pool.awaited_events().map(|it| events.extend(it))
-        })?;
-        // What another thread has collected since the last attempt has no event.
-        let retry = || self.retry_after_trims(is_for_device);
-        outcome = retry();
-        while is_exhausted(&outcome) && !events.is_empty() {
-            wait_for_any(&mut events)?;
-            outcome = retry();
-        }
+        outcome = self.wait_and_retry(is_for_device)?;
         if is_exhausted(&outcome) {
             // This waits for every stream at once, so it comes last.
-            self.for_each_sibling(is_for_device, |pool| pool.trim(Trim::AfterDeviceWait))?;
+            self.for_each_sibling(is_for_device, |pool| drop(pool.trim(Trim::AfterDeviceWait)));
             self.router.trim(Trim::AfterDeviceWait)?;
-            outcome = retry();
+            outcome = self.wait_and_retry(is_for_device)?;
         }
         outcome
+    }
+
+    /// Tries again whenever some of the work ends that pending blocks wait for.
+    fn wait_and_retry(&self, is_for_device: bool) -> Result<Result<T, Refusal>, ProviderError> {
+        let mut events = self.router.ordered.awaited_events()?;
+        let own = events.len();
+        // Another pool's failure is for its own callers to hear of.
+        self.for_each_sibling(is_for_device, |pool| {
+            events.extend(pool.awaited_events().unwrap_or_default())
+        });
+        let mut events =
+            events.into_iter().enumerate().map(|(at, event)| (event, at < own)).collect::<Vec<_>>();
+        // What another thread has collected since the last attempt has no event.
+        let mut outcome = self.retry_after_trims(is_for_device);
+        while is_exhausted(&outcome) && !events.is_empty() {
+            wait_for_any(&mut events)?;
+            outcome = self.retry_after_trims(is_for_device);
+        }
+        Ok(outcome)
     }
 
     /// The steps that do not wait.
@@ -118,8 +129,8 @@ impl<'a, T> Recovery<'a, T> {
                 outcome = (self.attempt)();
             }
         };
-        // Another thread's recovery may be all that was in the way.
-        step(|it| matches!(it, Err(Refusal::Limit)), &|| {});
+        // Pressure alone may do, or another thread's recovery may be all that was in the way.
+        step(|_| true, &|| {});
         step(|_| true, &|| self.router.heaps().release_unused_slabs(Threads::All));
         step(|_| true, &|| drop(self.router.trim(Trim::Idle)));
         for _ in 0..SIBLING_ROUNDS {
@@ -143,16 +154,12 @@ impl<'a, T> Recovery<'a, T> {
     }
 
     fn trim_siblings(&self, is_for_device: bool) {
-        let _ = self.for_each_sibling(is_for_device, |pool| pool.trim(Trim::Idle).or(Ok(())));
+        self.for_each_sibling(is_for_device, |pool| drop(pool.trim(Trim::Idle)));
     }
 
     /// Visits the other pools under its limits and, with `is_for_device`, all on its device in the
     /// process.
-    fn for_each_sibling(
-        &self,
-        is_for_device: bool,
-        mut visit: impl FnMut(&dyn Member) -> Result<(), ProviderError>,
-    ) -> Result<(), ProviderError> {
+    fn for_each_sibling(&self, is_for_device: bool, mut visit: impl FnMut(&dyn Member)) {
         let limited = self.source.limits.iter().flat_map(|limit| limit.pools().iter());
         let grouped = self.router.device_group.iter().flat_map(|group| group.0.iter());
         let location = self.source.info.location;
@@ -160,13 +167,13 @@ impl<'a, T> Recovery<'a, T> {
         let on_device = grouped.chain(located.filter(|(_, pool)| pool.info().location == location));
         let mut seen = BTreeSet::from([self.router.heaps().owner.pool]);
         let all = limited.chain(is_for_device.then_some(on_device).into_iter().flatten());
-        all.filter(|(address, _)| seen.insert(*address)).try_for_each(|(_, pool)| visit(&*pool))
+        all.filter(|(address, _)| seen.insert(*address)).for_each(|(_, pool)| visit(&*pool));
     }
 
     fn describe(&self, cause: Option<ProviderError>, retries: usize) -> OutOfMemory {
         OutOfMemory {
             requested: self.requested,
-            used: self.router.ordered.stats().used,
+            used: self.router.heaps().used(),
             reserved: self.source.reserved(),
             largest_free_block: self.router.heaps().largest_free_block(),
             limit: self.source.limits.iter().map(Limit::bytes).min(),
@@ -177,16 +184,20 @@ impl<'a, T> Recovery<'a, T> {
 }
 
 /// Blocks until some of the events have completed, and removes those. Polling keeps one stalled stream
-/// from holding up what the others free.
-fn wait_for_any(events: &mut Vec<Arc<dyn DriverEvent>>) -> Result<(), ProviderError> {
+/// from holding up what the others free. Each comes with whether its failure is to be reported.
+fn wait_for_any(events: &mut Vec<(Arc<dyn DriverEvent>, bool)>) -> Result<(), ProviderError> {
     let count = events.len();
     while events.len() == count {
-        match &events[..] {
-            [only] => while_blocked(|| only.synchronize())?,
-            _ => while_blocked(pthread::pause),
+        if count > 1 {
+            while_blocked(pthread::pause);
         }
-        for event in std::mem::take(events) {
-            events.extend((!event.is_complete()?).then_some(event));
+        for (event, is_own) in std::mem::take(events) {
+            let waited = || while_blocked(|| event.synchronize()).map(|()| true);
+            match if count > 1 { event.is_complete() } else { waited() } {
+                Ok(false) => events.push((event, is_own)),
+                Err(error) if is_own => return Err(error),
+                _ => {}
+            }
         }
     }
     Ok(())

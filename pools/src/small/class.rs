@@ -8,6 +8,7 @@ use usmpool_providers::ProviderInfo;
 
 use super::slabs::Slabs;
 use crate::PoolParams;
+use crate::map::{Role, SpanLayout};
 use crate::params::MAX_SIZE;
 use crate::util::{Headroom, LogBins, SpinLock, align_up};
 
@@ -38,6 +39,15 @@ pub(crate) struct Class {
 }
 
 impl Class {
+    pub(super) fn layout(&self, base: usize) -> SpanLayout {
+        SpanLayout {
+            role: Role::Slab(self.number),
+            base,
+            chunk_size: self.size,
+            chunks: self.chunks_per_slab,
+        }
+    }
+
     /// Whether a slab holds more than one chunk.
     #[inline]
     pub(crate) fn is_chunked(&self) -> bool {

@@ -25,8 +25,8 @@ use slabs::{SlabMemory, SlabRecord, Slabs};
 pub(crate) use stream_tag::StreamTag;
 
 use crate::error::Refusal;
-use crate::large::LargeHeap;
-use crate::map::{self, Chunk, MARKED, NOT_LIVE, Owner, Role, SLOW, Span, SpanLayout};
+use crate::large::{LargeHeap, Work};
+use crate::map::{self, Chunk, MARKED, NOT_LIVE, Owner, Role, SLOW, Span};
 use crate::source::{Holding, Source};
 use crate::util::Headroom;
 use crate::{Block, ClassStats, HeldRange, IdleLimit, PoolError, PoolStats, thread};
@@ -93,7 +93,7 @@ impl SmallHeap {
             }
             let (at, memory) = match self.slab_source() {
                 Some(large) => large
-                    .grow(large.slab(class.slab_len, class.slab_align), is_pressed)
+                    .grow(large.slab(class.slab_len, class.slab_align), &[], is_pressed)
                     .map(|placed| (placed.address, SlabMemory::LargeBlock(placed.node)))?,
                 None => (self.source.alloc(class.slab_len, class.slab_align))
                     .map(|extent| (extent.address, SlabMemory::Provider(extent)))?,
@@ -389,6 +389,10 @@ impl SmallHeap {
         self.caches.take_tally()
     }
 
+    pub(crate) fn take_tallies(&self) -> Vec<Tally> {
+        self.caches.visit(Threads::All, |caches| caches.iter().map(|it| it.tally.take()).collect())
+    }
+
     pub(crate) fn idle(&self) -> usize {
         self.classes.iter().map(|class| class.slabs.lock().empty_bytes).sum()
     }
@@ -437,16 +441,52 @@ impl SmallHeap {
         self.take(class, Some(slab.ok()?), true)
     }
 
+    /// Carves a slab from memory that may be pending on a stream, and retires all of its chunks.
+    pub(crate) fn carve_pending(&self, class: &Class, work: Work) -> Option<Vec<Chunk>> {
+        let large = self.slab_source().filter(|_| class.is_chunked())?;
+        Headroom::take(4 * class.chunks_per_slab as usize * size_of::<Chunk>()).ok()?;
+        class.slabs.lock().check_room().ok()?;
+        let placed =
+            large.try_alloc(large.slab(class.slab_len, class.slab_align).on(work.stream))?;
+        let span = map::register(self.owner, class.layout(placed.address));
+        let span = span.inspect_err(|_| large.release(placed.node, Some(work))).ok()?;
+        let (mut slabs, mut chunks) = (class.slabs.lock(), Vec::new());
+        let key = slabs.add(SlabRecord::new(class, span, SlabMemory::LargeBlock(placed.node)), 0);
+        slabs.take(class, key, class.chunks_per_slab as usize, |chunk| chunks.push(chunk));
+        Some(chunks)
+    }
+
+    /// Releases, after `work`, the carved slabs that only chunks from `pending` keep. Those are sorted
+    /// addresses, and the result has the ones that are left.
+    pub(crate) fn release_after(
+        &self,
+        class: &Class,
+        mut pending: &[usize],
+        work: Work,
+    ) -> Vec<usize> {
+        let mut left = Vec::new();
+        while let [first, ..] = pending
+            && let Some((span, _)) = map::find(*first, |owner| owner.pool == self.owner.pool)
+            && let Some(run) =
+                pending.split_off(..pending.partition_point(|it| *it < span.range().end))
+        {
+            let emptied = class.slabs.lock().take_carved(class, span, run.len());
+            match emptied.zip(self.large.as_ref()) {
+                Some((node, large)) => (map::unregister(span), large.release(node, Some(work))).0,
+                None => left.extend(run),
+            }
+        }
+        left
+    }
+
     fn describe_slab(
         &self,
         class: &Class,
         base: usize,
         memory: SlabMemory,
     ) -> Result<SlabRecord, Refusal> {
-        let (role, chunks) = (Role::Slab(class.number), class.chunks_per_slab);
-        let layout = SpanLayout { role, base, chunk_size: class.size, chunks };
         let has_room = class.slabs.lock().check_room();
-        match has_room.and_then(|()| map::register(self.owner, layout)) {
+        match has_room.and_then(|()| map::register(self.owner, class.layout(base))) {
             Ok(span) => Ok(SlabRecord::new(class, span, memory)),
             Err(error) => {
                 self.release_memory(memory);
@@ -466,17 +506,13 @@ impl SmallHeap {
     fn release_memory(&self, memory: SlabMemory) {
         match memory {
             SlabMemory::Provider(extent) => self.source.give_back(Holding::Extent(extent)),
-            SlabMemory::LargeBlock(node) => self.large.iter().for_each(|it| it.free_held(node)),
+            SlabMemory::LargeBlock(node) => self.large.iter().for_each(|it| it.release(node, None)),
         }
     }
 
-    /// Adds its part of the statistics, and returns every thread's tally. `pending` has the number of
+    /// Adds its part of the statistics. `pending` has the number of
     /// each class's pending chunks.
-    pub(crate) fn add_stats(
-        &self,
-        stats: &mut PoolStats,
-        pending: &BTreeMap<u32, usize>,
-    ) -> Vec<Tally> {
+    pub(crate) fn add_stats(&self, stats: &mut PoolStats, pending: &BTreeMap<u32, usize>) {
         stats.metadata += self.caches.heap_bytes();
         self.caches.visit(Threads::All, |caches| {
             for class in self.classes.iter() {
@@ -506,8 +542,7 @@ impl SmallHeap {
                 stats.classes.extend((counts.allocations > 0).then_some(counts));
             }
             stats.classes.sort_unstable_by_key(|class| (class.size, class.slab_alignment));
-            caches.iter().map(|cache| cache.tally.take()).collect()
-        })
+        });
     }
 
     /// Adds the provider's slabs to `ranges`, and returns the carved ones by address.

@@ -265,6 +265,23 @@ impl Slabs {
         None
     }
 
+    /// Removes a carved slab if these `count` chunks are all that is out of it, and returns its memory.
+    pub(super) fn take_carved(
+        &mut self,
+        class: &Class,
+        span: &Span,
+        count: usize,
+    ) -> Option<NodeKey> {
+        let (key, record) = (span.record(), &self.records[span.record()]);
+        let SlabMemory::LargeBlock(node) = record.memory else { return None };
+        (record.free_count as usize + count == class.chunks_per_slab as usize).then(|| {
+            self.lists.unlink(&mut self.records, key);
+            self.records.remove(key);
+            self.out -= count;
+            node
+        })
+    }
+
     /// Removes one empty slab.
     pub(super) fn evict(&mut self, class: &Class, idle: &IdleLimit) -> Option<SlabRecord> {
         self.pop_empty(class, idle).map(|key| self.records.remove(key))

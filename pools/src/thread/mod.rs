@@ -12,8 +12,6 @@
 mod current;
 
 use std::cell::Cell;
-use std::cmp::Reverse;
-use std::collections::BinaryHeap;
 use std::ffi::c_void;
 use std::ptr;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -40,6 +38,8 @@ pub(crate) struct Thread {
     pub(crate) index: u32,
     /// How many [`ForkDelay`](crate::ForkDelay)s it holds.
     pub(crate) fork_delays: std::sync::atomic::AtomicU32,
+    /// Whether its thread has exited. This orders that one's use of a cache before the next holder's.
+    is_vacant: std::sync::atomic::AtomicBool,
     /// Holds whether it has to stay stopped for a fork.
     lock: SpinLock<bool>,
 }
@@ -49,14 +49,11 @@ pub(crate) static UNREGISTERED: Thread = Thread::new(NOBODY, STOPPED);
 
 struct Registry {
     threads: Vec<&'static Thread>,
-    /// The indexes of the records whose threads have exited.
-    vacant: BinaryHeap<Reverse<u32>>,
     on_exit: Option<ExitHook>,
 }
 
-/// Its lock also orders a thread's use of a cache before the use by the record's next holder.
 static REGISTRY: SpinLock<Registry> =
-    SpinLock::new(Registry { threads: Vec::new(), vacant: BinaryHeap::new(), on_exit: None });
+    SpinLock::new(Registry { threads: Vec::new(), on_exit: None });
 
 impl Thread {
     const fn new(index: u32, key: u32) -> Self {
@@ -65,6 +62,7 @@ impl Thread {
             key: AtomicU32::new(key),
             index,
             fork_delays: std::sync::atomic::AtomicU32::new(0),
+            is_vacant: std::sync::atomic::AtomicBool::new(false),
             lock: SpinLock::new(false),
         }
     }
@@ -104,13 +102,15 @@ pub(crate) fn registered() -> &'static Thread {
 fn register() -> &'static Thread {
     Headroom::insist(0);
     let mut registry = REGISTRY.lock();
-    let Registry { threads, vacant, on_exit } = &mut *registry;
-    let thread = vacant.pop().map(|Reverse(index)| threads[index as usize - 1]);
+    let Registry { threads, on_exit } = &mut *registry;
+    let thread = threads
+        .iter()
+        .copied()
+        .find(|it| it.is_vacant.load(Relaxed) && it.is_vacant.swap(false, Acquire));
     let thread = thread.unwrap_or_else(|| {
         let thread = &*Box::leak(Box::new(Thread::new(threads.len() as u32 + 1, STOPPED)));
         thread.resume();
         Headroom::push(threads, thread);
-        vacant.reserve(threads.len());
         thread
     });
     if on_exit.is_none() && cfg!(not(loom)) {
@@ -123,10 +123,11 @@ fn register() -> &'static Thread {
     thread
 }
 
+/// It takes no lock, since a fork's handler may be joining this thread.
 extern "C" fn unregister(_: *mut c_void) {
-    let index = current().index;
+    let thread = current();
     current::set(&UNREGISTERED);
-    REGISTRY.lock().vacant.push(Reverse(index));
+    thread.is_vacant.store(true, Release);
 }
 
 /// A library that is unloaded must leave no exit hook behind.
@@ -220,15 +221,12 @@ pub(crate) fn pause_for_fork() {
 /// It follows a call of [`pause_for_fork`] on this thread.
 pub(crate) unsafe fn resume_after_fork(is_child: bool) {
     // SAFETY: the guard was forgotten.
-    let registry = &mut *unsafe { REGISTRY.make_guard_unchecked() };
-    if is_child {
-        registry.vacant.clear();
-    }
+    let registry = unsafe { REGISTRY.make_guard_unchecked() };
     for thread in registry.threads.iter().filter(|it| !it.is_current()) {
         if is_child {
             thread.is_busy.store(false, Relaxed);
             thread.fork_delays.store(0, Relaxed);
-            registry.vacant.push(Reverse(thread.index));
+            thread.is_vacant.store(true, Relaxed);
         }
         let mut is_paused = match is_child && thread.lock.is_locked() {
             // SAFETY: a child has no other thread, so a lock that is held there has no holder.

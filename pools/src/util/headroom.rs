@@ -41,8 +41,10 @@ impl Headroom {
     }
 
     /// For a step that cannot fail: gives up the reserve, unless the heap has `extra` bytes and more.
-    pub(crate) fn insist(extra: usize) {
-        probe(FREE_MARGIN.saturating_add(extra));
+    /// Returns whether it then has.
+    pub(crate) fn insist(extra: usize) -> bool {
+        let bytes = FREE_MARGIN.saturating_add(extra);
+        probe(bytes).or_else(|| probe(bytes)).is_some()
     }
 
     /// Adds an entry to `table`, in a step that cannot fail.

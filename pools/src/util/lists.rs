@@ -22,12 +22,6 @@ impl Links {
     pub(crate) fn list(self) -> Option<usize> {
         index(self.list)
     }
-
-    /// The item after it on that list.
-    #[inline]
-    pub(crate) fn next(self) -> Option<usize> {
-        index(self.next)
-    }
 }
 
 /// An item that can be on one list at a time.

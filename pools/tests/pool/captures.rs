@@ -64,7 +64,7 @@ fn an_event_that_a_capture_has_overtaken_is_not_waited_for() {
     let group = StreamGroup::new(&(Arc::new(sim.clone()) as Arc<dyn Backend>));
     let pool = Pool::new(device(&sim), PoolOptions::new(TUNED).streams(group.clone())).unwrap();
     let inner = sim.create_stream(0, StreamOrder::InOrder).unwrap();
-    let stream = Stream::new(Arc::new(Overtaken(inner, sim.clone(), false.into())), &group);
+    let stream = Stream::new(Arc::new(Overtaken(inner, sim.clone(), false.into())), &group, 0);
     let handle = stream.expose().native_handle();
     // SAFETY: nothing uses the block.
     unsafe { Scope::default().free_on(&stream, pool.alloc(MIB, 0).unwrap()) }.unwrap();

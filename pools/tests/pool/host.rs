@@ -105,7 +105,7 @@ fn frees_succeed_when_something_else_has_filled_the_heap() {
             let options = PoolOptions::new(params).streams(group.clone());
             let pool = Pool::new(endless(1 << 44, |_| ()), options).unwrap();
             let driver = backend.streams().unwrap().create_stream(0, StreamOrder::InOrder).unwrap();
-            let stream = Stream::new(driver, &group);
+            let stream = Stream::new(driver, &group, 0);
             let blocks: Vec<_> =
                 (0..3000).map(|_| pool.alloc(random_size(&mut rng, MIB), 0).unwrap()).collect();
             BUDGET.set(Some(0));

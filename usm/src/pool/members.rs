@@ -136,6 +136,9 @@ impl PoolState {
             .streams(context.streams.clone())
             .label(memory.kind, memory.device, memory.flags)
             .scope(self.scope);
+        if !descriptor.subscriptions.is_empty() {
+            options = options.keep_ranges();
+        }
         options = descriptor.limit.iter().cloned().fold(options, PoolOptions::limit);
         options = descriptor.idle_limit.iter().cloned().fold(options, PoolOptions::idle_limit);
         if let Some(handler) = &descriptor.on_out_of_memory {

@@ -102,7 +102,9 @@ impl Context {
     }
 
     fn wrap_stream(&self, device: usize, driver: Option<Arc<dyn DriverStream>>) -> Stream {
-        let queue = driver.map(|driver| pools::Stream::new(driver, &self.state().streams));
+        let canonical = self.state().device(device).map_or(device, |it| it.canonical);
+        let queue =
+            driver.map(|driver| pools::Stream::new(driver, &self.state().streams, canonical));
         Stream(Arc::new(StreamState { queue, device, context: self.clone() }))
     }
 }
@@ -145,7 +147,7 @@ impl Stream {
     /// Asks the driver whether the stream is being captured with no scope, as an allocation does.
     /// Call it right before a [`free`](Self::free) that may come in such a capture, since that never asks.
     pub fn notice_capture(&self) -> Result<()> {
-        Ok(self.0.queue.as_ref().map_or(Ok(()), pools::Stream::prepare_free)?)
+        Ok(self.0.queue.as_ref().map_or(Ok(()), pools::Stream::notice_capture)?)
     }
 
     /// Returns an event that completes when all work queued so far has.
