@@ -6,14 +6,15 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 
 use fastrand::Rng;
-use usmpool::providers::ErrorKind;
 use usmpool::providers::sim::{Fault, Sim, SimOptions};
+use usmpool::providers::{AllocFlags, Backend, ErrorKind, MemoryKind};
 use usmpool::{Config, Context, Error, Memory, Stream, StreamOrder, UsmPool, UsmPtr};
 
 const THREADS: u64 = 64;
@@ -48,8 +49,23 @@ struct Shadow(Vec<OnceLock<Box<[AtomicU64]>>>);
 impl Shadow {
     const WORDS: usize = 1 << 16;
 
-    fn flip(&self, (ptr, size): Block, is_taken: bool) {
-        let (mut bit, end) = (ptr.address() / 256, (ptr.address() + size).div_ceil(256));
+    fn new() -> Self {
+        Self((0..1 << 18).map(|_| OnceLock::new()).collect())
+    }
+
+    /// A granule's bits are those of its first mapping. The smallest blocks go by their own address,
+    /// since asking sim's lock for each of them would make the threads take turns.
+    fn flip(&self, sim: &Sim, (ptr, size): Block, is_taken: bool) {
+        if size < 4096 {
+            return self.flip_range(ptr.address(), size, is_taken);
+        }
+        for piece in sim.pieces(ptr.address(), size) {
+            self.flip_range(piece.home, piece.len, is_taken);
+        }
+    }
+
+    fn flip_range(&self, at: usize, size: usize, is_taken: bool) {
+        let (mut bit, end) = (at / 256, (at + size).div_ceil(256));
         while bit < end {
             let count = (64 - bit % 64).min(end - bit);
             let mask = u64::MAX >> (64 - count) << (bit % 64);
@@ -58,7 +74,7 @@ impl Shadow {
                 (0..Self::WORDS).map(|_| AtomicU64::new(0)).collect()
             });
             let before = table[bit / 64 % Self::WORDS].fetch_xor(mask, Relaxed) & mask;
-            assert_eq!(before, if is_taken { 0 } else { mask }, "{size} bytes at {ptr:?} overlap");
+            assert_eq!(before, if is_taken { 0 } else { mask }, "{size} bytes at {at:#x} overlap");
             bit += count;
         }
     }
@@ -103,12 +119,12 @@ impl Soak {
             None => self.pool.alloc(DEVICE, size, align),
         })?;
         assert!(ptr.address().is_multiple_of(align.max(1)));
-        self.shadow.flip((ptr, size), true);
+        self.shadow.flip(&self.sim, (ptr, size), true);
         Some((ptr, size))
     }
 
     fn free(&self, block: Block, stream: Option<&Stream>) {
-        self.shadow.flip(block, false);
+        self.shadow.flip(&self.sim, block, false);
         match stream {
             Some(stream) => unsafe { self.pool.free_on(stream, block.0) },
             None => unsafe { self.pool.free(block.0) },
@@ -163,7 +179,7 @@ fn soak(config: &str, operations: u64, rng: &mut Rng) {
         sim,
         pool: context.default_pool().clone(),
         sink: context.default_pool().alloc(Memory::host(), 1, 0).unwrap(),
-        shadow: Shadow((0..1 << 18).map(|_| OnceLock::new()).collect()),
+        shadow: Shadow::new(),
         mailbox: Mutex::default(),
         exhaustions: 0.into(),
         failures: 0.into(),
@@ -216,5 +232,20 @@ fn no_overlap_no_lost_byte_and_flat_metadata() {
     let configs = ["1", "vmm=off", "1;unlimited;unlimited,4,64K;large_blocks=off"];
     let operations = setting("USMPOOL_SOAK_OPERATIONS", 15_000_000).div_ceil(configs.len() as u64);
     let mut rng = Rng::with_seed(setting("USMPOOL_SOAK_SEED", 0));
+    // The heap is measured, so nothing may run beside the soak.
+    assert_shadow_sees_aliases();
     configs.iter().for_each(|config| soak(config, operations, &mut rng));
+}
+
+fn assert_shadow_sees_aliases() {
+    const GRANULE: usize = 2 << 20;
+    let (sim, shadow) = (Sim::new(), Shadow::new());
+    let device = sim.provider(MemoryKind::Device, 0, AllocFlags::NONE).unwrap();
+    let memory = device.virtual_memory().unwrap();
+    let (at, mut granule) = (memory.reserve(2 * GRANULE).unwrap(), memory.create(GRANULE).unwrap());
+    unsafe { memory.map(&mut granule, at) }.unwrap();
+    unsafe { memory.aliasing().unwrap().map_alias(&granule, at + GRANULE) }.unwrap();
+    let take = |at, size| shadow.flip(&sim, (UsmPtr::from_address(at), size), true);
+    take(at + 512, 1);
+    assert!(catch_unwind(AssertUnwindSafe(|| take(at + GRANULE, GRANULE))).is_err());
 }

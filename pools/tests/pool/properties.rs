@@ -38,6 +38,14 @@ fn any_settings_match_the_model() {
 }
 
 #[test]
+#[should_panic(expected = "shares memory with")]
+fn the_model_catches_two_live_blocks_on_one_granule() {
+    let subject = Subject::on_wrapped_sim(sim(), |it| Spy::new(it).sharing_granules(), TUNED);
+    let mut model = Model::new(&subject, 0);
+    (0..2).for_each(|_| _ = model.alloc(GRANULE, 0).unwrap());
+}
+
+#[test]
 fn the_limit_is_never_passed() {
     let mut refusals = 0;
     for seed in 0..scaled(12) {

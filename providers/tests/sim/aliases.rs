@@ -27,8 +27,10 @@ fn every_mapping_shows_the_granules_bytes() {
     unsafe { transfer.copy(range + GRANULE - 1, seam - 2, 6) }.unwrap();
     assert_eq!(read(&*device, range + 2 * GRANULE, 5), [2, 3, 1, 2, 3]);
 
-    let piece = |of: &Granule, offset, len| Piece { granule: Some(of.handle), offset, len };
-    assert_eq!(sim.pieces(seam - 2, 6), [piece(&second, GRANULE - 2, 2), piece(&first, 0, 4)]);
+    let home = range + 2 * GRANULE - 2;
+    let end = Piece { granule: Some(second.handle), offset: GRANULE - 2, home, len: 2 };
+    let start = Piece { granule: Some(first.handle), offset: 0, home: range, len: 4 };
+    assert_eq!(sim.pieces(seam - 2, 6), [end, start]);
     assert_eq!(sim.calls()[Call::Map], 4);
     assert_eq!(sim.outstanding().bytes, 2 * GRANULE);
     assert_violation(&sim, unsafe { transfer.copy(seam + 1, range, 2) }, "overlap");

@@ -25,9 +25,8 @@ pub(super) struct Graphs {
 }
 
 impl Graphs {
-    pub(super) fn use_any_of(&self, range: &Range<usize>) -> bool {
-        let mut ranges = self.live.iter().flat_map(|it| &it.ranges);
-        ranges.any(|it| it.start < range.end && range.start < it.end)
+    pub(super) fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        self.live.iter().flat_map(|it| it.ranges.clone())
     }
 }
 

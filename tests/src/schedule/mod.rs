@@ -45,7 +45,7 @@ pub trait Rig: Send + Sync {
 /// Launches a captured graph on a stream of its device. Dropping it destroys the graph.
 pub type Graph = Box<dyn Fn(usize)>;
 
-/// A way of ignoring fences, for showing that the checker notices. Only `sim` survives these.
+/// A way of being wrong, for showing that the checker notices. Only `sim` survives these.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Flaw {
     /// A free on a stream is a plain free.
@@ -66,6 +66,8 @@ pub enum Flaw {
     IgnoresCaptures,
     /// A dropped scope's blocks do not wait for its launches.
     ForgetsLaunches,
+    /// Where a new granule belongs, one that is in use is mapped again.
+    SharesGranules,
 }
 
 /// One run.
@@ -86,7 +88,7 @@ pub struct Schedule {
 /// What a run saw.
 #[derive(Clone, Debug, Default)]
 pub struct Findings {
-    /// Pairs of unordered uses that share a byte. The run ends at the first step that has one.
+    /// Pairs of unordered uses, or of live blocks, that share a byte. The run ends at the first step that has one.
     pub races: Vec<String>,
     /// Uses that followed another stream's unfinished use of the same bytes.
     pub handovers: usize,

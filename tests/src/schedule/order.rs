@@ -38,14 +38,27 @@ struct Timeline {
     before_next: Clock,
 }
 
-/// Streams are numbered as they are added. Every use counts as a write.
+/// A granule's number, or 0 for memory in none; and offsets in it, or addresses.
+type Bytes = (usize, Range<usize>);
+
+struct Mapping {
+    len: usize,
+    granule: usize,
+    /// The uses that went through these addresses.
+    uses: Clock,
+}
+
+/// Streams and granules are numbered as they are added. Every use counts as a write.
 #[derive(Default)]
 pub(super) struct Order {
     streams: Vec<Timeline>,
     /// What the host has seen finish.
     host: Clock,
-    /// The last use of each range, by its start: its end and the use. They do not overlap.
-    last_uses: BTreeMap<usize, (usize, Use)>,
+    /// By address.
+    mappings: BTreeMap<usize, Mapping>,
+    granules: usize,
+    /// The last use of each range, by its granule and start: its end and the use. They do not overlap.
+    last_uses: BTreeMap<(usize, usize), (usize, Use)>,
     pub(super) races: Vec<String>,
     /// Uses that followed another stream's, which the host had not seen finish.
     pub(super) handovers: usize,
@@ -82,6 +95,46 @@ impl Order {
         self.host.join(event);
     }
 
+    /// Maps a granule for the first time, and returns its number.
+    pub(super) fn map(&mut self, address: usize, len: usize) -> usize {
+        self.granules += 1;
+        self.map_alias(self.granules, address, len);
+        self.granules
+    }
+
+    pub(super) fn map_alias(&mut self, granule: usize, address: usize, len: usize) {
+        self.mappings.insert(address, Mapping { len, granule, uses: Clock::default() });
+    }
+
+    /// Work through the granule's other mappings may go on.
+    pub(super) fn unmap(&mut self, address: usize) {
+        let uses = self.mappings.remove(&address).expect("it is mapped").uses.0;
+        let uses = uses.into_iter().map(|(stream, number)| Use { stream, number });
+        for earlier in uses.filter(|&it| !self.host.covers(it)) {
+            self.races.push(format!("unmapping {address:#x} races with {earlier:?}"));
+        }
+    }
+
+    /// Whether two ranges of addresses have a byte of memory in common.
+    pub(super) fn share_memory(&self, first: &Range<usize>, second: &Range<usize>) -> bool {
+        let second = self.bytes_of(second);
+        self.bytes_of(first).iter().any(|(granule, one)| {
+            second
+                .iter()
+                .any(|(it, other)| it == granule && one.start < other.end && other.start < one.end)
+        })
+    }
+
+    /// A range lies in mappings, or outside all of them.
+    fn bytes_of(&self, range: &Range<usize>) -> Vec<Bytes> {
+        let below = self.mappings.range(..range.end).rev();
+        let under = below.take_while(|(start, it)| *start + it.len > range.start);
+        let bytes = Vec::from_iter(under.map(|(&start, it)| {
+            (it.granule, range.start.saturating_sub(start)..it.len.min(range.end - start))
+        }));
+        if bytes.is_empty() { vec![(0, range.clone())] } else { bytes }
+    }
+
     pub(super) fn use_on_host(&mut self, range: Range<usize>) {
         for earlier in self.take_last_uses(&range) {
             if !self.host.covers(earlier) {
@@ -105,23 +158,33 @@ impl Order {
         if timeline.order == StreamOrder::InOrder {
             timeline.before_next.0.insert(stream, this.number);
         }
-        self.last_uses.insert(range.start, (range.end, this));
+        for (granule, bytes) in self.bytes_of(&range) {
+            self.last_uses.insert((granule, bytes.start), (bytes.end, this));
+        }
+        let below = self.mappings.range_mut(..range.end).rev();
+        for (_, mapping) in below.take_while(|(start, it)| *start + it.len > range.start) {
+            mapping.uses.0.insert(stream, this.number);
+        }
     }
 
     /// Cuts `range` out of the last uses, and returns those that it touched.
     fn take_last_uses(&mut self, range: &Range<usize>) -> Vec<Use> {
         let mut touched = Vec::new();
-        while let Some((&start, &(end, last))) = self.last_uses.range(..range.end).next_back()
-            && end > range.start
-        {
-            self.last_uses.remove(&start);
-            if start < range.start {
-                self.last_uses.insert(start, (range.start, last));
+        for (granule, bytes) in self.bytes_of(range) {
+            let uses = &mut self.last_uses;
+            while let Some((&(_, start), &(end, last))) =
+                uses.range((granule, 0)..(granule, bytes.end)).next_back()
+                && end > bytes.start
+            {
+                uses.remove(&(granule, start));
+                if start < bytes.start {
+                    uses.insert((granule, start), (bytes.start, last));
+                }
+                if end > bytes.end {
+                    uses.insert((granule, bytes.end), (end, last));
+                }
+                touched.push(last);
             }
-            if end > range.end {
-                self.last_uses.insert(range.end, (end, last));
-            }
-            touched.push(last);
         }
         touched
     }
@@ -150,5 +213,22 @@ mod tests {
         order.host_saw(&order.record(b));
         order.use_on(a, 0..300);
         assert_eq!(order.races.len(), 3);
+    }
+
+    #[test]
+    fn uses_of_one_granule_race_through_any_mapping() {
+        let mut order = Order::default();
+        let [a, b] = [StreamOrder::InOrder; 2].map(|it| order.add_stream(it, 0));
+        let granule = order.map(1000, 100);
+        order.map(2000, 100);
+        [2100, 3000].into_iter().for_each(|at| order.map_alias(granule, at, 100));
+        order.use_on(a, 1050..1100);
+        order.use_on(b, 2000..2150);
+        order.unmap(3000);
+        assert_eq!(order.races.len(), 0);
+        order.use_on(b, 2150..2151);
+        assert_eq!(order.races.len(), 1);
+        order.unmap(2100);
+        assert_eq!(order.races.len(), 2);
     }
 }

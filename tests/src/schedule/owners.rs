@@ -1,5 +1,7 @@
 //! The steps of safe owners, which lend their addresses and tell the pool nothing else.
 
+use std::ops::Range;
+
 use usmpool::{Stream, StreamOrder, UsmBlock};
 
 use super::Flaw;
@@ -11,6 +13,13 @@ const MOST_OWNERS: usize = 4;
 pub(super) struct Owners {
     live: Vec<UsmBlock>,
     pub(super) loans: usize,
+}
+
+impl Owners {
+    pub(super) fn ranges(&self) -> impl Iterator<Item = Range<usize>> {
+        let starts = self.live.iter().map(|it| (it.untracked_ptr().address(), it.size()));
+        starts.map(|(start, size)| start..start + size)
+    }
 }
 
 impl Program<'_> {

@@ -138,11 +138,14 @@ impl Program<'_> {
         let ptr = outcome?;
         assert!(ptr.address().is_multiple_of(align.max(1)));
         let range = ptr.address()..ptr.address() + size;
-        if self.graphs.use_any_of(&range) {
-            self.watch.order().races.push(format!("a live graph's {range:x?} has a new owner"));
+        let blocks = self.blocks.iter().map(|it| it.ptr.address()..it.ptr.address() + it.size);
+        let mut live = blocks.chain(self.owners.ranges()).chain(self.graphs.ranges());
+        let mut order = self.watch.order();
+        if let Some(other) = live.find(|it| order.share_memory(it, &range)) {
+            order.races.push(format!("the new {range:x?} shares memory with the live {other:x?}"));
         }
         if stream.is_none() {
-            self.watch.order().use_on_host(range);
+            order.use_on_host(range);
         }
         Some(ptr)
     }

@@ -1,16 +1,16 @@
 //! A back end that tells the checker of all that anyone, the pool included, asks of its streams.
 
 use std::any::Any;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use usmpool_providers::{
-    AllocFlags, Allocation, Backend, Callback, DeviceInfo, DeviceWait, DriverEvent, DriverStream,
-    GraphCapture, MemoryKind, MemoryProvider, MemoryUsage, ProviderInfo, Result, StreamOrder,
-    Streams, VirtualMemory,
+    Aliasing, AllocFlags, Allocation, Backend, Callback, DeviceInfo, DeviceWait, DriverEvent,
+    DriverStream, Granule, GraphCapture, MemoryKind, MemoryProvider, MemoryUsage, ProviderInfo,
+    Result, StreamOrder, Streams, VirtualMemory,
 };
 
 use super::order::{Clock, Order};
@@ -103,7 +103,11 @@ unsafe impl Backend for Watched {
         device: usize,
         flags: AllocFlags,
     ) -> Result<Arc<dyn MemoryProvider>> {
-        Ok(Arc::new(Provider(self.0.provider(kind, device, flags)?, self.1.clone())))
+        Ok(Arc::new(Provider(
+            self.0.provider(kind, device, flags)?,
+            self.1.clone(),
+            Mutex::default(),
+        )))
     }
 
     fn streams(&self) -> Option<&dyn Streams> {
@@ -164,7 +168,10 @@ impl DeviceWait for Watched {
 }
 
 /// Memory that goes back to the driver counts as used by the host.
-struct Provider(Arc<dyn MemoryProvider>, Arc<Watch>);
+struct Provider(Arc<dyn MemoryProvider>, Arc<Watch>, Mutex<Mapped>);
+
+/// The mapped granules, by handle: the length of each, and its number in the order.
+type Mapped = BTreeMap<usize, (usize, usize)>;
 
 // SAFETY: each call is passed on.
 unsafe impl MemoryProvider for Provider {
@@ -184,7 +191,86 @@ unsafe impl MemoryProvider for Provider {
     }
 
     fn virtual_memory(&self) -> Option<&dyn VirtualMemory> {
-        self.0.virtual_memory()
+        self.0.virtual_memory().and(Some(self))
+    }
+}
+
+impl Provider {
+    fn memory(&self) -> &dyn VirtualMemory {
+        self.0.virtual_memory().expect("it has been offered")
+    }
+
+    fn aliases(&self) -> &dyn Aliasing {
+        self.memory().aliasing().expect("it has been offered")
+    }
+}
+
+impl VirtualMemory for Provider {
+    fn granularity(&self) -> usize {
+        self.memory().granularity()
+    }
+
+    fn reserve(&self, len: usize) -> Result<usize> {
+        self.memory().reserve(len)
+    }
+
+    unsafe fn unreserve(&self, address: usize, len: usize) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.memory().unreserve(address, len) }
+    }
+
+    fn create(&self, len: usize) -> Result<Granule> {
+        self.memory().create(len)
+    }
+
+    unsafe fn map(&self, granule: &mut Granule, address: usize) -> Result<()> {
+        let len = granule.len;
+        let twin = self.2.lock().unwrap().iter().find(|(_, it)| it.0 == len).map(|(it, _)| *it);
+        // SAFETY: the caller's promise is the same. The flaw is tried only on `sim`.
+        unsafe {
+            if let Some(handle) = twin.filter(|_| self.1.flaw == Some(Flaw::SharesGranules)) {
+                return self.map_alias(&Granule { len, handle }, address);
+            }
+            self.memory().map(granule, address)?;
+        }
+        let number = self.1.order().map(address, len);
+        self.2.lock().unwrap().insert(granule.handle, (len, number));
+        Ok(())
+    }
+
+    unsafe fn unmap(&self, granule: &mut Granule, address: usize) -> Result<()> {
+        let handle = granule.handle;
+        self.1.order().use_on_host(address..address + granule.len);
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.memory().unmap(granule, address) }?;
+        self.2.lock().unwrap().remove(&handle);
+        self.1.order().unmap(address);
+        Ok(())
+    }
+
+    unsafe fn release(&self, granule: &Granule) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.memory().release(granule) }
+    }
+
+    fn aliasing(&self) -> Option<&dyn Aliasing> {
+        self.memory().aliasing().and(Some(self))
+    }
+}
+
+impl Aliasing for Provider {
+    unsafe fn map_alias(&self, granule: &Granule, address: usize) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.aliases().map_alias(granule, address) }?;
+        let (len, number) = self.2.lock().unwrap()[&granule.handle];
+        self.1.order().map_alias(number, address, len);
+        Ok(())
+    }
+
+    unsafe fn unmap_alias(&self, granule: &Granule, address: usize) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.aliases().unmap_alias(granule, address) }
+            .inspect(|()| self.1.order().unmap(address))
     }
 }
 

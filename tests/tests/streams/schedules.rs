@@ -88,6 +88,14 @@ fn the_checker_catches_a_pool_that_ignores_work_which_it_cannot_see() {
     }
 }
 
+#[test]
+fn the_checker_catches_two_live_blocks_on_one_granule() {
+    let (backend, rig) = rigged(&Sim::new());
+    let schedule = Schedule { flaw: Some(Flaw::SharesGranules), ..Schedule::numbered(0, 1500) };
+    let races = schedule.run(backend, rig).races;
+    assert!(races.iter().any(|it| it.contains("shares memory with the live")), "{races:?}");
+}
+
 /// Destroys an executable graph.
 struct Executable(Vendor, usize);
 

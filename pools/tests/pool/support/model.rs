@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use fastrand::Rng;
 use usmpool_pools::{Block, PoolError, Run, RunState};
+use usmpool_providers::sim::Piece;
 
 use super::{MIB, Subject, try_free};
 
@@ -21,6 +22,8 @@ pub(crate) struct Model<'a> {
     subject: &'a Subject,
     /// The size and the tag of each block, by address.
     blocks: BTreeMap<usize, (usize, u64)>,
+    /// The memory behind the blocks, by granule and offset: the length, and the block's address.
+    memory: BTreeMap<(Option<usize>, usize), (usize, usize)>,
     addresses: Vec<usize>,
     rng: Rng,
     pub(crate) used: usize,
@@ -30,7 +33,7 @@ pub(crate) struct Model<'a> {
 impl<'a> Model<'a> {
     pub(crate) fn new(subject: &'a Subject, seed: u64) -> Self {
         let (blocks, addresses, rng) = (BTreeMap::new(), Vec::new(), Rng::with_seed(seed));
-        Self { subject, blocks, addresses, rng, used: 0, peak_used: 0 }
+        Self { subject, blocks, memory: BTreeMap::new(), addresses, rng, used: 0, peak_used: 0 }
     }
 
     pub(crate) fn len(&self) -> usize {
@@ -44,8 +47,12 @@ impl<'a> Model<'a> {
         assert!(block.base == address && block.size >= size, "{block:x?} for {size} bytes");
         let align = align.max(pool.info().cache_line);
         assert!(address.is_multiple_of(align), "{address:#x} is not aligned to {align}");
-        if let Some((base, (size, _))) = self.blocks.range(..address + block.size).next_back() {
-            assert!(base + size <= address, "{block:x?} overlaps {size:#x} bytes at {base:#x}");
+        for Piece { granule, offset, len, .. } in self.subject.pieces(address, block.size) {
+            let mut below = self.memory.range((granule, 0)..(granule, offset + len));
+            if let Some(((_, start), (len, other))) = below.next_back() {
+                assert!(start + len <= offset, "{block:x?} shares memory with {other:#x}");
+            }
+            self.memory.insert((granule, offset), (len, address));
         }
 
         let (tag, memory) = (self.rng.u64(..), self.subject.memory.transfer().unwrap());
@@ -75,7 +82,12 @@ impl<'a> Model<'a> {
         }
         let inside = address + self.rng.usize(..size);
         assert_eq!(self.subject.pool.block_at(inside), Some(Block { base: address, size }));
+        let pieces = self.subject.pieces(address, size);
         try_free(&self.subject.pool, address)?;
+        for Piece { granule, offset, len, .. } in pieces {
+            let known = self.memory.remove(&(granule, offset));
+            assert_eq!(known, Some((len, address)), "the memory of a live block has changed");
+        }
         self.blocks.remove(&address);
         self.addresses.swap_remove(n);
         self.used -= size;

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use usmpool_pools::{Pool, PoolError, ProviderCalls};
 use usmpool_providers::sim::Call;
@@ -27,6 +27,8 @@ pub(crate) struct Spy {
     inner: Arc<dyn MemoryProvider>,
     info: ProviderInfo,
     is_bare: bool,
+    /// With [`sharing_granules`](Self::sharing_granules), the handle of the first that was mapped.
+    only_granule: Option<OnceLock<usize>>,
     seen: Mutex<Seen>,
     hook: Mutex<Option<Hook>>,
 }
@@ -34,12 +36,24 @@ pub(crate) struct Spy {
 impl Spy {
     pub(crate) fn new(inner: Arc<dyn MemoryProvider>) -> Self {
         let info = inner.info().clone();
-        Self { inner, info, is_bare: false, seen: Mutex::default(), hook: Mutex::default() }
+        Self {
+            inner,
+            info,
+            is_bare: false,
+            only_granule: None,
+            seen: Mutex::default(),
+            hook: Mutex::default(),
+        }
     }
 
     /// Hides every capability.
     pub(crate) fn bare(self) -> Self {
         Self { is_bare: true, ..self }
+    }
+
+    /// Maps the first granule again wherever another belongs.
+    pub(crate) fn sharing_granules(self) -> Self {
+        Self { only_granule: Some(OnceLock::new()), ..self }
     }
 
     /// Claims to give any alignment, and gives no more than the inner provider.
@@ -153,6 +167,11 @@ impl VirtualMemory for Spy {
     }
 
     unsafe fn map(&self, granule: &mut Granule, address: usize) -> Result<()> {
+        let first = self.only_granule.as_ref().map(|it| *it.get_or_init(|| granule.handle));
+        if let Some(handle) = first.filter(|&it| it != granule.handle) {
+            // SAFETY: this is done only to `sim`, which refuses what follows.
+            return unsafe { self.map_alias(&Granule { handle, ..*granule }, address) };
+        }
         self.enter(Call::Map, |calls| &mut calls.map)?;
         // SAFETY: the caller's promise is the same.
         unsafe { self.memory().map(granule, address) }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use usmpool_pools::{Pool, PoolOptions, PoolParams, Scope};
-use usmpool_providers::sim::{Sim, SimOptions};
+use usmpool_providers::sim::{Piece, Sim, SimOptions};
 use usmpool_providers::{Allocation, MemoryProvider};
 
 use super::{Spy, assert_clean, device, stacked_on, system};
@@ -18,6 +18,8 @@ pub(crate) struct Subject {
     pub(crate) memory: Arc<dyn MemoryProvider>,
     pub(crate) is_stacked: bool,
     sim: Option<Sim>,
+    /// Whether other pools use `sim` too.
+    is_sharing: bool,
     /// The range of a pool that has no provider.
     range: Option<Allocation>,
 }
@@ -38,7 +40,8 @@ impl Subject {
 
     /// One of several pools on `sim`, which the caller checks at the end.
     pub(crate) fn sharing(sim: &Sim, options: impl Into<PoolOptions>) -> Self {
-        Self::new(Spy::new(device(sim)), device(sim), None, Scope::default().child(), options)
+        let (spy, scope) = (Spy::new(device(sim)), Scope::default().child());
+        Self { is_sharing: true, ..Self::new(spy, device(sim), Some(sim.clone()), scope, options) }
     }
 
     pub(crate) fn on_system(options: impl Into<PoolOptions>) -> Self {
@@ -69,6 +72,7 @@ impl Subject {
             memory,
             is_stacked: false,
             sim: Some(sim),
+            is_sharing: false,
             range: Some(range),
         }
     }
@@ -82,7 +86,13 @@ impl Subject {
     ) -> Self {
         let spy = Arc::new(spy);
         let pool = Pool::new(spy.clone(), options.into().scope(scope)).unwrap();
-        Self { pool, scope, spy, memory, is_stacked: false, sim, range: None }
+        Self { pool, scope, spy, memory, is_stacked: false, sim, is_sharing: false, range: None }
+    }
+
+    /// The memory behind a range. Only `sim` has aliases.
+    pub(crate) fn pieces(&self, address: usize, len: usize) -> Vec<Piece> {
+        let plain = Piece { granule: None, offset: address, home: address, len };
+        self.sim.as_ref().map_or(vec![plain], |sim| sim.pieces(address, len))
     }
 
     /// The pool's account of its provider is the provider's own.
@@ -115,6 +125,6 @@ impl Subject {
             // SAFETY: its pool is gone.
             unsafe { self.memory.free(range) }.unwrap();
         }
-        self.sim.iter().for_each(assert_clean);
+        self.sim.iter().filter(|_| !self.is_sharing).for_each(assert_clean);
     }
 }

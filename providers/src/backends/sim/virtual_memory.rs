@@ -24,6 +24,8 @@ pub struct Piece {
     pub granule: Option<usize>,
     /// Where the run starts in the granule. Without one, its address.
     pub offset: usize,
+    /// Its address in the granule's first mapping, which outlasts every alias.
+    pub home: usize,
     /// Its length in bytes.
     pub len: usize,
 }
@@ -141,15 +143,17 @@ impl SimMemory {
     /// The memory behind a range, in the order of its addresses.
     pub(super) fn pieces(&self, address: usize, len: usize) -> Vec<Piece> {
         let (mut pieces, mut end) = (Vec::new(), address.saturating_add(len));
-        let outside = |offset, end| Piece { granule: None, offset, len: end - offset };
+        let outside =
+            |offset, end| Piece { granule: None, offset, home: offset, len: end - offset };
         for (&start, mapping) in self.mappings.range(..end).rev() {
             let (from, to) = (start.max(address), (start + mapping.len).min(end));
             if from >= to {
                 break;
             }
             pieces.extend((to < end).then(|| outside(to, end)));
-            let granule = Some(mapping.handle);
-            pieces.push(Piece { granule, offset: from - start, len: to - from });
+            let (granule, offset) = (Some(mapping.handle), from - start);
+            let home = self.granules[&mapping.handle].mapped_at.unwrap_or(start) + offset;
+            pieces.push(Piece { granule, offset, home, len: to - from });
             end = from;
         }
         pieces.extend((address < end).then(|| outside(address, end)));
