@@ -29,7 +29,7 @@ fn assert_clean(sim: &Sim) {
 #[test]
 fn system_conforms() {
     let checks = check_backend(&System::new(), 0);
-    assert_conforms(&checks, &["streams"]);
+    assert_conforms(&checks, &["aliasing", "streams"]);
     let passed = "device shared host alignment copy fill purge split_merge virtual_memory hints";
     assert_eq!(named(&checks, Outcome::Passed).join(" "), passed);
 }
@@ -42,8 +42,9 @@ fn sim_conforms_in_every_shape_and_the_suite_is_gentle() {
         (base.alignment(1).cache_line(256), &[]),
         (base.alignment(2 << 20), &[]),
         (base.device_base(0xFFFF_8000_0000_0000), &[]),
-        (base.max_allocation(4096), &["virtual_memory"]),
-        (base.virtual_memory(false), &["virtual_memory"]),
+        (base.max_allocation(4096), &["virtual_memory", "aliasing"]),
+        (base.aliasing(false), &["aliasing"]),
+        (base.virtual_memory(false), &["virtual_memory", "aliasing"]),
     ] {
         let sim = Sim::with_options(options).unwrap();
         assert_conforms(&check_backend(&sim, 1), skipped);
@@ -68,12 +69,12 @@ fn what_the_driver_does_not_support_is_skipped_with_its_reason() {
         sim.inject(Fault::next(ErrorKind::Unsupported).of(call).until_cleared());
     }
     let checks = check_backend(&sim, 0);
-    assert_conforms(&checks, &["virtual_memory"]);
+    assert_conforms(&checks, &["virtual_memory", "aliasing"]);
     let hints = checks.iter().find(|check| check.name == "hints").unwrap();
     assert!(hints.detail.contains("advise: injected fault"), "{hints}");
 
     sim.inject(Fault::next(ErrorKind::Unsupported).of(Prefetch).until_cleared());
-    assert_conforms(&check_backend(&sim, 0), &["virtual_memory", "hints"]);
+    assert_conforms(&check_backend(&sim, 0), &["virtual_memory", "aliasing", "hints"]);
     assert_clean(&sim);
 }
 

@@ -54,7 +54,7 @@ fn both_visibilities_conform() {
         let checks = check_provider(&FileProvider::temporary(&folder, visibility).unwrap());
         let others = checks.iter().filter(|check| check.outcome != Outcome::Passed);
         let others: Vec<_> = others.map(|check| (check.name, check.outcome)).collect();
-        let skipped = ["virtual_memory", "hints"].map(|name| (name, Outcome::Skipped));
+        let skipped = ["virtual_memory", "aliasing", "hints"].map(|name| (name, Outcome::Skipped));
         assert_eq!(others, skipped, "{checks:#?}");
         assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
     }

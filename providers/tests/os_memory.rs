@@ -176,7 +176,7 @@ fn a_granule_that_the_kernel_will_not_move_loses_only_its_pages() {
 #[test]
 fn transparent_huge_pages_are_asked_for_and_aligned() {
     let provider = system(SystemOptions::default().huge_pages(HugePages::Transparent));
-    assert_conforms(&*provider, &["hints"]);
+    assert_conforms(&*provider, &["aliasing", "hints"]);
     let at = provider.alloc(GRANULE + 1, 0).unwrap().address;
     assert_eq!(at % GRANULE, 0);
     assert_eq!(has_flag(at, "hg"), fs::exists("/sys/kernel/mm/transparent_hugepage").unwrap());
@@ -186,7 +186,7 @@ fn transparent_huge_pages_are_asked_for_and_aligned() {
 #[ignore = "needs `sysctl vm.nr_hugepages=64`"]
 fn reserved_huge_pages_are_real() {
     let provider = system(SystemOptions::default().huge_pages(HugePages::Reserved));
-    assert_conforms(&*provider, &["virtual_memory", "hints"]);
+    assert_conforms(&*provider, &["virtual_memory", "aliasing", "hints"]);
     assert!(has_flag(provider.alloc(GRANULE, 0).unwrap().address, "ht"));
 }
 
@@ -202,7 +202,7 @@ fn more_reserved_huge_pages_than_there_are_is_exhaustion() {
 #[ignore = "needs root, or `ulimit -l 65536`"]
 fn locked_memory_is_resident() {
     let provider = system(SystemOptions::default().locked(true));
-    assert_conforms(&*provider, &["purge", "virtual_memory", "hints"]);
+    assert_conforms(&*provider, &["purge", "virtual_memory", "aliasing", "hints"]);
     let block = provider.alloc(2 * GRANULE, 0).unwrap();
     assert!(has_flag(block.address, "lo"));
     assert_eq!(resident_bytes(block.address, block.len), block.len);
@@ -233,7 +233,7 @@ fn a_numa_node_binds() {
     let (at, mut policy, none) = (on_node(0).alloc(1, 0).unwrap().address, 0, 0_usize);
     unsafe { libc::syscall(libc::SYS_get_mempolicy, &raw mut policy, none, none, at, OF_ADDRESS) };
     assert_eq!(policy, libc::MPOL_BIND);
-    assert_conforms(&*on_node(0), &["hints"]);
+    assert_conforms(&*on_node(0), &["aliasing", "hints"]);
     assert_eq!(on_node(1023).alloc(1, 0).unwrap_err().kind(), ErrorKind::InvalidArgument);
 }
 

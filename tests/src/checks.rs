@@ -7,10 +7,10 @@ use usmpool_providers::{
 };
 
 /// Runs the conformance suite, in which the checks named in `skipped` have to be skipped and all
-/// others have to pass.
+/// others have to pass. It is for back ends without second mappings.
 pub fn assert_conformance(backend: &dyn Backend, device: usize, skipped: &[&str]) {
     for check in check_backend(backend, device) {
-        let is_absent = skipped.contains(&check.name);
+        let is_absent = skipped.contains(&check.name) || check.name == "aliasing";
         let expected = if is_absent { Outcome::Skipped } else { Outcome::Passed };
         assert_eq!(check.outcome, expected, "{check}");
     }

@@ -2,7 +2,7 @@
 
 use super::subject::{Span, Subject};
 use super::tally::{Step, Stop, ensure, offered};
-use crate::traits::{Advice, Granule, Placement, PurgeMode, VirtualMemory};
+use crate::traits::{Advice, Granule, Placement, PurgeMode, StreamOrder, Streams, VirtualMemory};
 
 /// A whole number of the provider's pages and of any OS's, of which three fit in one allocation.
 fn third(subject: &Subject<'_>) -> Step<usize> {
@@ -74,9 +74,29 @@ struct Reservation<'a> {
     memory: &'a dyn VirtualMemory,
     reservation: Span,
     granules: Vec<(Granule, Option<usize>)>,
+    /// The index of each one's granule, and its address.
+    aliases: Vec<(usize, usize)>,
 }
 
 impl Reservation<'_> {
+    /// Maps a mapped granule at a free offset too.
+    fn alias(&mut self, index: usize, offset: usize) -> Step {
+        let address = self.reservation.address + offset;
+        // SAFETY: the range is reserved and free, and `unalias` comes before the granule's unmapping.
+        unsafe { offered(self.memory.aliasing())?.map_alias(&self.granules[index].0, address) }?;
+        self.aliases.push((index, address));
+        Ok(())
+    }
+
+    fn unalias(&mut self) -> Step {
+        while let Some((index, address)) = self.aliases.pop() {
+            let aliasing = offered(self.memory.aliasing())?;
+            // SAFETY: it is mapped there, and no work is queued.
+            unsafe { aliasing.unmap_alias(&self.granules[index].0, address) }?;
+        }
+        Ok(())
+    }
+
     fn create(&mut self, len: usize) -> Step<usize> {
         let granule = self.memory.create(len)?;
         let given = granule.len;
@@ -102,6 +122,7 @@ impl Reservation<'_> {
     }
 
     fn dismantle(mut self) -> Step {
+        self.unalias()?;
         for index in 0..self.granules.len() {
             self.place(index, None)?;
             // SAFETY: it is unmapped, and not used again.
@@ -113,6 +134,48 @@ impl Reservation<'_> {
 }
 
 pub(super) fn virtual_memory(subject: &Subject<'_>) -> Step {
+    with_reservation(subject, |reserved, unit| move_granules(subject, reserved, unit))
+}
+
+pub(super) fn aliasing(subject: &Subject<'_>, streams: Option<(&dyn Streams, usize)>) -> Step {
+    offered(offered(subject.provider.virtual_memory())?.aliasing())?;
+    with_reservation(subject, |reserved, unit| {
+        // Two granules, and then both again in the other order.
+        let range = reserved.reservation;
+        for index in 0..2 {
+            reserved.create(unit)?;
+            reserved.place(index, Some(index * unit))?;
+            reserved.alias(index, (3 - index) * unit)?;
+        }
+        let (homes, view) = (range.part(0, 2 * unit), range.part(2 * unit, 2 * unit));
+        let mut model = subject.scribble(homes, 1)?;
+        model.rotate_left(unit);
+        subject.expect(view, &model, "through second mappings")?;
+        model = subject.scribble(view, 2)?;
+        model.rotate_left(unit);
+        subject.expect(homes, &model, "after a write through second mappings")?;
+
+        if let Some((streams, device)) = streams {
+            let (stream, half) = (streams.create_stream(device, StreamOrder::InOrder)?, unit / 2);
+            // SAFETY: the ranges are mapped, and the two of the copy are in different granules.
+            let queued = unsafe {
+                let filled = stream.fill(homes.address, half, &[0x5a]);
+                filled.and_then(|()| stream.copy(view.address, view.address + unit, half))
+            };
+            stream.synchronize().and(queued)?;
+            [0, unit].into_iter().for_each(|at| model[at..at + half].fill(0x5a));
+            subject.expect(homes, &model, "after a fill and a copy in stream order")?;
+        }
+        reserved.unalias()?;
+        subject.expect(homes, &model, "after unmapping the second mappings")
+    })
+}
+
+/// Runs `step` with an empty reservation and the granularity.
+fn with_reservation(
+    subject: &Subject<'_>,
+    step: impl FnOnce(&mut Reservation<'_>, usize) -> Step,
+) -> Step {
     let memory = offered(subject.provider.virtual_memory())?;
     let unit = memory.granularity();
     ensure!(unit.is_power_of_two(), "the granularity {unit} is not a power of two");
@@ -121,8 +184,9 @@ pub(super) fn virtual_memory(subject: &Subject<'_>) -> Step {
     }
     let len = unit.saturating_mul(64);
     let reservation = Span { address: memory.reserve(len)?, len };
-    let mut reserved = Reservation { memory, reservation, granules: Vec::new() };
-    let result = move_granules(subject, &mut reserved, unit);
+    let mut reserved =
+        Reservation { memory, reservation, granules: Vec::new(), aliases: Vec::new() };
+    let result = step(&mut reserved, unit);
     reserved.dismantle().and(result)
 }
 

@@ -22,7 +22,7 @@ mod transfer;
 use std::fmt;
 use std::sync::Arc;
 
-use crate::traits::{AllocFlags, Backend, MemoryKind, MemoryProvider, StreamOrder};
+use crate::traits::{AllocFlags, Backend, MemoryKind, MemoryProvider, StreamOrder, Streams};
 use subject::Subject;
 use tally::{Step, Tally, ensure, expect_invalid};
 
@@ -66,7 +66,7 @@ impl fmt::Display for Check {
 }
 
 /// Checks one provider. The first check is named after its kind; `alignment`, `copy`, `fill`,
-/// `purge`, `split_merge`, `virtual_memory` and `hints` follow.
+/// `purge`, `split_merge`, `virtual_memory`, `aliasing` and `hints` follow.
 pub fn check_provider(provider: &dyn MemoryProvider) -> Vec<Check> {
     let mut tally = Tally::default();
     let Some(subject) = tally.attempt("info", || Ok(Subject::new(provider))) else {
@@ -74,12 +74,12 @@ pub fn check_provider(provider: &dyn MemoryProvider) -> Vec<Check> {
     };
     subject.run(&mut tally, allocation::basics);
     let mut checks = vec![tally.finish(kind_name(subject.info.kind))];
-    checks.extend(check_subjects(&[subject]));
+    checks.extend(check_subjects(&[subject], None));
     checks
 }
 
 /// Checks all that a back end offers on one device: `device`, `shared`, `host`, `alignment`, `copy`,
-/// `fill`, `purge`, `split_merge`, `virtual_memory`, `hints` and `streams`, in that order.
+/// `fill`, `purge`, `split_merge`, `virtual_memory`, `aliasing`, `hints` and `streams`, in that order.
 pub fn check_backend(backend: &dyn Backend, device: usize) -> Vec<Check> {
     let kinds = [MemoryKind::Device, MemoryKind::Shared, MemoryKind::Host];
     let mut tallies = kinds.map(|_| Tally::default());
@@ -97,7 +97,7 @@ pub fn check_backend(backend: &dyn Backend, device: usize) -> Vec<Check> {
         }
         checks.push(tally.finish(kind_name(kind)));
     }
-    checks.extend(check_subjects(&subjects));
+    checks.extend(check_subjects(&subjects, backend.streams().map(|it| (it, device))));
 
     let mut tally = Tally::default();
     for subject in &subjects {
@@ -119,7 +119,7 @@ fn open(backend: &dyn Backend, kind: MemoryKind, device: usize) -> Step<Arc<dyn 
     Ok(provider)
 }
 
-fn check_subjects(subjects: &[Subject<'_>]) -> Vec<Check> {
+fn check_subjects(subjects: &[Subject<'_>], streams: Option<(&dyn Streams, usize)>) -> Vec<Check> {
     let on_each = |step: fn(&Subject<'_>) -> Step| {
         let mut tally = Tally::default();
         subjects.iter().for_each(|subject| subject.run(&mut tally, step));
@@ -133,6 +133,10 @@ fn check_subjects(subjects: &[Subject<'_>]) -> Vec<Check> {
             copy.run(&label, &[from, to], || transfer::copy_between(from, to));
         }
     }
+    let mut aliasing = Tally::default();
+    for subject in subjects {
+        aliasing.run(subject.label(), &[subject], || capabilities::aliasing(subject, streams));
+    }
     vec![
         alignment.finish("alignment"),
         copy.finish("copy"),
@@ -140,6 +144,7 @@ fn check_subjects(subjects: &[Subject<'_>]) -> Vec<Check> {
         on_each(capabilities::purge).finish("purge"),
         on_each(capabilities::split_merge).finish("split_merge"),
         on_each(capabilities::virtual_memory).finish("virtual_memory"),
+        aliasing.finish("aliasing"),
         on_each(capabilities::hints).finish("hints"),
     ]
 }

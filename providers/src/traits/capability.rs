@@ -169,7 +169,9 @@ pub trait VirtualMemory {
     unsafe fn release(&self, granule: &Granule) -> Result<()>;
 
     /// The way to map a granule at several addresses, where that is known to work. The first call
-    /// may try it out on the driver, so a pool asks only when it has a use for it.
+    /// may try it out on the driver, so a pool asks only when it has a use for it. That takes a
+    /// granule for a moment, and cannot be done in a callback or a graph capture, so an answer of
+    /// `None` may change later.
     fn aliasing(&self) -> Option<&dyn Aliasing> {
         None
     }

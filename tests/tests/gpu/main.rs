@@ -3,6 +3,7 @@
 // Every unsafe block here uses live allocations of the test's own, within their bounds.
 #![allow(clippy::undocumented_unsafe_blocks)]
 
+mod aliasing;
 mod capture;
 mod contexts;
 mod cudarc_interop;

@@ -13,7 +13,7 @@ fn skipped(gpu: &Gpu, device: usize) -> Vec<&'static str> {
     checks.iter().for_each(|check| assert_ne!(check.outcome, Outcome::Failed, "{check}"));
     assert_eq!(gpu.outstanding_bytes() + gpu.bytes("reserved"), 0);
     checks.retain(|it| {
-        it.outcome == Outcome::Skipped && !["purge", "split_merge"].contains(&it.name)
+        it.outcome == Outcome::Skipped && !["purge", "split_merge", "aliasing"].contains(&it.name)
     });
     checks.iter().map(|check| check.name).collect()
 }

@@ -160,6 +160,10 @@ impl Vendor for Functions {
         output(|context| self.check("cuDevicePrimaryCtxRetain", retain(context)))
     }
 
+    fn defines_aliases(&self) -> bool {
+        true
+    }
+
     fn release_context(&self, device: i32) {
         // SAFETY: it undoes our own retain.
         self.cuDevicePrimaryCtxRelease_v2.map(|release| unsafe { release(device) });

@@ -6,6 +6,7 @@
 // Either back end may be switched off.
 #![cfg_attr(not(all(feature = "cuda", feature = "hip")), allow(dead_code, unused_imports))]
 
+mod aliasing;
 pub(crate) mod api;
 mod backend;
 mod capture;

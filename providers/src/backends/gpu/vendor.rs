@@ -76,6 +76,11 @@ pub(crate) trait Vendor: Send + Sync {
         true
     }
 
+    /// Whether the vendor defines what work sees through two mappings of one granule.
+    fn defines_aliases(&self) -> bool {
+        false
+    }
+
     /// Undoes [`retain_context`](Self::retain_context).
     fn release_context(&self, _device: i32) {}
 

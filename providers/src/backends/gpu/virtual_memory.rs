@@ -1,17 +1,17 @@
 //! Reserving device addresses and mapping physical memory at them.
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use super::Feature;
 use super::api::{self, Address, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation, has, output};
 use super::device::{Device, lock, unless_gone};
 use super::memory::DEVICE_PAGE;
 use crate::backends::driver::{check_granules, if_supported};
-use crate::traits::{Granule, Result, StuckGranules, VirtualMemory};
+use crate::traits::{Aliasing, Granule, Result, StuckGranules, VirtualMemory};
 
 pub(crate) struct Mapper {
-    device: Arc<Device>,
+    pub(super) device: Arc<Device>,
     properties: CUmemAllocationProp,
     granularity: usize,
     /// How far a reservation may start from a multiple of our granularity. HIP's own is 4 KiB,
@@ -20,6 +20,8 @@ pub(crate) struct Mapper {
     /// Where the driver's reservations start, by the address handed out.
     bases: Mutex<BTreeMap<usize, Address>>,
     stuck: StuckGranules,
+    /// Whether second mappings work, once that is known.
+    pub(super) has_aliases: OnceLock<bool>,
 }
 
 fn location(device: &Device) -> CUmemLocation {
@@ -59,6 +61,7 @@ impl Mapper {
                 padding,
                 bases: Mutex::default(),
                 stuck: StuckGranules::default(),
+                has_aliases: OnceLock::new(),
             }
         }))
     }
@@ -138,5 +141,9 @@ impl VirtualMemory for Mapper {
                 self.device.give_back(|driver| driver.release(Address(granule.handle)))
             })
         }
+    }
+
+    fn aliasing(&self) -> Option<&dyn Aliasing> {
+        self.can_alias().then_some(self)
     }
 }

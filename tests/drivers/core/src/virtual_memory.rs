@@ -173,6 +173,11 @@ impl Machine {
         (!physical.released).then_some(physical.contents.len)
     }
 
+    /// Whether physical memory is mapped anywhere.
+    pub fn is_mapped(&self, id: PhysicalId) -> bool {
+        self.memory.ranges.physical.get(&id).is_some_and(|it| it.mappings != 0)
+    }
+
     /// Releases the handle. The memory goes with its last mapping.
     pub fn release_physical(&mut self, id: PhysicalId) -> Result<(), DriverError> {
         match self.memory.ranges.physical.get_mut(&id) {

@@ -12,6 +12,7 @@
 //! | `version` | The major version of CUDA or ROCm; the newest by default. |
 //! | `managed`, `concurrent-managed`, `pools`, `virtual-memory` | 0 takes the feature away. |
 //! | `descriptors`, `dma-buf`, `host-dma-buf` | Likewise. |
+//! | `aliases` | With 0, CUDA refuses a second mapping. With 2, that shows other bytes. HIP never has one. |
 //! | `minor` | The minor version of ROCm; 0 by default. |
 //!
 //! | Tally | Counts |

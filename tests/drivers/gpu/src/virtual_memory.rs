@@ -116,6 +116,19 @@ impl Call {
         let whole = offset == 0 && self.machine.physical_len(id) == Some(len);
         self.require(whole && flags == 0, "of less than one whole handle")?;
         self.check_unsafe_call()?;
+        if self.machine.is_mapped(id) {
+            self.require(!self.is_hip(), "of a handle that is mapped already")?;
+            match self.machine.setting("aliases", 1) {
+                0 => return Err(Status::NOT_SUPPORTED),
+                1 => {}
+                _ => {
+                    let (_, device) = self.current()?;
+                    let other = self.machine.create_physical(device, len)?;
+                    self.machine.map(at, len, other, 0)?;
+                    return Ok(self.machine.release_physical(other)?);
+                }
+            }
+        }
         Ok(self.machine.map(at, len, id, 0)?)
     }
 

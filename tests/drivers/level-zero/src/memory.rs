@@ -222,6 +222,8 @@ entry_points! {
         access: u32,
     ) {
         check_context(machine, context)?;
+        let is_first = !machine.is_mapped(physical);
+        require(machine, is_first, "a second mapping of device memory")?;
         machine.map(address, size, physical, offset)?;
         machine.set_access(address, size, access == 1)
     }
