@@ -112,8 +112,11 @@ fn sizes() {
 fn keys_set_all_kinds_or_the_one_named() {
     let config = tuned(
         "min_bucket=1K;shared:min_bucket=64;host:vmm=off;large_blocks=off;device:large_blocks=on;\
-         release_threshold=1G;decay=1.5min;host:decay=250ms;initial=32M",
+         release_threshold=1G;decay=1.5min;host:decay=250ms;initial=32M;\
+         device:alias=off;max_pending_pinned=2G",
     );
+    assert_eq!(each(&config, |pool| pool.alias), [true, false, true, true]);
+    assert_eq!(config.params(Host).max_pending_pinned, 2 * G);
     assert_eq!(each(&config, |pool| pool.min_bucket_size), [K, K, 64, K]);
     assert_eq!(each(&config, |pool| pool.vmm), [false, true, true, true]);
     assert_eq!(each(&config, |pool| pool.large_blocks), [false, true, false, false]);

@@ -28,14 +28,14 @@ prop_compose! {
     fn pool()(
         fields in (any_size(), any_size(), size()),
         bucket_shift in 0..20,
-        switches in any::<(bool, bool)>(),
+        switches in (any::<bool>(), any::<bool>(), any::<bool>(), any_size()),
         release_threshold in option::of(any_size()),
         decay in option::of((0..200u64, sample::select(&[1, 1000, 60_000][..]))),
         debug in (size(), any::<bool>(), any_size()),
     ) -> PoolParams {
         let mut pool = PoolParams::size_classes(fields.0, fields.1, fields.2);
         pool.min_bucket_size = 1_usize << bucket_shift;
-        (pool.large_blocks, pool.vmm) = switches;
+        (pool.large_blocks, pool.vmm, pool.alias, pool.max_pending_pinned) = switches;
         (pool.guard, pool.fill, pool.quarantine) = debug;
         pool.release_threshold = release_threshold;
         pool.decay = decay.map(|(count, unit)| Duration::from_millis(count * unit));
@@ -52,7 +52,7 @@ fn pools() -> impl Strategy<Value = [PoolParams; 4]> {
 /// Strings that get deep into the parser.
 fn clauses() -> impl Strategy<Value = String> {
     const NAMES: &str = "|||host:|device:|shared:|read_only_shared:|limit=|host:limit=|initial=|\
-                         host:initial=|decay=|vmm=|debug=|guard=|fill=|quarantine=|min_bucket=|release_threshold=|large_blocks=|hst:";
+                         host:initial=|decay=|vmm=|alias=|max_pending_pinned=|debug=|guard=|fill=|quarantine=|min_bucket=|release_threshold=|large_blocks=|hst:";
     const PIECES: &str = "0|1|64|99999999999|.|.5|K|G|T|%|ms|min|on|off|unlimited|,|,|:|=|-| |\"|é";
     let pick = |words: &'static str| sample::select(words.split('|').collect::<Vec<_>>());
     let clause = (pick(NAMES), collection::vec(pick(PIECES), 0..4))
@@ -94,7 +94,11 @@ proptest! {
                 .min_bucket_size(kind, pool.min_bucket_size)
                 .large_blocks(kind, pool.large_blocks)
                 .vmm(kind, pool.vmm)
-.guard(kind, pool.guard).fill(kind, pool.fill).quarantine(kind, pool.quarantine)
+                .alias(kind, pool.alias)
+                .max_pending_pinned(kind, pool.max_pending_pinned)
+                .guard(kind, pool.guard)
+                .fill(kind, pool.fill)
+                .quarantine(kind, pool.quarantine)
                 .release_threshold(kind, pool.release_threshold)
                 .decay(kind, pool.decay);
         }

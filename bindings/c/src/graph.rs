@@ -31,6 +31,22 @@ pub unsafe extern "C" fn usmpool_graph_scope_begin(
     }
 }
 
+/// Goes on to the capture of another graph, after the last one has ended. It may get the blocks that
+/// the scope's earlier captures have freed, so no two of the graphs may run at the same time.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn usmpool_graph_scope_begin_capture(
+    scope: *mut usmpool_graph_scope,
+    streams: *const *mut usmpool_stream,
+    count: usize,
+) -> usmpool_result {
+    // SAFETY: the crate's contract.
+    boundary(|| unsafe {
+        let streams = array(streams, count, "streams")?.iter().map(|&it| Ok(&get(it)?.0));
+        let streams = streams.collect::<Result<Vec<_>>>()?;
+        Ok(get(scope)?.0.write().begin_capture(streams)?)
+    })
+}
+
 /// Says that the driver's capture has ended.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn usmpool_graph_scope_end_capture(

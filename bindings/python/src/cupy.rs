@@ -11,7 +11,7 @@ use std::sync::Arc;
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use usmpool::pools::ForkSafeLock;
-use usmpool::{Error, Memory, Stream, StreamOrder};
+use usmpool::{Error, GraphScope, Memory, Stream, StreamOrder};
 
 use crate::error::{alloc_from_c, exception, from_c, from_python};
 use crate::gil::{Owned, if_held, may_call_driver, on_any_thread};
@@ -74,6 +74,31 @@ impl CupyStream {
     fn check(&self, py: Python<'_>) -> PyResult<()> {
         let error = self.0.last_error.write().take();
         error.map_or(Ok(()), |error| Err(exception(py, &error)))
+    }
+}
+
+/// The pool's side of `usmpool.GraphScope`.
+#[pyclass(frozen, module = "usmpool._native")]
+pub(crate) struct CupyGraphs(Owned<ForkSafeLock<GraphScope>>);
+
+#[pymethods]
+impl CupyGraphs {
+    #[new]
+    fn new(py: Python<'_>, pool: &Pool) -> PyResult<Self> {
+        let scope = from_python(py, || GraphScope::begin([]))?;
+        Ok(Self(Owned::new(ForkSafeLock::new(scope), &pool.0.context)))
+    }
+
+    fn begin_capture(&self, py: Python<'_>, streams: Vec<Py<CupyStream>>) -> PyResult<()> {
+        let streams = streams.iter().map(|it| &*it.get().0.stream);
+        from_python(py, || self.0.write().begin_capture(streams))
+    }
+
+    fn end_capture(&self, py: Python<'_>) -> PyResult<()> {
+        from_python(py, || {
+            self.0.write().end_capture();
+            Ok(())
+        })
     }
 }
 

@@ -24,7 +24,7 @@ mod native {
     #[pymodule_export]
     use crate::{
         buffer::Buffer,
-        cupy::CupyStream,
+        cupy::{CupyGraphs, CupyStream},
         error::DriverError,
         numpy::{numpy_handler, swap_numpy_handler},
         pool::Pool,

@@ -163,6 +163,30 @@ def test_cupys_blocks_stay_out_of_reuse_while_a_graph_lives() -> None:
     assert pool.stats().reserved == 0
 
 
+def test_a_scope_keeps_the_blocks_of_all_its_graphs() -> None:
+    pool, driver = usmpool.Pool("cuda"), Cuda()
+    scope, graphs = usmpool.GraphScope(pool), []
+    with pytest.raises(RuntimeError, match="not CuPy's allocator"), scope.capture():
+        pass
+    cupy = cupy_on(pool)
+    cupy.stream = stream = Stream(driver)
+    for _ in range(2):
+        with scope.capture(), driver.capture(stream.ptr) as graph:
+            driver.fill(stream.ptr, cupy.alloc(8 * MIB).ptr, 1)
+        graphs.append(graph)
+
+    array = cupy.alloc(8 * MIB)
+    driver.fill(stream.ptr, array.ptr, 2)
+    for graph in graphs:
+        driver.call("cuGraphLaunch", graph, stream.ptr)
+    assert driver.read(stream.ptr, array.ptr) == 2
+    del array, scope
+    for _ in range(3):
+        pool.trim()
+        driver.command("drain")
+    assert pool.stats().reserved == 0
+
+
 def test_a_thread_that_never_allocates_also_asks_about_a_capture() -> None:
     pool, driver = usmpool.Pool("cuda"), Cuda()
     cupy = cupy_on(pool)

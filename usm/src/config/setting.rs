@@ -73,6 +73,8 @@ settings! {
     "min_bucket" Key: min_bucket_size(bytes: usize) => value::min_bucket, Value::Size;
     "large_blocks" BaseKey: large_blocks(on: bool) => value::switch, Value::Switch;
     "vmm" Key: vmm(on: bool) => value::switch, Value::Switch;
+    "alias" Key: alias(on: bool) => value::switch, Value::Switch;
+    "max_pending_pinned" Key: max_pending_pinned(bytes: usize) => value::size, Value::Size;
     "initial" DeviceKey: initial(bytes: usize)
         => |it| value::finite_size(it, "initial"), Value::Size;
     "release_threshold" Key: release_threshold(bytes: impl Into<Option<usize>>)

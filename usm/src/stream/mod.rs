@@ -245,6 +245,17 @@ impl GraphScope {
         Ok(Self(pools::GraphScope::begin(queues)?))
     }
 
+    /// Goes on to the capture of another graph, on these streams, after the last one has ended.
+    ///
+    /// It may get the blocks that the scope's earlier captures have freed. So no two of the graphs
+    /// may run at the same time, and each may overwrite what another has left in a freed block.
+    pub fn begin_capture<'a>(
+        &mut self,
+        streams: impl IntoIterator<Item = &'a Stream>,
+    ) -> Result<()> {
+        Ok(self.0.begin_capture(streams.into_iter().filter_map(|it| it.0.queue.as_ref()))?)
+    }
+
     /// Says that the driver's capture has ended. The streams and the pools work as usual again.
     pub fn end_capture(&mut self) {
         self.0.end_capture();

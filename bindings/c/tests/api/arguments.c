@@ -116,6 +116,7 @@ static void is_no_scope(void *bad) {
     BAD_HANDLE(usmpool_graph_scope_retain(bad));
     BAD_HANDLE(usmpool_graph_scope_release(bad));
     BAD_HANDLE(usmpool_graph_scope_end_capture(bad));
+    BAD_HANDLE(usmpool_graph_scope_begin_capture(bad, &stream, 1));
 }
 
 static void bad_handles(void *const *stale) {

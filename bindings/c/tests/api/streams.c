@@ -80,6 +80,11 @@ static void a_graph_scope_keeps_its_blocks(void) {
     OK(usmpool_graph_scope_begin(&stream, 1, &scope));
     OK(usmpool_stream_free(stream, block_on_stream(0)));
     OK(usmpool_graph_scope_end_capture(scope));
+    usmpool_graph_scope *other;
+    OK(usmpool_graph_scope_begin_capture(scope, &stream, 1));
+    FAILS(INVALID_ARGUMENT, usmpool_graph_scope_begin(&stream, 1, &other));
+    OK(usmpool_stream_free(stream, block_on_stream(0)));
+    OK(usmpool_graph_scope_end_capture(scope));
     OK(usmpool_stream_synchronize(stream));
     OK(usmpool_pool_trim(pool, 0));
     CHECK(totals(pool).pending > 0);

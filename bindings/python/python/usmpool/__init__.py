@@ -1,6 +1,6 @@
 """Pooled device, shared and host memory for accelerators."""
 
-from ._cupy import install_cupy_allocator
+from ._cupy import GraphScope, install_cupy_allocator
 from ._native import Buffer, DriverError, Pool, Stats, __version__
 from ._numpy import numpy_allocator
 from ._torch import install_torch_allocator
@@ -8,6 +8,7 @@ from ._torch import install_torch_allocator
 __all__ = [
     "Buffer",
     "DriverError",
+    "GraphScope",
     "Pool",
     "Stats",
     "__version__",

@@ -4,13 +4,17 @@ import gc
 import threading
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from ._hooks import address, check_backend
-from ._native import CupyStream, Pool
+from ._native import CupyGraphs, CupyStream, Pool
 
 # Each remembered stream is kept alive, so a program that makes many must not keep them all.
 _REMEMBERED_STREAMS = 64
+
+_installed: "weakref.WeakKeyDictionary[Pool, weakref.ref[_Allocator]]" = weakref.WeakKeyDictionary()
 
 
 def install_cupy_allocator(pool: Pool) -> None:
@@ -21,7 +25,34 @@ def install_cupy_allocator(pool: Pool) -> None:
     check_backend(pool, "CuPy")
     import cupy
 
-    cupy.cuda.set_allocator(_Allocator(pool, cupy.cuda).malloc)
+    allocator = _Allocator(pool, cupy.cuda)
+    cupy.cuda.set_allocator(allocator.malloc)
+    _installed[pool] = weakref.ref(allocator)
+
+
+class GraphScope:
+    """Memory that CuPy's graphs share. No two of them may run at the same time.
+
+    Keep it until their last launch has been queued.
+    """
+
+    def __init__(self, pool: Pool) -> None:
+        check_backend(pool, "CuPy")
+        self._pool, self._graphs = pool, CupyGraphs(pool)
+
+    @contextmanager
+    def capture(self, *joining: Any) -> Iterator[None]:
+        """Surround one capture of the current stream, and of the streams `joining` it."""
+        installed = _installed.get(self._pool)
+        allocator = installed() if installed else None
+        if allocator is None:
+            raise RuntimeError("the pool is not CuPy's allocator")
+        streams = [allocator.for_stream(stream)[0] for stream in (None, *joining)]
+        try:
+            self._graphs.begin_capture(streams)
+            yield
+        finally:
+            self._graphs.end_capture()
 
 
 class _Allocator(threading.local):
@@ -45,14 +76,16 @@ class _Allocator(threading.local):
             raise self._cuda.memory.OutOfMemoryError(size, used) from error
 
     def _try_malloc(self, size: int) -> Any:
-        stream, allocator = self._for_current_stream()
+        stream, allocator = self.for_stream()
         pointer = allocator.malloc(size)
         if size and not pointer.ptr:
             stream.check()
         return pointer
 
-    def _for_current_stream(self) -> tuple[CupyStream, Any]:
-        device, current = self._cuda.runtime.getDevice(), self._cuda.get_current_stream()
+    def for_stream(self, stream: Any = None) -> tuple[CupyStream, Any]:
+        """Return the entry of a stream of the current device, by default of the current one."""
+        device = self._cuda.runtime.getDevice()
+        current = self._cuda.get_current_stream() if stream is None else stream
         key = (device, current.ptr)
         entry = self._streams.pop(key, None) or self._adopt(device, current)
         self._streams[key] = entry
@@ -67,7 +100,7 @@ class _Allocator(threading.local):
 
         def find_current() -> CupyStream | None:
             allocator = this()
-            return allocator._for_current_stream()[0] if allocator else None
+            return allocator.for_stream()[0] if allocator else None
 
         stream = CupyStream(self._pool, device, current, find_current)
         functions = address("usmpool_cupy_alloc"), address("usmpool_cupy_free")
