@@ -27,8 +27,9 @@ struct Args {
 }
 
 /// usmpool's configs, and then the peers in the order of `peers.csv`.
-const ALLOCATORS: [&str; 7] = [
-    "usmpool",
+const ALLOCATORS: [&str; 8] = [
+    "usmpool, busy stream",
+    "usmpool, plain calls",
     "usmpool, vmm=off",
     "usmpool, ur defaults",
     "UMF, ur defaults",
@@ -36,8 +37,14 @@ const ALLOCATORS: [&str; 7] = [
     "PyTorch (model)",
     "PyTorch, expandable (model)",
 ];
-const CONFIGS: [(&str, Defaults); 3] =
-    [("", Defaults::Tuned), ("vmm=off", Defaults::Tuned), ("", Defaults::Ur)];
+/// A string, its defaults, and the stream for events that have none.
+type Setup = (&'static str, Defaults, Option<u64>);
+const CONFIGS: [Setup; 4] = [
+    ("", Defaults::Tuned, Some(0)),
+    ("", Defaults::Tuned, None),
+    ("vmm=off", Defaults::Tuned, None),
+    ("", Defaults::Ur, None),
+];
 
 #[derive(Clone, Copy)]
 struct Figure {
@@ -52,11 +59,11 @@ struct Row {
     figures: [Option<Figure>; ALLOCATORS.len()],
 }
 
-fn replay(path: &Path, (config, defaults): (&str, Defaults)) -> anyhow::Result<Figure> {
+fn replay(path: &Path, (config, defaults, stream): Setup) -> anyhow::Result<Figure> {
     let config = Config::parse(config, defaults)?;
     let context = Context::with_devices(Arc::new(Sim::new()), &[0], config)?;
     let replay = Replay::new(context.default_pool(), Memory::device(0));
-    let report = replay.run(TraceReader::open(path)?)?;
+    let report = replay.run(TraceReader::open(path)?.with_default_stream(stream))?;
     let calls = report.stats.calls;
     Ok(Figure {
         ratio: report.footprint_ratio().context("the trace allocates nothing")?,

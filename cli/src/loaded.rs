@@ -7,6 +7,7 @@ use usmpool::trace::{Event, Op, TraceError};
 const IS_FREE: u8 = 1;
 const HAS_STREAM: u8 = 2;
 const HAS_TIME: u8 = 4;
+const IS_SYNCHRONIZATION: u8 = 8;
 
 /// The events of a trace, packed into 10 to 20 bytes each. Standard input can be read only once, and
 /// a file would be slow to parse for each replay.
@@ -82,7 +83,11 @@ impl LoadedTrace {
         std::iter::from_fn(move || {
             let (&flags, bytes) = (bytes.next()?, &mut bytes);
             let mut event = self.templates[take(bytes) as usize];
-            event.op = if flags & IS_FREE == 0 { Op::Alloc } else { Op::Free };
+            event.op = match flags & (IS_FREE | IS_SYNCHRONIZATION) {
+                0 => Op::Alloc,
+                IS_FREE => Op::Free,
+                _ => Op::Synchronize,
+            };
             event.slot = take(bytes) as usize;
             event.size = take(bytes) as usize;
             event.id = take_change(bytes, &mut previous.id);
@@ -116,6 +121,7 @@ impl LoadedTrace {
         let flag = |is_set: bool, flag: u8| if is_set { flag } else { 0 };
         bytes.push(
             flag(event.op == Op::Free, IS_FREE)
+                | flag(event.op == Op::Synchronize, IS_SYNCHRONIZATION)
                 | flag(event.stream.is_some(), HAS_STREAM)
                 | flag(event.time_ns.is_some(), HAS_TIME),
         );
@@ -191,10 +197,11 @@ mod tests {
                     a,0,1,,shared,3,4096,\n\
                     a,0x8000000000000000,128,0xffffffffffffffff,,,,5\n\
                     f,0,,0,,,,18446744073709551615\n\
+                    sync,,,7,,,,\n\
                     a,0,127,,host,,,0\n";
         let read = || TraceReader::new(text.as_bytes()).unwrap();
         let trace = LoadedTrace::load(read()).unwrap();
         assert_eq!(Vec::from_iter(trace.events()), Vec::from_iter(read().map(Result::unwrap)));
-        assert_eq!((trace.len(), trace.peak_live_bytes()), (5, usize::MAX));
+        assert_eq!((trace.len(), trace.peak_live_bytes()), (6, usize::MAX));
     }
 }

@@ -78,6 +78,9 @@ pub(crate) struct TraceArgs {
     /// Take only the events of this device of the trace [default: all]
     #[arg(long, value_name = "N")]
     trace_device: Option<usize>,
+    /// Put the events that have no stream on one busy stream, as a framework would run them
+    #[arg(long)]
+    on_stream: bool,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -97,7 +100,9 @@ impl TraceArgs {
             Kind::Host => PoolKind::Host,
             Kind::ReadOnlyShared => PoolKind::ReadOnlyShared,
         });
-        Ok(TraceReader::open(&self.path)?.with_kind(kind).only_device(self.trace_device))
+        let reader = TraceReader::open(&self.path)?.with_kind(kind).only_device(self.trace_device);
+        // No driver's handle has this value.
+        Ok(reader.with_default_stream(self.on_stream.then_some(u64::MAX)))
     }
 
     /// Reads all of a trace that has events.
@@ -111,7 +116,11 @@ impl TraceArgs {
             }
             event
         }))?;
-        anyhow::ensure!(trace.len() > 0, "{}: the trace allocates nothing", self.name());
+        anyhow::ensure!(
+            trace.peak_live_bytes() > 0,
+            "{}: the trace allocates nothing",
+            self.name()
+        );
         Ok((trace, reader.skipped()))
     }
 

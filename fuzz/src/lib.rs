@@ -45,8 +45,12 @@ fn check_events<'a>(events: impl Iterator<Item = &'a Event>) {
     let block = |it: &Event| (it.id, it.size, it.kind, it.device, it.alignment);
     let (mut slots, mut line) = (Vec::new(), 0);
     for event in events {
-        assert!(event.size > 0 && event.alignment.max(1).is_power_of_two(), "{event:?}");
         assert!(std::mem::replace(&mut line, event.line) < event.line, "{event:?}");
+        if event.op == Op::Synchronize {
+            assert_eq!((event.id, event.slot, event.size), (0, 0, 0));
+            continue;
+        }
+        assert!(event.size > 0 && event.alignment.max(1).is_power_of_two(), "{event:?}");
         if event.slot == slots.len() {
             assert!(slots.iter().all(Option::is_some), "{event:?} passes over a vacant slot");
             slots.push(None);

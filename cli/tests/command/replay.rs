@@ -144,3 +144,14 @@ fn resident_memory_confirms_the_footprint() {
         "{program}: {report}"
     );
 }
+
+#[test]
+fn on_stream_puts_plain_events_on_a_stream() {
+    let fills = |flags: &[&str]| {
+        let failing = usmpool_tests::Vendor::Cuda.driver().command("fail cuMemsetD8Async 1 1 999");
+        let mut command = crate::replay_rows("a,1,100\nf,1,\n", &["--backend", "cuda"]);
+        let output = usmpool_tests::Sandbox::new([failing]).output(command.args(flags));
+        String::from_utf8_lossy(&output.stderr).contains("cuMemsetD8Async")
+    };
+    assert_eq!([fills(&[]), fills(&["--on-stream"])], [false, cfg!(feature = "cuda")]);
+}

@@ -44,6 +44,18 @@ fn each_label_gets_a_stream_and_its_events_are_ordered_there() {
 }
 
 #[test]
+fn a_stream_is_busy_until_the_trace_synchronises_it() {
+    let peak = |between: &str| {
+        let context = Context::open("sim").unwrap();
+        let small: String = (10..200).map(|id| format!("a,{id},1,5\nf,{id},,5\n")).collect();
+        let rows = format!("{small}a,1,{MIB}00,5\nf,1,,5\n{between}a,2,{MIB}00,\n");
+        replay(context.default_pool(), DEVICE, &rows, false).unwrap().stats.peak_reserved
+            / (100 * MIB)
+    };
+    assert_eq!(["", "sync,,,6\n", "sync,,,5\n", "sync,,,\n"].map(peak), [2, 2, 1, 1]);
+}
+
+#[test]
 fn blocks_that_cross_streams_verify() {
     on_each(ALL, |rig, _| assert_verifies(&rig.pool));
     assert_verifies(Context::open("system").unwrap().default_pool());

@@ -36,6 +36,9 @@ impl Blocks {
 
     /// Adds the slot, the pool and the stream that `event` will need, and returns its target.
     pub(super) fn prepare(&mut self, event: &Event) -> Result<usize, ReplayError> {
+        if event.op == Op::Synchronize {
+            return Ok(0);
+        }
         let at = |fault: Fault| fault.at(event.line, event.id);
         let missing = event.slot.saturating_add(1).saturating_sub(self.slots.len());
         self.slots.try_reserve(missing).map_err(|_| at(Fault::Inconsistent))?;
@@ -48,7 +51,8 @@ impl Blocks {
 
     #[inline]
     pub(super) fn apply(&mut self, event: &Event, target: usize) -> Result<(), ReplayError> {
-        let outcome = match (event.op, self.slots[event.slot]) {
+        let outcome = match (event.op, self.slots.get(event.slot).copied().flatten()) {
+            (Op::Synchronize, _) => self.synchronize(event.stream).map_err(Fault::from),
             (Op::Alloc, None) => self.alloc(event, target),
             (Op::Free, Some(slot)) if (slot.block.size, slot.target) == (event.size, target) => {
                 self.free(event.slot, &slot, event.stream)
@@ -66,14 +70,17 @@ impl Blocks {
             }
             None => Ok(()),
         })?;
-        let mut devices = self.targets.devices.iter();
-        devices.try_for_each(|device| device.streams.synchronize()).map_err(ReplayError::Setup)
+        self.synchronize(None).map_err(ReplayError::Setup)
+    }
+
+    fn synchronize(&self, label: Option<u64>) -> crate::Result<()> {
+        self.targets.devices.iter().try_for_each(|device| device.streams.synchronize(label))
     }
 
     #[inline]
     fn alloc(&mut self, event: &Event, number: usize) -> Result<(), Fault> {
         let target = &mut self.targets.all[number];
-        let Device { pool, streams, .. } = &self.targets.devices[target.device];
+        let Device { pool, streams, .. } = &mut self.targets.devices[target.device];
         let stream = streams.get(event.stream);
         let ptr = match stream {
             Some(stream) => pool.alloc_on(stream, target.memory, event.size, event.alignment)?,
@@ -82,7 +89,13 @@ impl Blocks {
         let block = Block { ptr, size: event.size, id: event.id, line: event.line };
         self.slots[event.slot] = Some(Slot { block, target: number, origin: event.stream });
         // SAFETY: the block is new, and of the verifier's pool.
-        target.verifier.as_mut().map_or(Ok(()), |it| unsafe { it.tag(&block, stream) })
+        unsafe {
+            match (&mut target.verifier, event.stream) {
+                (Some(verifier), _) => verifier.tag(&block, stream),
+                (None, Some(label)) => Ok(streams.use_block(label, ptr)?),
+                (None, None) => Ok(()),
+            }
+        }
     }
 
     /// Frees the block in the slot `index` on the stream `label`.

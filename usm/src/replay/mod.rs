@@ -53,7 +53,8 @@ pub struct Replay<'a> {
 impl<'a> Replay<'a> {
     /// A replay that takes `memory` from `pool`, or on that device the kind that an event names.
     /// Each stream label of the trace gets an in-order stream, on the memory's device or for host
-    /// memory on the first.
+    /// memory on the first. Work is queued there on every new block, and is waited for where the
+    /// trace synchronises.
     ///
     /// That is for host memory and the first device that the trace names. Each further one gets a
     /// new pool with the same config, on the back end's next device in turn.

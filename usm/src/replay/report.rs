@@ -13,7 +13,7 @@ use crate::trace::{Event, Op};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Report {
-    /// Allocations and frees.
+    /// Allocations, frees and synchronisations.
     pub events: u64,
     /// Allocations.
     pub allocations: u64,
@@ -91,6 +91,7 @@ impl Report {
                 self.live_bytes -= event.size;
                 pool.current -= event.size;
             }
+            Op::Synchronize => {}
         }
     }
 

@@ -3,15 +3,24 @@
 use std::collections::BTreeMap;
 
 use super::Fault;
-use crate::{Context, Result, Stream, StreamOrder};
+use crate::{Context, Event, Result, Stream, StreamOrder, UsmPtr};
 
 /// Each costs the driver memory, so a column of anything but stream labels has to be refused.
 const MAX_STREAMS: usize = 1024;
+/// A stream falls behind by one to two times this many allocations, which bounds its queue.
+const LAG: u64 = 1 << 16;
+
+struct Busy {
+    stream: Stream,
+    fills: u64,
+    /// Where the stream was at the last multiple of [`LAG`].
+    mark: Option<Event>,
+}
 
 pub(super) struct Streams {
     context: Context,
     device: usize,
-    by_label: BTreeMap<u64, Stream>,
+    by_label: BTreeMap<u64, Busy>,
 }
 
 impl Streams {
@@ -26,17 +35,38 @@ impl Streams {
                 return Err(Fault::TooManyStreams(MAX_STREAMS));
             }
             let stream = self.context.create_stream(self.device, StreamOrder::InOrder)?;
-            self.by_label.insert(label, stream);
+            self.by_label.insert(label, Busy { stream, fills: 0, mark: None });
         }
         Ok(())
     }
 
     #[inline]
     pub(super) fn get(&self, label: Option<u64>) -> Option<&Stream> {
-        self.by_label.get(&label?)
+        self.by_label.get(&label?).map(|it| &it.stream)
     }
 
-    pub(super) fn synchronize(&self) -> Result<()> {
-        self.by_label.values().try_for_each(Stream::synchronize)
+    /// Queues work on a new block, as a program would.
+    ///
+    /// # Safety
+    ///
+    /// The block has just been allocated on the stream of `label`.
+    pub(super) unsafe fn use_block(&mut self, label: u64, block: UsmPtr) -> Result<()> {
+        let has_queues = self.context.state().has_streams;
+        let Some(busy) = self.by_label.get_mut(&label).filter(|_| has_queues) else {
+            return Ok(());
+        };
+        // SAFETY: the caller's promise.
+        unsafe { busy.stream.fill(block, 1, &[0]) }?;
+        busy.fills += 1;
+        if busy.fills.is_multiple_of(LAG) {
+            busy.mark.replace(busy.stream.record()?).map_or(Ok(()), |it| it.synchronize())?;
+        }
+        Ok(())
+    }
+
+    /// Waits for the stream of `label`, or with none for all.
+    pub(super) fn synchronize(&self, label: Option<u64>) -> Result<()> {
+        let labels = label.map_or(0..=u64::MAX, |it| it..=it);
+        self.by_label.range(labels).try_for_each(|(_, it)| it.stream.synchronize())
     }
 }

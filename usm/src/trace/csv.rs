@@ -7,7 +7,7 @@ use super::rows::{Rows, SEPARATORS, Span};
 use super::{MAX_TITLE_LINES, Op, Record, Skipped, TraceError, TraceErrorKind, number};
 use crate::config::PoolKind;
 
-const OPS: [(&str, Op); 7] = [
+const OPS: [(&str, Op); 9] = [
     ("a", Op::Alloc),
     ("f", Op::Free),
     ("alloc", Op::Alloc),
@@ -15,6 +15,8 @@ const OPS: [(&str, Op); 7] = [
     ("malloc", Op::Alloc),
     ("free", Op::Free),
     ("deallocate", Op::Free),
+    ("sync", Op::Synchronize),
+    ("synchronize", Op::Synchronize),
 ];
 
 const DAY_NS: u64 = 86_400_000_000_000;
@@ -122,6 +124,14 @@ impl<'a> CsvTrace<'a> {
         let Header { is_rmm, width, id, size, stream, alignment, .. } = self.header;
         if (width..self.rows.width()).any(|index| !self.rows.field(index).is_empty()) {
             return Err(TraceErrorKind::TooManyFields);
+        }
+        if op == Op::Synchronize {
+            let stream = self.number(self.field(stream), "stream")?;
+            return Ok(Record {
+                stream,
+                time_ns: self.time(),
+                ..Record::new(op, 0, self.rows.line())
+            });
         }
         let id_name = if is_rmm { "pointer" } else { "id" };
         let id = self.number(self.field(Some(id)), id_name)?;

@@ -55,8 +55,8 @@ pub enum TraceErrorKind {
     /// The named column is empty where it is needed.
     #[error("the {0} is missing")]
     MissingField(&'static str),
-    /// The op, which is given, is neither an allocation nor a free.
-    #[error("unknown op `{0}`; expected `a` or `allocate`, or `f` or `free`")]
+    /// The op, which is given, is no allocation, free or synchronisation.
+    #[error("unknown op `{0}`; expected `a` or `allocate`, `f` or `free`, or `sync`")]
     UnknownOp(String),
     /// The kind, which is given, is not one of a pool's.
     #[error(

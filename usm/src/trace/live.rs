@@ -15,7 +15,7 @@ pub(super) struct LiveBlocks {
     blocks: Slab<Block>,
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 struct Block {
     size: usize,
     line: u64,
@@ -31,6 +31,7 @@ impl LiveBlocks {
         let block = match op {
             Op::Alloc => self.alloc(record),
             Op::Free => self.free(record),
+            Op::Synchronize => Ok((0, Block::default())),
         };
         let (slot, Block { size, kind, device, alignment, .. }) =
             block.map_err(|kind| kind.on_line(line))?;

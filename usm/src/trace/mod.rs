@@ -70,9 +70,12 @@ pub enum Op {
     Alloc,
     /// Frees a live block.
     Free,
+    /// Waits for the event's stream, or for all if it has none. It has no block: its id, slot and
+    /// size are 0.
+    Synchronize,
 }
 
-/// One allocation or free.
+/// One allocation, free or synchronisation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Event {
@@ -83,7 +86,7 @@ pub struct Event {
     /// An index that is the block's alone while it lives. A new slot is one more than the highest
     /// so far, and is only used when no old one is vacant, so slots suit a `Vec`.
     pub slot: usize,
-    /// The block's size in bytes, on a free too. Never 0.
+    /// The block's size in bytes, on a free too. No block has size 0.
     pub size: usize,
     /// The label of the stream that the event is ordered on, if the trace gives one.
     pub stream: Option<u64>,
@@ -181,6 +184,7 @@ pub struct TraceReader<'a> {
     live: LiveBlocks,
     skipped: Skipped,
     kind: Option<PoolKind>,
+    stream: Option<u64>,
     device: Option<usize>,
     has_given_event: bool,
     /// The first device whose events were left out.
@@ -229,6 +233,7 @@ impl<'a> TraceReader<'a> {
             live: LiveBlocks::default(),
             skipped,
             kind: None,
+            stream: None,
             device: None,
             has_given_event: false,
             other_device: None,
@@ -240,6 +245,12 @@ impl<'a> TraceReader<'a> {
     #[must_use]
     pub fn with_kind(self, kind: impl Into<Option<PoolKind>>) -> Self {
         Self { kind: kind.into(), ..self }
+    }
+
+    /// Gives this stream label to every allocation and free that has none.
+    #[must_use]
+    pub fn with_default_stream(self, label: impl Into<Option<u64>>) -> Self {
+        Self { stream: label.into(), ..self }
     }
 
     /// Leaves out the events of other devices. If that leaves none, the only item is an error.
@@ -260,12 +271,14 @@ impl<'a> TraceReader<'a> {
             Records::Ended => return Ok(None),
         } {
             match self.live.apply(&record) {
+                Ok(event) if event.op == Op::Synchronize => return Ok(Some(event)),
                 Ok(event) if self.device.is_some_and(|device| device != event.device) => {
                     self.other_device.get_or_insert(event.device);
                 }
                 Ok(event) => {
                     self.has_given_event = true;
-                    return Ok(Some(Event { kind: self.kind.or(event.kind), ..event }));
+                    let (kind, stream) = (self.kind.or(event.kind), event.stream.or(self.stream));
+                    return Ok(Some(Event { kind, stream, ..event }));
                 }
                 Err(error) => match error.kind() {
                     TraceErrorKind::UnknownId(_) if record.may_be_unmatched => {

@@ -46,6 +46,41 @@ pub(super) enum Operation {
     Callback(Callback),
 }
 
+/// How often queued work uses each range, so that a long queue is not searched at every free. The
+/// key starts with the logarithm of the length, which bounds how far below an overlap can start.
+#[derive(Default)]
+struct RangeCounts(BTreeMap<(u32, usize, usize), usize>);
+
+impl RangeCounts {
+    fn keys(operation: &Operation) -> impl Iterator<Item = (u32, usize, usize)> {
+        let work = if let Operation::Work(work) = operation { Some(work) } else { None };
+        let ranges = work.into_iter().flat_map(Work::ranges);
+        ranges.filter_map(|(at, len)| Some((len.checked_ilog2()?, at.address(), len)))
+    }
+
+    fn add(&mut self, operation: &Operation) {
+        Self::keys(operation).for_each(|key| *self.0.entry(key).or_default() += 1);
+    }
+
+    fn remove(&mut self, operation: &Operation) {
+        for key in Self::keys(operation) {
+            if let Some(count @ 2..) = self.0.remove(&key) {
+                self.0.insert(key, count - 1);
+            }
+        }
+    }
+
+    fn overlaps(&self, address: usize, len: usize) -> bool {
+        let class_from = |class| self.0.range((class, 0, 0)..).next().map(|(key, _)| key.0);
+        std::iter::successors(class_from(0), |class| class_from(class + 1)).any(|class| {
+            let lowest = address.saturating_sub(usize::MAX >> (usize::BITS - 1 - class));
+            let mut near =
+                self.0.range((class, lowest, 0)..(class, address.saturating_add(len), 0));
+            near.any(|(&(_, at, used), _)| overlap(at, used, address, len))
+        })
+    }
+}
+
 pub(super) struct Queue {
     pub(super) handle: usize,
     pub(super) device: usize,
@@ -57,6 +92,7 @@ pub(super) struct Queue {
     /// The first operation that a lost device kept from running.
     failed_from: Option<u64>,
     operations: VecDeque<(u64, Operation)>,
+    in_use: RangeCounts,
     next_sequence: u64,
     random: u64,
 }
@@ -128,6 +164,7 @@ impl Queues {
             destroyed: false,
             failed_from: None,
             operations: VecDeque::new(),
+            in_use: RangeCounts::default(),
             next_sequence: 0,
             random: scramble(seed) ^ self.last_id,
         };
@@ -172,7 +209,9 @@ impl Queues {
         let queue = self.live(id)?;
         let sequence = queue.next_sequence;
         queue.next_sequence += 1;
-        queue.operations.push_back((sequence, operation()));
+        let operation = operation();
+        queue.in_use.add(&operation);
+        queue.operations.push_back((sequence, operation));
         Ok(Point { stream: id, sequence })
     }
 
@@ -211,6 +250,7 @@ impl Queues {
         let queue = self.by_id.get_mut(&id)?;
         let index = queue.choose();
         let (_, operation) = queue.operations.remove(index)?;
+        queue.in_use.remove(&operation);
         self.retire_if_done(id);
         Some(operation)
     }
@@ -228,13 +268,7 @@ impl Queues {
     }
 
     pub(super) fn check_unused(&self, address: usize, len: usize) -> Checked<()> {
-        let uses_range = |(_, operation): &(u64, Operation)| match operation {
-            Operation::Work(work) => {
-                work.ranges().any(|(at, used)| overlap(at.address(), used, address, len))
-            }
-            _ => false,
-        };
-        match self.by_id.values().find(|queue| queue.operations.iter().any(uses_range)) {
+        match self.by_id.values().find(|queue| queue.in_use.overlaps(address, len)) {
             Some(Queue { handle, .. }) => Err(Refusal::forbidden(format!(
                 "{address:#x} ({len} bytes) is used by work queued on stream {handle:#x}"
             ))),
@@ -247,6 +281,7 @@ impl Queues {
         let mut callbacks = Vec::new();
         while let Some(queue) = self.next_to_fail(device).and_then(|id| self.by_id.get_mut(&id)) {
             queue.failed_from = Some(queue.first_unfinished());
+            queue.in_use = RangeCounts::default();
             for (_, operation) in queue.operations.drain(..) {
                 if let Operation::Callback(callback) = operation {
                     callbacks.push(callback);
