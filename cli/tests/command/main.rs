@@ -13,6 +13,8 @@ mod vendors;
 use std::io::{self, Write};
 use std::process::Command;
 
+use usmpool_test_support::output_of;
+
 fn usmpool(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_usmpool"));
     command.args(args);
@@ -24,14 +26,14 @@ fn usmpool(args: &[&str]) -> Command {
 
 /// The standard output of a run that succeeds without a word on standard error.
 fn succeeds(command: &mut Command) -> String {
-    let output = command.output().unwrap();
+    let output = output_of(command);
     assert_eq!((output.status.code(), &*String::from_utf8_lossy(&output.stderr)), (Some(0), ""));
     String::from_utf8(output.stdout).unwrap()
 }
 
 /// The standard error of a run that exits with `code` and prints nothing else.
 fn fails(command: &mut Command, code: i32) -> String {
-    let output = command.output().unwrap();
+    let output = output_of(command);
     let stderr = String::from_utf8(output.stderr).unwrap();
     assert_eq!(
         (output.status.code(), output.stdout.len()),

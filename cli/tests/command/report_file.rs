@@ -8,6 +8,8 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
+use usmpool_test_support::run_to_end;
+
 use crate::{fails, succeeds, usmpool};
 
 const TRACE: &str = "op,id,size\na,1,8\n";
@@ -95,7 +97,7 @@ fn links_are_followed_and_pipes_are_written_to() {
     }
     assert!(succeeds(&mut folder.report("a.csv", "/dev/stdout")).contains("</html>"));
     let redirected = File::create(folder.path("out.html")).unwrap();
-    succeeds(folder.report("a.csv", "/dev/stdout").stdout(redirected));
+    assert!(run_to_end(folder.report("a.csv", "/dev/stdout").stdout(redirected)).status.success());
     assert!(folder.text("out.html").starts_with("<!doctype") && folder.has_page("out.html"));
     let unnamed = tempfile::tempfile_in(&folder.0).unwrap();
     succeeds(folder.report("a.csv", "/dev/stdin").stdin(unnamed.try_clone().unwrap()));

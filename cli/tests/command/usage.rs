@@ -1,6 +1,9 @@
 //! Exit codes, and output that has nowhere to go.
 
 use std::io::{self, PipeWriter};
+use std::process::Stdio;
+
+use usmpool_test_support::run_to_end;
 
 use crate::{fails, succeeds, usmpool};
 
@@ -45,7 +48,7 @@ fn a_closed_pipe_leaves_the_exit_code_alone() {
         (&["config", "bad"], 1),
         (&["config"], 2),
     ] {
-        let status = usmpool(args).stdout(closed_pipe()).stderr(closed_pipe()).status().unwrap();
+        let status = run_to_end(usmpool(args).stdout(closed_pipe()).stderr(closed_pipe())).status;
         assert_eq!(status.code(), Some(code), "{args:?}");
     }
 }
@@ -54,6 +57,8 @@ fn a_closed_pipe_leaves_the_exit_code_alone() {
 #[test]
 fn a_full_disk_is_a_failure() {
     let full = std::fs::File::options().write(true).open("/dev/full").unwrap();
-    let message = fails(usmpool(&["config", "1"]).stdout(full), 1);
+    let output = run_to_end(usmpool(&["config", "1"]).stdout(full).stderr(Stdio::piped()));
+    let message = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(1));
     assert!(message.starts_with("error: cannot write to standard output"), "{message}");
 }

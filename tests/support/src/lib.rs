@@ -15,4 +15,4 @@ pub use alone::{Alone, alone, describe};
 pub use fork::{Fork, fork, in_forked_child, succeeds_in_child};
 pub use peer::{Link, open_descriptors, with_peer};
 pub use process::{refuse_system_call, set_limit, with_cancellation_pending};
-pub use program::{output_of, stdout_of};
+pub use program::{output_of, run_to_end, stdout_of};

@@ -7,7 +7,13 @@ use crate::alone::{TIMEOUT, describe, wait};
 /// Runs a program to its end, and returns how that was and what it wrote.
 #[track_caller]
 pub fn output_of(command: &mut Command) -> Output {
-    match command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn() {
+    run_to_end(command.stdout(Stdio::piped()).stderr(Stdio::piped()))
+}
+
+/// Runs a program to its end, with the standard streams that `command` gives it.
+#[track_caller]
+pub fn run_to_end(command: &mut Command) -> Output {
+    match command.spawn() {
         Ok(child) => wait(child, TIMEOUT),
         Err(error) => panic!("{} does not start: {error}", command.get_program().display()),
     }

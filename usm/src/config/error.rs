@@ -48,7 +48,7 @@ pub enum ConfigErrorKind {
 /// `Display` takes several lines, with a mark under the place.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ConfigError {
-    fault: Fault,
+    mistake: Mistake,
     input: Box<str>,
     variable: Option<&'static str>,
 }
@@ -56,7 +56,7 @@ pub struct ConfigError {
 impl ConfigError {
     /// The cause.
     pub fn kind(&self) -> ConfigErrorKind {
-        self.fault.kind
+        self.mistake.kind
     }
 
     /// The string that was refused. For a builder, that is the string that spells its settings.
@@ -66,12 +66,12 @@ impl ConfigError {
 
     /// The bytes of [`input`](Self::input) that are at fault. Empty where something is missing.
     pub fn range(&self) -> Range<usize> {
-        self.fault.range.clone()
+        self.mistake.range.clone()
     }
 
-    /// The whole input with this fault put right, where one reading is the likeliest.
+    /// The whole input with this mistake put right, where one reading is the likeliest.
     pub fn suggestion(&self) -> Option<String> {
-        let (range, replacement) = self.fault.fix.as_ref()?;
+        let (range, replacement) = self.mistake.fix.as_ref()?;
         let mut fixed = self.input.to_string();
         fixed.replace_range(range.clone(), replacement);
         Some(fixed)
@@ -89,14 +89,14 @@ impl ConfigError {
 
 impl fmt::Display for ConfigError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let indent = self.input[..self.fault.range.start].chars().count();
+        let indent = self.input[..self.mistake.range.start].chars().count();
         let width = self.input[self.range()].chars().count().max(1);
         writeln!(
             f,
             "invalid {} at position {}: {}",
             self.variable.unwrap_or("config"),
             indent + 1,
-            printable(&self.fault.message)
+            printable(&self.mistake.message)
         )?;
         write!(f, "  {}\n  {}{}", printable(&self.input), " ".repeat(indent), "^".repeat(width))?;
         match self.suggestion() {
@@ -115,14 +115,14 @@ fn printable(text: &str) -> String {
 
 /// An error that does not hold its input yet.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Fault {
+pub(super) struct Mistake {
     kind: ConfigErrorKind,
     range: Range<usize>,
     message: Box<str>,
     fix: Option<(Range<usize>, Box<str>)>,
 }
 
-impl Fault {
+impl Mistake {
     pub(super) fn new(kind: ConfigErrorKind, range: Range<usize>, message: String) -> Self {
         Self { kind, range, message: message.into(), fix: None }
     }
@@ -138,6 +138,6 @@ impl Fault {
     }
 
     pub(super) fn within(self, input: &str) -> ConfigError {
-        ConfigError { fault: self, input: input.into(), variable: None }
+        ConfigError { mistake: self, input: input.into(), variable: None }
     }
 }

@@ -131,7 +131,7 @@ impl Config {
 
     /// Applies a config string on top of `defaults`.
     pub fn parse(text: &str, defaults: Defaults) -> Result<Self, ConfigError> {
-        parse::parse(text, defaults).map_err(|fault| fault.within(text))
+        parse::parse(text, defaults).map_err(|mistake| mistake.within(text))
     }
 
     /// The config that the environment gives, or the tuned defaults.
@@ -203,5 +203,5 @@ impl FromStr for Config {
 /// Reads a size as a config string spells it: `4096`, `64K`, `1.5 GiB`, or `unlimited` for
 /// `usize::MAX`.
 pub fn parse_size(text: &str) -> Result<usize, ConfigError> {
-    value::size(Token::new(text)).map_err(|fault| fault.within(text))
+    value::size(Token::new(text)).map_err(|mistake| mistake.within(text))
 }

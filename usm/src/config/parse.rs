@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::error::{ConfigErrorKind as Kind, Fault};
+use super::error::{ConfigErrorKind as Kind, Mistake};
 use super::setting::Value::Size;
 use super::setting::{DEBUG_GUARD, DEBUG_QUARANTINE, SETTINGS, Syntax};
 use super::token::Token;
@@ -14,7 +14,7 @@ fn keys() -> Vec<&'static str> {
     keyed.map(|setting| setting.name).chain(["limit", "debug"]).collect()
 }
 
-pub(super) fn parse(text: &str, defaults: Defaults) -> Result<Config, Fault> {
+pub(super) fn parse(text: &str, defaults: Defaults) -> Result<Config, Mistake> {
     let mut parser = Parser {
         text,
         config: Config::new(defaults),
@@ -41,7 +41,7 @@ struct Parser<'a> {
 }
 
 impl Parser<'_> {
-    fn clause(&mut self, clause: Token) -> Result<(), Fault> {
+    fn clause(&mut self, clause: Token) -> Result<(), Mistake> {
         check_separators(clause)?;
         let (kind, body) = match clause.split_once(':') {
             Some((name, body)) if !name.text.contains('=') => (Some(kind_named(name, body)?), body),
@@ -71,7 +71,7 @@ impl Parser<'_> {
 
     /// A late `field` may be meant for the place that was left out, as Unified Runtime reads
     /// MaxPoolSize, or for every kind. The fix moves it before the clause at `start`.
-    fn ambiguous(&self, field: Token, size: usize, start: usize, lone_before: usize) -> Fault {
+    fn ambiguous(&self, field: Token, size: usize, start: usize, lone_before: usize) -> Mistake {
         let is_enable = self.lone_fields == 1 && size <= 1;
         let name = if is_enable { "Enable" } else { "MaxPoolSize" };
         let message = format!(
@@ -85,18 +85,18 @@ impl Parser<'_> {
             (false, _) => field.text.into(),
         };
         let passed = self.text[start..field.range().start].trim_end().trim_end_matches(';');
-        let fault = field.fault(Kind::Ambiguous, message);
-        fault.suggest_at(start..field.range().end, format!("{moved};{passed}"))
+        let mistake = field.mistake(Kind::Ambiguous, message);
+        mistake.suggest_at(start..field.range().end, format!("{moved};{passed}"))
     }
 
-    fn pool_fields(&mut self, kind: Option<PoolKind>, body: Token) -> Result<(), Fault> {
+    fn pool_fields(&mut self, kind: Option<PoolKind>, body: Token) -> Result<(), Mistake> {
         let fields: Vec<_> = body.split(',').collect();
         for (index, &field) in fields.iter().enumerate().filter(|(_, field)| !field.is_empty()) {
             let Some(setting) = SETTINGS.get(index).filter(|it| it.syntax == Syntax::Field) else {
                 let message = "a fourth field; a clause has at most three: \
                                MaxPoolableSize,Capacity,SlabMinSize";
                 let surplus = fields[2].range().end..body.range().end;
-                return Err(field.fault(Kind::TooManyFields, message).suggest_at(surplus, ""));
+                return Err(field.mistake(Kind::TooManyFields, message).suggest_at(surplus, ""));
             };
             if (index, fields.len()) == (1, 2) {
                 value::capacity(field, true)?;
@@ -112,7 +112,7 @@ impl Parser<'_> {
         mut kind: Option<PoolKind>,
         key: Token,
         value: Token,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), Mistake> {
         if key.is("limit") {
             return self.limit(clause, kind, value);
         }
@@ -130,7 +130,12 @@ impl Parser<'_> {
         self.pools(kind).try_for_each(|pool| (setting.parse)(value, pool))
     }
 
-    fn limit(&mut self, clause: Token, kind: Option<PoolKind>, value: Token) -> Result<(), Fault> {
+    fn limit(
+        &mut self,
+        clause: Token,
+        kind: Option<PoolKind>,
+        value: Token,
+    ) -> Result<(), Mistake> {
         let limit = value::limit(value)?;
         let Config { device_limit, host_limit, .. } = &mut self.config;
         match kind {
@@ -140,8 +145,8 @@ impl Parser<'_> {
             Some(PoolKind::Shared | PoolKind::ReadOnlyShared) => {
                 let message = "shared memory has no limit of its own: \
                                it counts against the limit of its device";
-                let fault = clause.fault(Kind::SharedLimit, message);
-                return Err(fault.suggest(format!("device:limit={}", value.text)));
+                let mistake = clause.mistake(Kind::SharedLimit, message);
+                return Err(mistake.suggest(format!("device:limit={}", value.text)));
             }
         }
         Ok(())
@@ -153,11 +158,11 @@ impl Parser<'_> {
     }
 
     /// Runs last, since the settings that `initial` depends on may stand on either side of it.
-    fn check_initial(&self) -> Result<(), Fault> {
+    fn check_initial(&self) -> Result<(), Mistake> {
         for kind in PoolKind::ALL {
             if let Some(message) = initial_conflict(&self.config, kind) {
                 let clause = self.initial_clauses[kind as usize].clone();
-                return Err(Fault::new(Kind::Conflict, clause, message));
+                return Err(Mistake::new(Kind::Conflict, clause, message));
             }
         }
         Ok(())
@@ -196,53 +201,54 @@ fn initial_conflict(config: &Config, kind: PoolKind) -> Option<String> {
     }
 }
 
-fn enable(field: Token) -> Result<bool, Fault> {
+fn enable(field: Token) -> Result<bool, Mistake> {
     value::switch(field).map_err(|_| {
         let first = field.split(',').next().unwrap_or(field);
-        let fault = field.fault(Kind::BadEnable, "the first field is 0 or 1, pooling off or on");
+        let mistake =
+            field.mistake(Kind::BadEnable, "the first field is 0 or 1, pooling off or on");
         match value::size(first) {
             Err(_) if first.text.starts_with('-') => {
                 let message = "a negative number; the first field is 0 or 1, pooling off or on";
-                field.fault(Kind::Negative, message).suggest("1")
+                field.mistake(Kind::Negative, message).suggest("1")
             }
-            Err(_) => fault,
+            Err(_) => mistake,
             Ok(digit @ (0 | 1)) => match field.text.split_once(',') {
-                Some((_, rest)) => fault.suggest(format!("{digit};{rest}")),
-                None => fault.suggest(digit.to_string()),
+                Some((_, rest)) => mistake.suggest(format!("{digit};{rest}")),
+                None => mistake.suggest(digit.to_string()),
             },
-            Ok(_) => fault.suggest(format!("1;{}", field.text)),
+            Ok(_) => mistake.suggest(format!("1;{}", field.text)),
         }
     })
 }
 
 /// Catches clauses joined by a comma, as other allocators' strings have them.
-fn check_separators(clause: Token) -> Result<(), Fault> {
+fn check_separators(clause: Token) -> Result<(), Mistake> {
     let mut pieces = clause.split(',');
     let Some(mut previous) = pieces.next() else { return Ok(()) };
     for piece in pieces {
         if piece.text.contains([':', '=']) {
             let comma = previous.range().end..piece.range().start;
             let message = "clauses are separated by `;`, not by `,`".into();
-            return Err(Fault::new(Kind::MissingSeparator, comma, message).suggest(";"));
+            return Err(Mistake::new(Kind::MissingSeparator, comma, message).suggest(";"));
         }
         previous = piece;
     }
     Ok(())
 }
 
-fn kind_named(name: Token, body: Token) -> Result<PoolKind, Fault> {
+fn kind_named(name: Token, body: Token) -> Result<PoolKind, Mistake> {
     PoolKind::ALL.into_iter().find(|kind| name.is(kind.name())).ok_or_else(|| {
         let kinds = PoolKind::ALL.map(PoolKind::name);
         let message = format!("unknown kind `{}`; the kinds are {}", name.text, kinds.join(", "));
-        let fault = name.fault(Kind::UnknownKind, message);
-        suggest_name(fault, name, body, (&kinds, ':'), (&keys(), '='))
+        let mistake = name.mistake(Kind::UnknownKind, message);
+        suggest_name(mistake, name, body, (&kinds, ':'), (&keys(), '='))
     })
 }
 
-fn unknown_key(key: Token, value: Token) -> Fault {
+fn unknown_key(key: Token, value: Token) -> Mistake {
     let message = format!("unknown setting `{}`; the settings are {}", key.text, keys().join(", "));
     let kinds = PoolKind::ALL.map(PoolKind::name);
-    suggest_name(key.fault(Kind::UnknownKey, message), key, value, (&keys(), '='), (&kinds, ':'))
+    suggest_name(key.mistake(Kind::UnknownKey, message), key, value, (&keys(), '='), (&kinds, ':'))
 }
 
 /// Names, and the sign that follows each of them.
@@ -250,15 +256,15 @@ type Vocabulary<'a> = (&'a [&'static str], char);
 
 /// An unknown name is a slip for an `expected` one, or else an `other` one with the wrong sign.
 fn suggest_name(
-    fault: Fault,
+    mistake: Mistake,
     name: Token,
     rest: Token,
     expected: Vocabulary,
     other: Vocabulary,
-) -> Fault {
+) -> Mistake {
     let spell = |(names, sign): Vocabulary| Some(format!("{}{sign}", name.nearest(names)?));
     match spell(expected).or_else(|| spell(other)) {
-        Some(fixed) => fault.suggest_at(name.range().start..rest.range().start, fixed),
-        None => fault,
+        Some(fixed) => mistake.suggest_at(name.range().start..rest.range().start, fixed),
+        None => mistake,
     }
 }

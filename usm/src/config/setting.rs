@@ -3,7 +3,7 @@
 use std::fmt;
 use std::time::Duration;
 
-use super::error::Fault;
+use super::error::Mistake;
 use super::token::Token;
 use super::{ConfigBuilder, PoolKind, PoolParams, value};
 
@@ -18,7 +18,7 @@ pub struct Setting {
     pub name: &'static str,
     /// Reads its value.
     pub get: fn(&PoolParams) -> Value,
-    pub(super) parse: fn(Token, &mut PoolParams) -> Result<(), Fault>,
+    pub(super) parse: fn(Token, &mut PoolParams) -> Result<(), Mistake>,
     pub(super) syntax: Syntax,
 }
 
@@ -93,7 +93,7 @@ fn decay_every(period: Option<Duration>) -> (Option<Duration>, bool) {
     (period, period.is_some())
 }
 
-fn parse_decay(token: Token) -> Result<(Option<Duration>, bool), Fault> {
+fn parse_decay(token: Token) -> Result<(Option<Duration>, bool), Mistake> {
     if token.is("auto") {
         return Ok((None, true));
     }

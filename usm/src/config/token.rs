@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::error::{ConfigErrorKind, Fault};
+use super::error::{ConfigErrorKind, Mistake};
 
 /// A piece of the input, without white space at either end.
 #[derive(Clone, Copy, Debug)]
@@ -71,8 +71,8 @@ impl<'a> Token<'a> {
         (distance <= (name.len() / 3).max(1)).then_some(name)
     }
 
-    pub(super) fn fault(self, kind: ConfigErrorKind, message: impl Into<String>) -> Fault {
-        Fault::new(kind, self.range(), message.into())
+    pub(super) fn mistake(self, kind: ConfigErrorKind, message: impl Into<String>) -> Mistake {
+        Mistake::new(kind, self.range(), message.into())
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::error::{ConfigErrorKind as Kind, Fault};
+use super::error::{ConfigErrorKind as Kind, Mistake};
 use super::limit::{LimitSize, Percent};
 use super::setting::Value::Size;
 use super::token::Token;
@@ -20,10 +20,10 @@ struct Quantity<'a> {
 
 impl<'a> Quantity<'a> {
     /// `examples` shows what the setting takes.
-    fn read(token: Token<'a>, examples: &str) -> Result<Self, Fault> {
+    fn read(token: Token<'a>, examples: &str) -> Result<Self, Mistake> {
         if token.text.starts_with(['-', '\u{2212}']) {
             let message = format!("`{}` is negative; write {examples}", token.text);
-            return Err(token.fault(Kind::Negative, message));
+            return Err(token.mistake(Kind::Negative, message));
         }
         let end = token.text.find(|c: char| !c.is_ascii_digit() && c != '.');
         let (number, unit) = token.split_at(end.unwrap_or(token.text.len()));
@@ -32,11 +32,11 @@ impl<'a> Quantity<'a> {
             None => (number.text, None),
         };
         if token.is_empty() {
-            return Err(token.fault(Kind::NotANumber, format!("no value; write {examples}")));
+            return Err(token.mistake(Kind::NotANumber, format!("no value; write {examples}")));
         }
         if number.is_empty() {
             let message = format!("`{}` has no number; write {examples}", token.text);
-            return Err(token.fault(Kind::NotANumber, message));
+            return Err(token.mistake(Kind::NotANumber, message));
         }
         if fraction.is_some_and(|digits| digits.is_empty() || digits.contains('.'))
             || unit.text.contains(|c: char| c.is_ascii_digit())
@@ -45,13 +45,13 @@ impl<'a> Quantity<'a> {
                 "`{}` is not one number; write {examples}, with `;` between clauses",
                 token.text
             );
-            return Err(token.fault(Kind::NotANumber, message));
+            return Err(token.mistake(Kind::NotANumber, message));
         }
         Ok(Self { token, whole, fraction, unit })
     }
 
     /// The number times `scale`, rounded up, and whether that is exact.
-    fn times(&self, scale: u64, max: u64) -> Result<(u64, bool), Fault> {
+    fn times(&self, scale: u64, max: u64) -> Result<(u64, bool), Mistake> {
         // Long multiplication from the last decimal place, so that no length of fraction overflows.
         let (mut carry, mut exact) = (0, true);
         for digit in self.fraction.unwrap_or_default().bytes().rev() {
@@ -66,18 +66,18 @@ impl<'a> Quantity<'a> {
             .map(|value| (value, exact))
             .ok_or_else(|| {
                 let message = format!("`{}` is too large; write a smaller number", self.token.text);
-                self.token.fault(Kind::TooLarge, message)
+                self.token.mistake(Kind::TooLarge, message)
             })
     }
 
-    fn inexact(&self, steps: &str) -> Fault {
+    fn inexact(&self, steps: &str) -> Mistake {
         let message = format!("`{}` is not a whole number of {steps}", self.token.text);
-        self.token.fault(Kind::Inexact, message)
+        self.token.mistake(Kind::Inexact, message)
     }
 
-    fn bad_unit(&self, units: &str) -> Fault {
+    fn bad_unit(&self, units: &str) -> Mistake {
         let message = format!("`{}` is not a unit here; use {units}", self.unit.text);
-        self.unit.fault(Kind::BadUnit, message)
+        self.unit.mistake(Kind::BadUnit, message)
     }
 }
 
@@ -93,7 +93,7 @@ fn bytes_in(unit: Token) -> Option<u64> {
 }
 
 /// A number of bytes, with `usize::MAX` for `unlimited`.
-pub(super) fn size(token: Token) -> Result<usize, Fault> {
+pub(super) fn size(token: Token) -> Result<usize, Mistake> {
     if token.is("unlimited") {
         return Ok(usize::MAX);
     }
@@ -102,7 +102,7 @@ pub(super) fn size(token: Token) -> Result<usize, Fault> {
     if scale == 1 && quantity.fraction.is_some() {
         // 4.000 is four thousand in much of the world.
         let message = format!("`{}` has a point but no unit; add K, M, G or T", token.text);
-        return Err(token.fault(Kind::MissingUnit, message));
+        return Err(token.mistake(Kind::MissingUnit, message));
     }
     match quantity.times(scale, usize::MAX as u64)? {
         (bytes, true) => Ok(bytes as usize),
@@ -114,31 +114,31 @@ pub(super) fn size(token: Token) -> Result<usize, Fault> {
 }
 
 /// A size that is taken from the provider, and so cannot be `unlimited`.
-pub(super) fn finite_size(token: Token, setting: &str) -> Result<usize, Fault> {
+pub(super) fn finite_size(token: Token, setting: &str) -> Result<usize, Mistake> {
     match size(token)? {
         usize::MAX => {
             let message = format!("{setting} cannot be unlimited; write a size such as 2M");
-            Err(token.fault(Kind::OutOfRange, message))
+            Err(token.mistake(Kind::OutOfRange, message))
         }
         bytes => Ok(bytes),
     }
 }
 
-pub(super) fn min_bucket(token: Token) -> Result<usize, Fault> {
+pub(super) fn min_bucket(token: Token) -> Result<usize, Mistake> {
     let bytes = finite_size(token, "min_bucket")?;
     if bytes.is_power_of_two() {
         return Ok(bytes);
     }
-    let fault = token.fault(Kind::NotPowerOfTwo, "min_bucket has to be a power of two");
+    let mistake = token.mistake(Kind::NotPowerOfTwo, "min_bucket has to be a power of two");
     Err(match bytes.checked_next_power_of_two() {
-        Some(next) => fault.suggest(Size(next).to_string()),
-        None => fault,
+        Some(next) => mistake.suggest(Size(next).to_string()),
+        None => mistake,
     })
 }
 
 /// A count of slabs. Unified Runtime allows it a unit, but in a clause's last field that is more
 /// likely a SlabMinSize out of place (`1M,64K`) or a decimal comma (`1,5G`).
-pub(super) fn capacity(token: Token, ends_clause: bool) -> Result<usize, Fault> {
+pub(super) fn capacity(token: Token, ends_clause: bool) -> Result<usize, Mistake> {
     if token.is("unlimited") {
         return Ok(usize::MAX);
     }
@@ -152,25 +152,25 @@ pub(super) fn capacity(token: Token, ends_clause: bool) -> Result<usize, Fault> 
              SlabMinSize is the third field, and a fraction takes a point",
             token.text
         );
-        return Err(token.fault(Kind::BadUnit, message).suggest(format!(",{}", token.text)));
+        return Err(token.mistake(Kind::BadUnit, message).suggest(format!(",{}", token.text)));
     }
     size(token)
 }
 
-pub(super) fn limit(token: Token) -> Result<Option<LimitSize>, Fault> {
+pub(super) fn limit(token: Token) -> Result<Option<LimitSize>, Mistake> {
     if token.text.ends_with('%') {
         return percent(token).map(|share| Some(LimitSize::Percent(share)));
     }
     match size(token)? {
         0 => Err(token
-            .fault(Kind::OutOfRange, "a limit of 0 would refuse every request")
+            .mistake(Kind::OutOfRange, "a limit of 0 would refuse every request")
             .suggest("unlimited")),
         usize::MAX => Ok(None),
         bytes => Ok(Some(LimitSize::Bytes(bytes))),
     }
 }
 
-fn percent(token: Token) -> Result<Percent, Fault> {
+fn percent(token: Token) -> Result<Percent, Mistake> {
     let quantity = Quantity::read(token, "a share such as 80%")?;
     if quantity.unit.text != "%" {
         return Err(quantity.bad_unit("% or a unit of size"));
@@ -179,11 +179,11 @@ fn percent(token: Token) -> Result<Percent, Fault> {
     match Percent::from_hundredths(hundredths as usize) {
         Some(share) if exact => Ok(share),
         Some(share) => Err(quantity.inexact("hundredths of a percent").suggest(share.to_string())),
-        None => Err(token.fault(Kind::OutOfRange, "a share has to be from 0.01% to 100%")),
+        None => Err(token.mistake(Kind::OutOfRange, "a share has to be from 0.01% to 100%")),
     }
 }
 
-pub(super) fn duration(token: Token) -> Result<Duration, Fault> {
+pub(super) fn duration(token: Token) -> Result<Duration, Mistake> {
     let quantity = Quantity::read(token, "a duration such as 500ms, 10s or 2min")?;
     let scale = match &*quantity.unit.text.to_ascii_lowercase() {
         "ms" | "msec" => 1,
@@ -191,8 +191,8 @@ pub(super) fn duration(token: Token) -> Result<Duration, Fault> {
         "min" | "mins" | "minute" | "minutes" => 60_000,
         "" => {
             let message = format!("`{}` needs a unit: ms, s or min", token.text);
-            let fault = token.fault(Kind::MissingUnit, message);
-            return Err(fault.suggest(format!("{}s", token.text)));
+            let mistake = token.mistake(Kind::MissingUnit, message);
+            return Err(mistake.suggest(format!("{}s", token.text)));
         }
         _ => return Err(quantity.bad_unit("ms, s or min")),
     };
@@ -202,19 +202,19 @@ pub(super) fn duration(token: Token) -> Result<Duration, Fault> {
     }
 }
 
-pub(super) fn switch(token: Token) -> Result<bool, Fault> {
+pub(super) fn switch(token: Token) -> Result<bool, Mistake> {
     match &*token.text.to_ascii_lowercase() {
         "1" | "on" | "true" | "yes" => Ok(true),
         "0" | "off" | "false" | "no" => Ok(false),
-        _ => Err(token.fault(Kind::BadSwitch, "expected `on` or `off`")),
+        _ => Err(token.mistake(Kind::BadSwitch, "expected `on` or `off`")),
     }
 }
 
 /// A value that `off` takes away again.
 pub(super) fn unless_off<T>(
     token: Token,
-    read: fn(Token) -> Result<T, Fault>,
-) -> Result<Option<T>, Fault> {
+    read: fn(Token) -> Result<T, Mistake>,
+) -> Result<Option<T>, Mistake> {
     if token.is("off") { Ok(None) } else { read(token).map(Some) }
 }
 
@@ -222,7 +222,7 @@ pub(super) fn unless_off<T>(
 pub(super) fn switched_size(
     token: Token,
     usual: usize,
-    read: fn(Token) -> Result<usize, Fault>,
-) -> Result<usize, Fault> {
+    read: fn(Token) -> Result<usize, Mistake>,
+) -> Result<usize, Mistake> {
     if token.is("on") { Ok(usual) } else { unless_off(token, read).map(Option::unwrap_or_default) }
 }

@@ -6,6 +6,7 @@ use std::process::{Command, Output};
 use std::{env, fs};
 
 use tempfile::TempDir;
+use usmpool_test_support::{output_of, stdout_of};
 use usmpool_tests::{Sandbox, Vendor};
 
 fn source(path: &str) -> PathBuf {
@@ -33,7 +34,7 @@ impl Program {
         cc.arg("-I").args([source("include"), source(path), library()]);
         cc.args(["-pthread", "-ldl", "-Wl,-rpath,$ORIGIN", "-o"])
             .arg(folder.path().join("program"));
-        stdout(cc.output().unwrap());
+        stdout(output_of(&mut cc));
         Self(folder)
     }
 
@@ -97,9 +98,8 @@ fn the_examples_run() {
 
 #[test]
 fn the_library_exports_the_header_and_nothing_else() {
-    let inspect = |tool: &str, options: &[&str]| {
-        stdout(Command::new(tool).args(options).arg(library()).output().unwrap())
-    };
+    let inspect =
+        |tool: &str, options: &[&str]| stdout_of(Command::new(tool).args(options).arg(library()));
     let header = fs::read_to_string(source("include/usmpool.h")).unwrap();
     let declared: BTreeSet<_> = header
         .lines()
