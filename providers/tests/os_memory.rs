@@ -10,7 +10,9 @@ use std::sync::Arc;
 
 use usmpool_providers::conformance::{Outcome, check_provider};
 use usmpool_providers::sim::Sim;
-use usmpool_providers::system::{HugePages, System, SystemOptions};
+use usmpool_providers::system::{
+    HugePages, NumaPolicy, NumaShare, System, SystemOptions, Topology,
+};
 use usmpool_providers::{
     AllocFlags, Backend, ErrorKind, MemoryKind, MemoryProvider, PurgeMode, StreamOrder,
 };
@@ -223,16 +225,36 @@ fn locking_past_the_limit_is_exhaustion() {
 }
 
 fn on_node(node: u32) -> Arc<dyn MemoryProvider> {
-    system(SystemOptions::default().numa_node(node))
+    system(SystemOptions::default().numa(NumaPolicy::Bind(vec![node])))
 }
 
 #[test]
 #[ignore = "needs `mbind`, which most containers forbid"]
-fn a_numa_node_binds() {
+fn each_numa_policy_reaches_the_kernel() {
     const OF_ADDRESS: usize = 2;
-    let (at, mut policy, none) = (on_node(0).alloc(1, 0).unwrap().address, 0, 0_usize);
-    unsafe { libc::syscall(libc::SYS_get_mempolicy, &raw mut policy, none, none, at, OF_ADDRESS) };
-    assert_eq!(policy, libc::MPOL_BIND);
+    const PREFERRED_MANY: i32 = 5;
+    let policies = [
+        (NumaPolicy::Default, libc::MPOL_DEFAULT, 0),
+        (NumaPolicy::Local, libc::MPOL_LOCAL, 0),
+        (NumaPolicy::Bind(vec![0]), libc::MPOL_BIND, 1),
+        (NumaPolicy::Preferred(vec![0]), PREFERRED_MANY, 1),
+        (NumaPolicy::Interleave { nodes: vec![0], part_size: 0 }, libc::MPOL_INTERLEAVE, 1),
+        (NumaPolicy::Interleave { nodes: vec![0], part_size: 1 }, libc::MPOL_BIND, 1),
+        (NumaPolicy::Split(vec![NumaShare { node: 0, weight: 3 }; 2]), libc::MPOL_BIND, 1),
+    ];
+    let mut exportable = AllocFlags::NONE;
+    exportable.exportable = true;
+    for (policy, expected_mode, expected_nodes) in policies {
+        let backend = System::with_options(SystemOptions::default().numa(policy.clone()));
+        for flags in [AllocFlags::NONE, exportable] {
+            let provider = backend.provider(MemoryKind::Host, 0, flags).unwrap();
+            let at = provider.alloc(GRANULE, 0).unwrap().address + GRANULE - 1;
+            let (mut mode, mut nodes) = (-1, [0_u64; 16]);
+            let (call, bits) = (libc::SYS_get_mempolicy, 1024_usize);
+            unsafe { libc::syscall(call, &raw mut mode, &raw mut nodes, bits, at, OF_ADDRESS) };
+            assert_eq!((mode, nodes[0]), (expected_mode, expected_nodes), "{policy:?}");
+        }
+    }
     assert_conforms(&*on_node(0), &["aliasing", "hints"]);
     assert_eq!(on_node(1023).alloc(1, 0).unwrap_err().kind(), ErrorKind::InvalidArgument);
 }
@@ -252,4 +274,47 @@ fn system_reports_the_machines_memory() {
     assert_eq!(usage.total, system(SystemOptions::default()).info().total_memory);
     assert!(Some(0) < usage.free && usage.free <= usage.total, "{usage:?}");
     assert_eq!(System::new().memory_usage(1).unwrap_err().kind(), ErrorKind::InvalidArgument);
+}
+
+#[test]
+fn a_numa_policy_needs_a_node() {
+    let weightless = NumaPolicy::Split(vec![NumaShare { node: 0, weight: 0 }]);
+    for policy in [NumaPolicy::Interleave { nodes: vec![], part_size: 1 }, weightless] {
+        let refused = system(SystemOptions::default().numa(policy)).alloc(1, 0).unwrap_err();
+        assert_eq!(refused.kind(), ErrorKind::InvalidArgument);
+    }
+}
+
+#[test]
+fn the_topology_has_each_allowed_node_and_the_best_for_each_socket() {
+    let root = tempfile::tempdir().unwrap();
+    let write = |path: String, text: String| {
+        let path = root.path().join(path);
+        fs::create_dir_all(path.parent().unwrap()).unwrap();
+        fs::write(path, text).unwrap();
+    };
+    assert_eq!(Topology::under(&root).by_capacity(), [0]);
+    assert!(Topology::under(&root).highest_bandwidth().is_empty());
+    assert!(Topology::discover().nodes().iter().any(|it| it.capacity > 0));
+
+    // Two sockets. The first has fast memory beside it, and the second large and slow memory.
+    for (id, kib, initiator, bandwidth, latency) in
+        [(0, 64, 0, 100, 80), (1, 64, 1, 100, 80), (2, 16, 0, 400, 120), (10, 512, 1, 30, 300)]
+    {
+        let node = format!("sys/devices/system/node/node{id}");
+        write(format!("{node}/meminfo"), format!("Node {id} MemTotal:   {kib} kB\n"));
+        let access = format!("{node}/access{}/initiators", id % 2);
+        write(format!("{access}/node{initiator}"), String::new());
+        write(format!("{access}/read_bandwidth"), format!("{}\n", bandwidth + 10));
+        write(format!("{access}/write_bandwidth"), format!("{}\n", bandwidth - 10));
+        write(format!("{access}/read_latency"), format!("{latency}\n"));
+    }
+    let topology = Topology::under(&root);
+    let fast = &topology.nodes()[2];
+    assert_eq!((fast.capacity, fast.bandwidth, fast.latency), (16 << 10, Some(400), Some(120)));
+    assert_eq!(topology.by_capacity(), [10, 0, 1, 2]);
+    assert_eq!([topology.highest_bandwidth(), topology.lowest_latency()], [[2, 1], [0, 1]]);
+
+    write("proc/self/status".into(), "Mems_allowed_list:\t0-1,10\n".into());
+    assert_eq!(Topology::under(&root).highest_bandwidth(), [0, 1]);
 }

@@ -9,6 +9,9 @@ struct Backends;
 #[doc = include_str!("../../docs/cuda-hip.md")]
 struct CudaHip;
 
+#[doc = include_str!("../../docs/numa.md")]
+struct Numa;
+
 #[doc = include_str!("../../docs/sharing.md")]
 struct Sharing;
 

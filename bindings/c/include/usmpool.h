@@ -107,6 +107,36 @@ typedef struct usmpool_native_handles {
     void *device;
 } usmpool_native_handles;
 
+// A NUMA node.
+typedef struct usmpool_numa_node {
+    // The sizeof this struct.
+    size_t struct_size;
+    // The kernel's number.
+    size_t id;
+    // Its memory in bytes.
+    size_t capacity;
+    // In MiB/s from its nearest CPUs, or 0 if the firmware does not tell.
+    uint64_t bandwidth;
+    // In nanoseconds, likewise.
+    uint64_t latency;
+} usmpool_numa_node;
+
+// A NUMA policy.
+typedef struct usmpool_numa_desc {
+    // The sizeof this struct.
+    size_t struct_size;
+    // A usmpool_numa_mode.
+    uint64_t mode;
+    // The kernel's numbers of the nodes.
+    const uint32_t *nodes;
+    // The length of `nodes`.
+    size_t node_count;
+    // USMPOOL_NUMA_SPLIT: a weight for each node, or NULL for equal parts.
+    const uint32_t *weights;
+    // USMPOOL_NUMA_INTERLEAVE: the bytes of one turn, or 0 for single pages.
+    size_t part_size;
+} usmpool_numa_desc;
+
 // A USMPOOL_KIND_* constant.
 typedef uint32_t usmpool_kind;
 
@@ -326,6 +356,9 @@ typedef struct usmpool_registration {
     void *value;
 } usmpool_registration;
 
+// How pages are spread over nodes.
+typedef uint32_t usmpool_numa_mode;
+
 // The call succeeded.
 #define USMPOOL_SUCCESS 0
 
@@ -379,6 +412,21 @@ typedef struct usmpool_registration {
 
 // Debug mode found a write outside the block. The block is freed all the same.
 #define USMPOOL_ERROR_CORRUPTED 17
+
+// Only the nodes.
+#define USMPOOL_NUMA_BIND 1
+
+// The nodes while they have room, and then any.
+#define USMPOOL_NUMA_PREFERRED 2
+
+// The nodes in turn.
+#define USMPOOL_NUMA_INTERLEAVE 3
+
+// The node of the CPU that first touches a page. It takes no nodes.
+#define USMPOOL_NUMA_LOCAL 4
+
+// One part of each mapping for each node, by weight.
+#define USMPOOL_NUMA_SPLIT 5
 
 // Pools device and host memory of any size.
 #define USMPOOL_DEFAULTS_TUNED 0
@@ -471,6 +519,17 @@ usmpool_result usmpool_context_get_device_info(struct usmpool_context *context,
 usmpool_result usmpool_context_get_native(struct usmpool_context *context,
                                           size_t device,
                                           struct usmpool_native_handles *out);
+
+// Gives the number of NUMA nodes that the process may use, which is at least 1.
+usmpool_result usmpool_numa_get_node_count(size_t *out);
+
+// Describes one of those nodes. They are in the order of their numbers.
+usmpool_result usmpool_numa_get_node(size_t index, struct usmpool_numa_node *out);
+
+// Opens the "system" back end with a NUMA policy for all its memory. A node that the machine lacks
+// is an error when allocating.
+usmpool_result usmpool_context_create_numa(const struct usmpool_numa_desc *desc,
+                                           struct usmpool_context **out);
 
 // Makes a context whose back end is these providers: at most one for each kind and device, with
 // no gap in the devices' numbers. Their live allocations must never overlap. The structs are

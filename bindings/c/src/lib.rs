@@ -17,6 +17,7 @@ mod handle;
 pub mod result;
 
 pub mod context;
+pub mod numa;
 pub mod provider;
 
 pub mod limit;

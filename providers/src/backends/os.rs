@@ -15,6 +15,8 @@ use crate::traits::{
 };
 
 pub(crate) const HUGE_PAGE: usize = 2 << 20;
+/// The most NUMA nodes that Linux can be built for.
+pub(crate) const MAX_NODES: usize = 1024;
 pub(crate) const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 
 /// What stands behind a new private mapping.
@@ -304,17 +306,18 @@ pub(crate) unsafe fn lock(address: usize, len: usize) -> Result<()> {
     unsafe { mm::mlock(pointer(address), len) }.map_err(failed("mlock"))
 }
 
-/// Takes a range's future pages from one NUMA node.
-pub(crate) fn bind(address: usize, len: usize, node: u32) -> Result<()> {
-    const MAX_NODES: usize = 1024;
+/// Gives a range's future pages one of the kernel's NUMA policies.
+pub(crate) fn bind(address: usize, len: usize, mode: i32, nodes: &[u32]) -> Result<()> {
     const WORD: usize = libc::c_ulong::BITS as usize;
     let mut mask = [0 as libc::c_ulong; MAX_NODES / WORD];
-    let word = mask.get_mut(node as usize / WORD).ok_or(Errno::INVAL).map_err(failed("mbind"))?;
-    *word = 1 << (node as usize % WORD);
-    let (policy, flags) = (libc::MPOL_BIND as usize, 0_usize);
+    for node in nodes.iter().map(|&node| node as usize) {
+        *mask.get_mut(node / WORD).ok_or(Errno::INVAL).map_err(failed("mbind"))? |=
+            1 << (node % WORD);
+    }
+    let (mode, flags) = (mode as usize, 0_usize);
     // SAFETY: a policy changes no contents, and the kernel reads one bit fewer than it is told.
     let status = unsafe {
-        libc::syscall(libc::SYS_mbind, address, len, policy, mask.as_ptr(), MAX_NODES + 1, flags)
+        libc::syscall(libc::SYS_mbind, address, len, mode, mask.as_ptr(), MAX_NODES + 1, flags)
     };
     if status == 0 { Ok(()) } else { Err(failed("mbind")(last_errno())) }
 }

@@ -4,6 +4,7 @@
 //! and child each keep a working copy. [Exportable](AllocFlags::exportable) memory is shared
 //! instead, and a forked child that allocates it gets [`Forked`](crate::ErrorKind::Forked).
 
+mod numa;
 mod provider;
 mod shared;
 
@@ -13,6 +14,9 @@ use crate::backends::os;
 use crate::traits::{
     AllocFlags, Backend, DeviceInfo, MemoryKind, MemoryProvider, MemoryUsage, Result, device_at,
 };
+#[doc(hidden)] // For the UMF drop-in.
+pub use numa::NumaPlacer;
+pub use numa::{NumaNode, NumaPolicy, NumaShare, Topology};
 use provider::SystemProvider;
 use shared::SharedProvider;
 
@@ -33,11 +37,11 @@ pub enum HugePages {
 }
 
 /// How [`System`] asks for memory. What the machine refuses is an error when allocating.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct SystemOptions {
     huge_pages: HugePages,
     locked: bool,
-    numa_node: Option<u32>,
+    numa: NumaPolicy,
 }
 
 impl SystemOptions {
@@ -56,10 +60,10 @@ impl SystemOptions {
         self
     }
 
-    /// Takes all pages from one NUMA node.
+    /// Chooses the NUMA nodes that pages come from. [`Topology`] finds them.
     #[must_use]
-    pub fn numa_node(mut self, node: u32) -> Self {
-        self.numa_node = Some(node);
+    pub fn numa(mut self, policy: NumaPolicy) -> Self {
+        self.numa = policy;
         self
     }
 }
@@ -111,7 +115,7 @@ unsafe impl Backend for System {
         flags: AllocFlags,
     ) -> Result<Arc<dyn MemoryProvider>> {
         device_at(&self.devices, device)?;
-        let private = SystemProvider::new(kind, self.options);
+        let private = SystemProvider::new(kind, self.options.clone());
         Ok(if flags.exportable {
             Arc::new(SharedProvider::new(private)?)
         } else {

@@ -1,6 +1,6 @@
 //! One kind of memory from the operating system.
 
-use super::{HugePages, SystemOptions};
+use super::{HugePages, NumaPlacer, SystemOptions};
 use crate::backends::cpu_transfer::CpuTransfer;
 use crate::backends::os::{self, HUGE_PAGE, PageKind, check_units};
 use crate::traits::{
@@ -14,6 +14,7 @@ const GRANULARITY: usize = HUGE_PAGE;
 pub(super) struct SystemProvider {
     pub(super) info: ProviderInfo,
     pub(super) options: SystemOptions,
+    placer: NumaPlacer,
 }
 
 fn invalid<T>(message: String) -> Result<T> {
@@ -34,7 +35,7 @@ impl SystemProvider {
         info.max_alignment = 1 << 30;
         info.recommended_page_size = recommended_page;
         info.total_memory = Some(os::total_memory());
-        Self { info, options }
+        Self { info, placer: NumaPlacer::new(options.numa.clone(), min_page), options }
     }
 
     /// Makes a mapping with the options applied.
@@ -57,12 +58,12 @@ impl SystemProvider {
     ///
     /// The range is mapped and readable.
     pub(super) unsafe fn configure(&self, address: usize, len: usize) -> Result<()> {
-        let SystemOptions { huge_pages, locked, numa_node } = self.options;
+        let SystemOptions { huge_pages, locked, .. } = self.options;
         if huge_pages == HugePages::Transparent && len >= HUGE_PAGE {
             os::prefer_huge_pages(address, len);
         }
-        // Locking touches the pages, so the node is chosen first.
-        numa_node.map_or(Ok(()), |node| os::bind(address, len, node))?;
+        // Locking touches the pages, so the nodes are chosen first.
+        self.placer.apply(address, len)?;
         // SAFETY: the caller's promise.
         if locked { unsafe { os::lock(address, len) } } else { Ok(()) }
     }
