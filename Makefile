@@ -40,6 +40,7 @@ install: dist
 	    install -D -m $$mode "$(DIST)/$$file" "$(DESTINATION)/$$file" || exit; \
 	done
 	ln -sf libusmpool.so.1 "$(DESTINATION)/lib/libusmpool.so"
+	ln -sf libumf.so.1 "$(DESTINATION)/lib/usmpool/libumf.so"
 
 # Installs into a temporary folder, and builds and runs the C and C++ examples against it.
 test-dist: clients

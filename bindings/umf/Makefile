@@ -19,3 +19,4 @@ library:
 	    -Wl,-soname,libumf.so.1,--version-script=libumf.map,-Bsymbolic,--gc-sections \
 	    -Wl,-z,nodelete,-z,defs,-z,relro,-z,now $(if $(filter release,$(PROFILE)),-Xlinker -S) \
 	    $(SYMBOLS:%=-Wl,--require-defined=%) "$(BUILT)/libusmpool_umf.a" -lpthread -ldl -lm
+	ln -sf libumf.so.1 "$(OUT)/libumf.so"

@@ -21,6 +21,9 @@ python_packages=(
     intel-cmplr-lib-ur==2026.2.1 intel-cmplr-lib-rt==2026.2.1 intel-sycl-rt==2026.2.1
     dpctl==0.22.1 numpy
 )
+# Intel's OpenMP runtime opens the libumf.so beside it, so it gets a folder of its own. UMF's
+# scalable pool needs oneTBB.
+openmp_packages=(intel-openmp==2026.2.1 tbb)
 # New versions of the linters bring new findings.
 python_tools=(maturin pytest numpy scipy "ruff==0.17.*" "mypy==2.5.*")
 
@@ -95,6 +98,11 @@ install_python() {
     "$root/python/bin/pip" install --quiet --disable-pip-version-check --no-deps --no-compile "$@"
 }
 
+install_openmp() {
+    "$root/python/bin/pip" install --quiet --disable-pip-version-check --no-deps --no-compile \
+        --ignore-installed --prefix "$root/openmp" "$@"
+}
+
 install_python-tools() {
     need python3 "version 3.11 or later builds and tests the Python package"
     python3 -m venv "$root/python-tools"
@@ -126,6 +134,7 @@ ensure debian "${debian_packages[@]}"
 ensure fabric "${fabric_packages[@]}"
 ensure crates "${crates[@]}"
 ensure python "${python_packages[@]}"
+ensure openmp "${openmp_packages[@]}"
 
 # Only the OpenCL loader goes on the search path: conda's other libraries would shadow the system's.
 mkdir -p "$root/opencl"

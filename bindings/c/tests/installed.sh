@@ -29,6 +29,7 @@ lib/libusmpool.so
 lib/libusmpool.so.1
 lib/pkgconfig/usmpool-static.pc
 lib/pkgconfig/usmpool.pc
+lib/usmpool/libumf.so
 lib/usmpool/libumf.so.1
 END
 globals() { nm --extern-only --defined-only "$@" | awk 'NF == 3 { print $3 }' | sort; }

@@ -2,14 +2,13 @@
 
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char};
-use std::fmt::Display;
-use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 
 use usmpool::ffi::NoCancel;
 
-use crate::abi::{Error, INVALID_ARGUMENT, NOT_SUPPORTED, SUCCESS, Status, UNKNOWN};
+use crate::abi::{self, Error, INVALID_ARGUMENT, NOT_SUPPORTED, SUCCESS, Status, UNKNOWN};
+use crate::log::{Level, log};
 
 pub(crate) type Result<T = ()> = std::result::Result<T, Error>;
 
@@ -20,14 +19,6 @@ pub(crate) fn check(status: Status) -> Result {
 
 pub(crate) fn require(is_valid: bool) -> Result {
     if is_valid { Ok(()) } else { Err(INVALID_ARGUMENT) }
-}
-
-/// A result code cannot carry a reason, so whoever has asked for UMF's log gets it there.
-pub(crate) fn log(reason: &dyn Display) {
-    if std::env::var_os("UMF_LOG").is_some() {
-        let _no_cancel = NoCancel::enter();
-        let _ = writeln!(std::io::stderr(), "usmpool: {reason}");
-    }
 }
 
 /// Lets `call` fill in a value.
@@ -134,7 +125,7 @@ macro_rules! plain_arguments {
     )*};
 }
 
-plain_arguments!(bool, i32, u32, usize);
+plain_arguments!(bool, i32, i64, u32, usize);
 
 impl<T> Argument for *const T {
     type C = Self;
@@ -207,7 +198,11 @@ impl<T: Argument> Argument for Option<T> {
 /// # Safety
 ///
 /// `items` is null or has `count` of them.
-pub(crate) unsafe fn read_array<T: Copy>(items: *const T, count: u32) -> Result<Vec<T>> {
+pub(crate) unsafe fn read_array<T: Copy>(
+    items: *const T,
+    count: impl TryInto<u32>,
+) -> Result<Vec<T>> {
+    let count = count.try_into().map_err(|_| INVALID_ARGUMENT)?;
     require(count == 0 || !items.is_null())?;
     // SAFETY: the caller's promise.
     Ok((0..count as usize).map(|index| unsafe { items.add(index).read() }).collect())
@@ -267,10 +262,22 @@ pub(crate) fn guard<T: Reply>(body: impl FnOnce() -> Result<T>) -> T::C {
     catch(body)
 }
 
+/// Logs the failure of one of UMF's functions. The entries of tables would only repeat it.
+pub(crate) fn logged<T>(function: &str, body: impl FnOnce() -> Result<T>) -> Result<T> {
+    body().inspect_err(|&error| {
+        if !function.starts_with("umf") {
+            return;
+        }
+        let name = abi::CONSTANTS.iter().find(|it| it.1 == error.get() && it.0.contains("_ERROR_"));
+        let name = name.map_or("an unknown result", |it| it.0);
+        log(Level::Error, &format_args!("{function}: {name}"));
+    })
+}
+
 /// Defines C functions whose bodies get checked [`Argument`]s and return a [`Result`]: of `()` for
 /// a result code, or of `usize` where the function says `-> usize`.
 ///
-/// They run under [`guard`]. That costs two atomic operations, so the frequent ones are listed after
+/// They run under [`guard`], and log a failure. That costs two atomic operations, so the frequent ones are listed after
 /// `catch:`, and leave cancellation to the pools and to the calls of users' tables.
 macro_rules! entries {
     ($guard:ident: $($(#[$meta:meta])* fn $name:ident($($argument:ident: $type:ty),* $(,)?)
@@ -279,13 +286,16 @@ macro_rules! entries {
         pub(crate) unsafe extern "C" fn $name(
             $($argument: <$type as $crate::boundary::Argument>::C),*
         ) -> $crate::boundary::entries!(@returns $($reply)?) {
-            $crate::boundary::$guard::<$crate::boundary::entries!(@reply $($reply)?)>(|| {
+            $crate::boundary::$guard::<$crate::boundary::entries!(@reply $($reply)?)>(
+                $crate::boundary::entries!(@$guard $name || {
                 // SAFETY: the caller's pointers and handles are null or as UMF's headers say.
                 $(let $argument: $type = unsafe { $crate::boundary::Argument::from_c($argument) }?;)*
                 $body
-            })
+            }))
         }
     )*};
+    (@catch $name:ident $body:expr) => { $body };
+    (@guard $name:ident $body:expr) => { || $crate::boundary::logged(stringify!($name), $body) };
     (@returns) => { $crate::abi::Status };
     (@returns $reply:ty) => { $reply };
     (@reply) => { () };

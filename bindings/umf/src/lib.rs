@@ -14,12 +14,13 @@ mod boundary;
 mod builtin_provider;
 mod ctl;
 mod ipc;
+mod log;
+mod memspace;
 mod pool;
 mod properties;
 mod provider;
 mod status;
 mod tracker;
-mod unsupported;
 
 #[cfg(target_env = "gnu")]
 #[global_allocator]
@@ -28,6 +29,7 @@ static BOOKKEEPING: usmpool::ffi::LibcAllocator = usmpool::ffi::LibcAllocator;
 boundary::exports! {
     /// All state starts on first use and lasts as long as the process.
     fn umfInit() {
+        ctl::defaults::load();
         Ok(())
     }
 

@@ -7,7 +7,7 @@ use usmpool_providers::sharing::IpcError;
 use usmpool_providers::{ErrorKind, ProviderError};
 
 use crate::abi::{self, Error, INVALID_ARGUMENT, NOT_SUPPORTED, OUT_OF_HOST_MEMORY};
-use crate::boundary::log;
+use crate::log::{Level, log};
 
 /// Carries the result code as it is. Any failure that is not the request's own fault may be
 /// exhaustion, which providers report in many ways.
@@ -44,7 +44,7 @@ pub(crate) fn of_pool(error: PoolError) -> Error {
 
 /// `of_cause` gives the code for a provider's failure.
 pub(crate) fn of_ipc(error: IpcError, of_cause: impl FnOnce(&ProviderError) -> Error) -> Error {
-    log(&error);
+    log(Level::Error, &error);
     match error {
         IpcError::Provider(error) if error.kind() == ErrorKind::Unsupported => NOT_SUPPORTED,
         IpcError::Provider(error) => of_cause(&error),

@@ -138,7 +138,7 @@ impl Tracker {
     ) -> Option<T> {
         let records = self.records.read();
         let (_, record) = records.range(..=address).next_back()?;
-        (address - record.base < record.size).then(|| read(record))
+        (address - record.base < record.size.max(1)).then(|| read(record))
     }
 }
 
@@ -187,6 +187,12 @@ pub(crate) unsafe fn search(address: usize) -> Result<usize> {
 /// Reads the record of another process's allocation that some pool has open around `address`.
 pub(crate) fn with_import<T>(address: usize, read: impl Fn(&Record) -> T) -> Option<T> {
     innermost(address, |tracker| tracker.owner == Owner::Peers, read)
+}
+
+/// Whether a range starts in the allocation of some pool, and ends outside it.
+pub(crate) fn overruns(address: usize, size: usize) -> bool {
+    let end = innermost(address, |it| it.owner != Owner::Untracked, |it| it.base + it.size);
+    end.is_some_and(|end| size > end - address)
 }
 
 /// Whether `address` is in a pool whose built-in provider keeps the CPU out of its memory.

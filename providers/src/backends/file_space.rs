@@ -4,16 +4,22 @@
 
 use std::collections::BTreeMap;
 
+/// Hands out ranges by first fit.
 #[derive(Debug, Default)]
-pub(super) struct FileSpace {
+pub struct FileSpace {
     /// The lengths of the free ranges below `end`, by offset. None touches another, or `end`.
     holes: BTreeMap<usize, usize>,
     end: usize,
 }
 
 impl FileSpace {
+    /// Hands out nothing below `offset`.
+    pub fn starting_at(offset: usize) -> Self {
+        Self { holes: BTreeMap::new(), end: offset }
+    }
+
     /// Takes the lowest free range of `len` bytes at a multiple of `align`, and returns its offset.
-    pub(super) fn take(&mut self, len: usize, align: usize) -> usize {
+    pub fn take(&mut self, len: usize, align: usize) -> usize {
         let mut holes = self.holes.iter().map(|(&start, &room)| start..start + room);
         let hole = holes.find(|hole| hole.start.next_multiple_of(align) + len <= hole.end);
         let hole = hole.unwrap_or_else(|| self.end..self.end.next_multiple_of(align) + len);
@@ -25,7 +31,8 @@ impl FileSpace {
         offset
     }
 
-    pub(super) fn give_back(&mut self, offset: usize, len: usize) {
+    /// Frees any taken range.
+    pub fn give_back(&mut self, offset: usize, len: usize) {
         let end = offset + len + self.holes.remove(&(offset + len)).unwrap_or(0);
         let start = match self.holes.range(..offset).next_back() {
             Some((&below, &room)) if below + room == offset => below,

@@ -23,9 +23,6 @@ pub use capability::{
     Advice, Aliasing, Granule, Hints, Purge, PurgeMode, SplitMerge, Transfer, VirtualMemory,
 };
 pub use error::{ErrorKind, ProviderError, Result};
-// The drop-in's name for it.
-#[doc(hidden)]
-pub use export::DriverIpcHandle as Ticket;
 pub use export::{DmaBuf, DmaBufs, DriverIpcHandle, Ipc, Piece};
 // For usmpool's other crates, and no part of the released API.
 #[doc(hidden)]

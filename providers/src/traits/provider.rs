@@ -86,6 +86,8 @@ pub struct ProviderInfo {
     pub recommended_page_size: usize,
     /// The largest single allocation or granule.
     pub max_allocation: usize,
+    /// The most that a pool asks for ahead of need.
+    pub max_growth: usize,
     /// The largest block that kernels can address. Pools make none larger out of granules, and pass
     /// such a request on for the provider to refuse.
     pub max_block: usize,
@@ -116,6 +118,7 @@ impl ProviderInfo {
             min_page_size: alignment,
             recommended_page_size: alignment,
             max_allocation: usize::MAX,
+            max_growth: usize::MAX,
             max_block: usize::MAX,
             total_memory: None,
             survives_fork: true,

@@ -9,8 +9,8 @@ pub mod opencl;
 
 use std::path::PathBuf;
 
-/// A file or folder of the installed packages, under `conda/`, `crates/`, `debian/`, `fabric/` or
-/// `python/`.
+/// A file or folder of the installed packages, under `conda/`, `crates/`, `debian/`, `fabric/`,
+/// `openmp/` or `python/`.
 ///
 /// # Panics
 ///

@@ -7,9 +7,9 @@ use crate::boundary::Result;
 pub(super) struct Driver(std::mem::ManuallyDrop<libloading::Library>);
 
 impl Driver {
-    pub(super) fn load(soname: &str) -> Result<Self> {
+    pub(super) fn load(soname: impl AsRef<std::ffi::OsStr>) -> Result<Self> {
         // SAFETY: the names are those of vendors' drivers, which the caller already uses.
-        let library = unsafe { libloading::Library::new(soname) };
+        let library = unsafe { libloading::Library::new(soname.as_ref()) };
         Ok(Self(std::mem::ManuallyDrop::new(library.map_err(|_| abi::DEPENDENCY_UNAVAILABLE)?)))
     }
 

@@ -6,7 +6,7 @@ use usmpool_providers::Piece;
 use usmpool_providers::sharing::{BackingRange, Export, IpcError, IpcHandle};
 
 use super::{BuiltinProvider, Call, Exported};
-use crate::abi::{Error, INVALID_ARGUMENT, NOT_SUPPORTED};
+use crate::abi::{Error, INVALID_ARGUMENT};
 use crate::boundary::{Result, require};
 use crate::ipc::read_handle;
 use crate::status;
@@ -16,7 +16,7 @@ const DRIVER_HANDLE_LEN: usize = 64;
 
 impl BuiltinProvider {
     pub(crate) fn ipc_handle_len(&self) -> Result<usize> {
-        self.memory.ipc().ok_or(NOT_SUPPORTED)?;
+        self.memory.ipc().ok_or(self.no_ipc)?;
         let driver_len = if self.gpu.is_some() { DRIVER_HANDLE_LEN } else { 0 };
         Ok(IpcHandle::len_for(self.info().name.len(), driver_len))
     }

@@ -63,6 +63,7 @@ impl ProviderParams for LevelZeroParams {
         let memory = Arc::new(unsafe { LevelZeroMemory::new(self, kind) }?);
         Ok(BuiltinProvider {
             gpu: Some(Gpu { kind, context, device, device_size: size_of::<usize>() }),
+            exchange_policy: Some(0.into()),
             level_zero: Some(Arc::clone(&memory)),
             ..BuiltinProvider::new(&self.name, memory, translate)
         })

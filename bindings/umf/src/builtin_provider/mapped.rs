@@ -9,29 +9,36 @@ use std::sync::Arc;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{MprotectFlags, mprotect};
 use usmpool_providers::file::{FileProvider, Visibility};
-use usmpool_providers::system::System;
+use usmpool_providers::system::{NumaPlacer, NumaPolicy, System};
 use usmpool_providers::{
     self as providers, AddressSpace, AllocFlags, Allocation, Backend, ErrorKind, Ipc, MemoryKind,
     MemoryProvider, ProviderError, ProviderInfo, Purge, PurgeMode, SplitMerge,
 };
 
-use super::numa::{self, Partition, Policy};
+use super::numa::{self, Partition};
 use super::{BuiltinProvider, Call, ProviderParams, backing_file};
-use crate::abi::{self, Error, INVALID_ARGUMENT, PROVIDER_SPECIFIC, UNKNOWN};
+use crate::abi::{self, INVALID_ARGUMENT, PROVIDER_SPECIFIC, UNKNOWN};
 use crate::boundary::{
-    Out, Result, export_params, export_setters, exports, into_handle, log, read_array, require,
+    Out, Result, export_params, export_setters, exports, into_handle, read_array, require,
 };
+use crate::log::{Level, log};
 
-const READ_WRITE: i32 = abi::PROTECTION_READ | abi::PROTECTION_WRITE;
+pub(super) const READ_WRITE: i32 = abi::PROTECTION_READ | abi::PROTECTION_WRITE;
 
-pub(super) struct OsParams {
+pub(crate) struct OsParams {
     name: CString,
     protection: i32,
     visibility: i32,
     numa: numa::Settings,
 }
 
-pub(super) struct FileParams {
+impl OsParams {
+    pub(crate) fn new(numa: numa::Settings) -> Self {
+        Self { name: Self::NAME.into(), protection: READ_WRITE, visibility: abi::MAP_PRIVATE, numa }
+    }
+}
+
+pub(crate) struct FileParams {
     name: CString,
     protection: i32,
     visibility: i32,
@@ -55,9 +62,7 @@ export_setters! {
 
 exports! {
     fn umfOsMemoryProviderParamsCreate(out: Out<usize>) {
-        let (name, numa) = (OsParams::NAME.into(), numa::Settings::default());
-        let (protection, visibility) = (READ_WRITE, abi::MAP_PRIVATE);
-        out.set(into_handle(OsParams { name, protection, visibility, numa }))
+        out.set(into_handle(OsParams::new(numa::Settings::default())))
     }
 
     /// Shared memory is a file with no name, which other users cannot open.
@@ -111,7 +116,7 @@ fn visibility(value: i32) -> Result<Visibility> {
     }
 }
 
-fn protection(value: i32) -> Result<MprotectFlags> {
+pub(super) fn protection(value: i32) -> Result<MprotectFlags> {
     let known = [
         (abi::PROTECTION_NONE, MprotectFlags::empty()),
         (abi::PROTECTION_READ, MprotectFlags::READ),
@@ -126,7 +131,7 @@ impl ProviderParams for OsParams {
     const NAME: &CStr = c"OS";
 
     fn open(&self) -> Result<BuiltinProvider> {
-        let (protection, policy) = (protection(self.protection)?, Policy::new(&self.numa)?);
+        let (protection, policy) = (protection(self.protection)?, self.numa.policy()?);
         let pages = match visibility(self.visibility)? {
             Visibility::Private => System::new()
                 .provider(MemoryKind::Host, 0, AllocFlags::NONE)
@@ -138,20 +143,22 @@ impl ProviderParams for OsParams {
                 Arc::new(pages.map_err(|_| UNKNOWN)?)
             }
         };
-        Ok(BuiltinProvider::new(
+        let builtin = BuiltinProvider::new(
             &self.name,
             Mapped::new(pages, protection, policy),
             |error, call| {
                 let code = match call {
-                    Call::Alloc if numa::is_failure(error) => abi::OS_BIND_FAILED,
+                    Call::Alloc if error.message().starts_with("mbind") => abi::OS_BIND_FAILED,
                     Call::Alloc => abi::OS_ALLOC_FAILED,
                     Call::Free => abi::OS_FREE_FAILED,
                     Call::Purge(PurgeMode::Lazy) => abi::OS_PURGE_LAZY_FAILED,
                     Call::Purge(PurgeMode::Forced) => abi::OS_PURGE_FORCE_FAILED,
                 };
-                (status(error), code)
+                (PROVIDER_SPECIFIC, code)
             },
-        ))
+        );
+        let (bad_alignment, no_ipc) = (INVALID_ARGUMENT, INVALID_ARGUMENT);
+        Ok(BuiltinProvider { bad_alignment, no_ipc, purges_lazily: true, ..builtin })
     }
 }
 
@@ -162,31 +169,30 @@ impl ProviderParams for FileParams {
         let (protection, visibility) = (protection(self.protection)?, visibility(self.visibility)?);
         let path = Path::new(OsStr::from_bytes(self.path.as_bytes()));
         let refuse = |reason: &dyn Display| {
-            log(&format_args!("{}: {reason}", path.display()));
+            log(Level::Error, &format_args!("{}: {reason}", path.display()));
             INVALID_ARGUMENT
         };
         let file = backing_file::open(path, visibility).map_err(|error| refuse(&error))?;
         // SAFETY: the C caller answers for what else is done to the file.
         let pages = unsafe { FileProvider::persistent(file, visibility) };
-        let memory =
-            Mapped::new(Arc::new(pages.map_err(|error| refuse(&error))?), protection, None);
+        let memory = Mapped::new(
+            Arc::new(pages.map_err(|error| refuse(&error))?),
+            protection,
+            NumaPolicy::Default,
+        );
         let builtin = BuiltinProvider::new(&self.name, memory, |error, call| {
             let code = match call {
+                Call::Alloc if error.kind() == ErrorKind::InvalidArgument => {
+                    return (INVALID_ARGUMENT, 0);
+                }
                 Call::Alloc => abi::FILE_ALLOC_FAILED,
                 Call::Free => abi::FILE_FREE_FAILED,
                 Call::Purge(_) => abi::FILE_PURGE_FAILED,
             };
-            (status(error), code)
+            (PROVIDER_SPECIFIC, code)
         });
         // As in UMF. A mapping that stayed would also keep the file locked.
-        Ok(BuiltinProvider { frees_all: true, ..builtin })
-    }
-}
-
-fn status(error: &ProviderError) -> Error {
-    match (error.kind(), error.code()) {
-        (ErrorKind::InvalidArgument, None) => INVALID_ARGUMENT,
-        _ => PROVIDER_SPECIFIC,
+        Ok(BuiltinProvider { frees_all: true, no_ipc: INVALID_ARGUMENT, ..builtin })
     }
 }
 
@@ -194,7 +200,7 @@ struct Mapped {
     pages: Arc<dyn MemoryProvider>,
     info: ProviderInfo,
     protection: MprotectFlags,
-    policy: Option<Policy>,
+    placer: NumaPlacer,
 }
 
 impl Mapped {
@@ -203,13 +209,14 @@ impl Mapped {
     fn new(
         pages: Arc<dyn MemoryProvider>,
         protection: MprotectFlags,
-        policy: Option<Policy>,
+        policy: NumaPolicy,
     ) -> Arc<Self> {
         let mut info = pages.info().clone();
         if !protection.contains(Self::AS_MAPPED) {
             info.address_space = AddressSpace::Device;
         }
-        Arc::new(Self { pages, info, protection, policy })
+        let placer = NumaPlacer::new(policy, info.min_page_size);
+        Arc::new(Self { pages, info, protection, placer })
     }
 
     /// # Safety
@@ -223,7 +230,7 @@ impl Mapped {
                 ProviderError::new(ErrorKind::Driver, format!("mprotect: {errno}"))
             })?;
         }
-        self.policy.as_ref().map_or(Ok(()), |policy| policy.apply(address, len))
+        self.placer.apply(address, len)
     }
 }
 

@@ -2,28 +2,32 @@
 
 mod backing_file;
 mod cuda;
+mod devdax;
 mod driver;
 mod fixed;
 mod ipc;
 mod level_zero;
-mod mapped;
-mod numa;
+pub(crate) mod mapped;
+pub(crate) mod numa;
+mod range;
 pub(crate) mod table;
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, CString, c_char};
 use std::sync::Arc;
+use std::sync::atomic::AtomicI32;
 
 use usmpool_pools::ForkSafeLock;
 use usmpool_providers::sharing::{BackingRange, Export, Import, Importer};
 use usmpool_providers::{
-    AddressSpace, Allocation, Leftover, MemoryKind, MemoryProvider, ProviderError, ProviderInfo,
-    PurgeMode,
+    AddressSpace, Allocation, ErrorKind, Leftover, MemoryKind, MemoryProvider, ProviderError,
+    ProviderInfo, PurgeMode,
 };
 
 use crate::abi::{self, Error, INVALID_ALIGNMENT, INVALID_ARGUMENT, NOT_SUPPORTED};
 use crate::boundary::{Result, require};
+use crate::log::{Level, log};
 use level_zero::memory::LevelZeroMemory;
 
 /// The parameters of one built-in provider.
@@ -44,10 +48,22 @@ enum Call {
 /// The result code and the native error code of a failure.
 type Translate = fn(&ProviderError, Call) -> (Error, i32);
 
+#[derive(Clone, Copy)]
+struct Failure {
+    message: *const c_char,
+    code: i32,
+    is_exhaustion: bool,
+}
+
 thread_local! {
-    /// The text and code of the thread's last failure. It has no destructor, since registering one
+    /// The thread's last failure. It has no destructor, since registering one
     /// calls the program's `calloc`.
-    static LAST_ERROR: Cell<(*const c_char, i32)> = const { Cell::new((c"".as_ptr(), 0)) };
+    static LAST_ERROR: Cell<Failure> = const { Cell::new(Failure { message: c"".as_ptr(), code: 0, is_exhaustion: false }) };
+}
+
+/// Whether the thread's last failure in a built-in provider was for want of memory.
+pub(crate) fn has_run_out() -> bool {
+    LAST_ERROR.get().is_exhaustion
 }
 
 /// Owns those texts, by the address of their `LAST_ERROR`. Later threads reuse the addresses.
@@ -105,6 +121,14 @@ pub(crate) struct BuiltinProvider {
     ipc: IpcState,
     /// Whether what is still allocated goes with the provider.
     frees_all: bool,
+    /// Whether its memory may be a block of some pool.
+    pub(crate) may_nest: bool,
+    purges_lazily: bool,
+    /// UMF's providers differ in their results for these two.
+    bad_alignment: Error,
+    no_ipc: Error,
+    /// Level Zero's `params.use_import_export_for_IPC`.
+    pub(crate) exchange_policy: Option<AtomicI32>,
 }
 
 impl BuiltinProvider {
@@ -121,6 +145,11 @@ impl BuiltinProvider {
             leftovers: ForkSafeLock::default(),
             ipc,
             frees_all: false,
+            may_nest: false,
+            purges_lazily: false,
+            bad_alignment: INVALID_ALIGNMENT,
+            no_ipc: NOT_SUPPORTED,
+            exchange_policy: None,
         }
     }
 
@@ -138,15 +167,18 @@ impl BuiltinProvider {
 
     fn fail(&self, error: &ProviderError, call: Call) -> Error {
         let (status, code) = (self.translate)(error, call);
+        log(Level::Error, &format_args!("{}: {error}", self.name.to_string_lossy()));
         let message = CString::new(error.to_string()).unwrap_or_default();
         let (thread, mut messages) = (LAST_ERROR.with(|it| it.as_ptr().addr()), MESSAGES.write());
-        LAST_ERROR.set((messages.entry(thread).insert_entry(message).get().as_ptr(), code));
+        let message = messages.entry(thread).insert_entry(message).get().as_ptr();
+        let is_exhaustion = error.kind() == ErrorKind::OutOfMemory;
+        LAST_ERROR.set(Failure { message, code, is_exhaustion });
         status
     }
 
     fn alloc(&self, size: usize, align: usize) -> Result<usize> {
         if !align.max(1).is_power_of_two() {
-            return Err(INVALID_ALIGNMENT);
+            return Err(self.bad_alignment);
         }
         self.leftovers.write().retain(|leftover| leftover.free().is_err());
         let allocation = self.memory.alloc(size, align).map_err(|mut error| {
@@ -195,12 +227,39 @@ impl BuiltinProvider {
     ///
     /// The range is live, and nothing is using it.
     unsafe fn purge(&self, address: usize, len: usize, mode: PurgeMode) -> Result {
-        let purge = self.memory.purge().ok_or(NOT_SUPPORTED)?;
-        if !(address | len).is_multiple_of(rustix::param::page_size()) {
-            return Err(INVALID_ALIGNMENT);
+        let is_offered = self.purges_lazily || mode == PurgeMode::Forced;
+        let purge = self.memory.purge().filter(|_| is_offered).ok_or(NOT_SUPPORTED)?;
+        let purged = self.pages_to_purge(address, len).and_then(|len| match len {
+            0 => Ok(()),
+            // SAFETY: the caller's promise, and no other allocation has any of those pages.
+            _ => unsafe { purge.purge(address, len, mode) },
+        });
+        purged.map_err(|error| self.fail(&error, Call::Purge(mode)))
+    }
+
+    /// Rounds a length up to pages, as the kernel does. A last page that another allocation shares
+    /// is left out.
+    fn pages_to_purge(&self, address: usize, len: usize) -> usmpool_providers::Result<usize> {
+        let (live, page) = (self.live.read(), rustix::param::page_size());
+        let mut covered = address;
+        let end = address.saturating_add(len.max(1));
+        while covered < end && address.is_multiple_of(page) {
+            let Some((_, it)) = live.range(..=covered).next_back() else { break };
+            match it.address + it.len {
+                next if next > covered => covered = next,
+                _ => break,
+            }
         }
-        // SAFETY: the caller's promise.
-        unsafe { purge.purge(address, len, mode) }.map_err(|it| self.fail(&it, Call::Purge(mode)))
+        if covered
+            .checked_next_multiple_of(page)
+            .is_none_or(|limit| covered == address || limit < end)
+        {
+            let why = format!("{len} bytes at {address:#x} are not pages of an allocation");
+            return Err(ProviderError::new(ErrorKind::InvalidArgument, why));
+        }
+        let whole = len.next_multiple_of(page);
+        let is_shared = live.range(covered.min(address + whole)..address + whole).next().is_some();
+        Ok(if is_shared { whole - page } else { whole })
     }
 
     fn split(&self, address: usize, total: usize, first: usize) -> Result {

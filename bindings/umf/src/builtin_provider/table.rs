@@ -5,6 +5,7 @@ use std::ffi::c_char;
 use usmpool_providers::PurgeMode;
 
 use super::cuda::CudaParams;
+use super::devdax::DevDaxParams;
 use super::fixed::FixedParams;
 use super::level_zero::memory::LevelZeroParams;
 use super::mapped::{FileParams, OsParams};
@@ -12,9 +13,10 @@ use super::{BuiltinProvider, LAST_ERROR, ProviderParams};
 use crate::abi::{PROVIDER_OPS_VERSION, ProviderOps, Status};
 use crate::boundary::{Argument, Out, entries, export_tables, guard, into_handle};
 
-static OS: ProviderOps = of::<OsParams>();
+pub(crate) static OS: ProviderOps = of::<OsParams>();
 static FILE: ProviderOps = of::<FileParams>();
 static FIXED: ProviderOps = of::<FixedParams>();
+static DEVDAX: ProviderOps = of::<DevDaxParams>();
 static CUDA: ProviderOps = of::<CudaParams>();
 static LEVEL_ZERO: ProviderOps = of::<LevelZeroParams>();
 
@@ -23,6 +25,7 @@ export_tables! {
     umfOsMemoryProviderOps => &OS,
     umfFileMemoryProviderOps => &FILE,
     umfFixedMemoryProviderOps => &FIXED,
+    umfDevDaxMemoryProviderOps => &DEVDAX,
     umfCUDAMemoryProviderOps => &CUDA,
     umfLevelZeroMemoryProviderOps => &LEVEL_ZERO,
 }
@@ -34,7 +37,7 @@ export_tables! {
 /// `state` is what `ops` has initialized, and outlives the result.
 pub(crate) unsafe fn state_of<'a>(ops: &ProviderOps, state: usize) -> Option<&'a BuiltinProvider> {
     let initializer = |ops: &ProviderOps| ops.initialize.map(|it| it as usize);
-    let tables = [&OS, &FILE, &FIXED, &CUDA, &LEVEL_ZERO];
+    let tables = [&OS, &FILE, &FIXED, &DEVDAX, &CUDA, &LEVEL_ZERO];
     tables.into_iter().find(|table| initializer(table) == initializer(ops))?;
     // SAFETY: those tables' state is a `BuiltinProvider`.
     unsafe { <&BuiltinProvider>::from_c(state) }.ok()
@@ -97,7 +100,7 @@ entries! {
 
     fn last_error(_state: usize, message: Out<*const c_char>, code: Out<i32>) {
         let last = LAST_ERROR.get();
-        message.set(last.0).and(code.set(last.1))
+        message.set(last.message).and(code.set(last.code))
     }
 
     fn page_size(builtin: &BuiltinProvider, _about: usize, out: Out<usize>) {

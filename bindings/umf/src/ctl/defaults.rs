@@ -2,6 +2,7 @@
 
 use usmpool_pools::ForkSafeLock;
 
+use super::logger;
 use super::query::{Query, WILDCARD, split};
 use crate::abi::{self, CtlEntry, INVALID_CTL_PATH, NOT_SUPPORTED};
 use crate::boundary::Result;
@@ -40,7 +41,17 @@ fn from_environment() -> Vec<Entry> {
     let file = std::env::var_os("UMF_CONF_FILE").and_then(|it| std::fs::read_to_string(it).ok());
     let lines = file.iter().flat_map(|text| text.lines());
     let file: String = lines.flat_map(|line| line.split('#').next()).collect();
-    given.split(';').chain(file.split(';')).filter_map(Entry::parse).collect()
+    let entries = given.split(';').chain(file.split(';'));
+    let of_logger = entries.clone().filter_map(|it| it.trim().strip_prefix("umf.logger."));
+    for (node, value) in of_logger.filter_map(|it| it.split_once('=')) {
+        let _ = logger::set(node.trim(), value.trim());
+    }
+    entries.filter_map(Entry::parse).collect()
+}
+
+/// Reads `UMF_CONF` and `UMF_CONF_FILE`, unless that has been done.
+pub(crate) fn load() {
+    SETTINGS.write().get_or_insert_with(from_environment);
 }
 
 impl Entry {

@@ -1,6 +1,7 @@
 //! `umfCtlGet`, `umfCtlSet` and `umfCtlExec`: a tree of settings and statistics.
 
 pub(crate) mod defaults;
+mod logger;
 pub(crate) mod query;
 
 use std::ffi::CStr;
@@ -8,34 +9,50 @@ use std::ffi::CStr;
 use defaults::Family;
 use query::{Query, split};
 
-use crate::abi::{self, INVALID_ARGUMENT, INVALID_CTL_PATH, NOT_SUPPORTED};
-use crate::boundary::{Argument, Result, exports, require};
+use crate::abi::{self, INVALID_ARGUMENT, INVALID_CTL_PATH};
+use crate::boundary::{Argument, Result, exports, logged, require};
 use crate::pool::UmfPool;
 use crate::provider::Provider;
 
 exports! {
     fn usmpool_umf_query(path: &CStr, query: &Query) {
-        require(!path.is_empty() && (query.has_value() || query.kind() == abi::QUERY_RUN))?;
-        let path = path.to_string_lossy();
-        let (family, rest) = split(path.strip_prefix("umf.").ok_or(INVALID_CTL_PATH)?);
-        let (scheme, rest) = split(rest);
-        let (subject, rest) = split(rest);
-        // SAFETY: the caller passes a live handle of the family that the path names.
-        unsafe {
-            match (family, scheme) {
-                ("logger", _) => Err(NOT_SUPPORTED),
-                _ if rest.is_empty() => Err(INVALID_CTL_PATH),
-                ("provider", "by_handle") => {
-                    <&Provider>::from_c(query.handle(subject)?)?.ctl(rest, query)
-                }
-                ("pool", "by_handle") => <&UmfPool>::from_c(query.handle(subject)?)?.ctl(rest, query),
-                ("pool", "by_name") => by_name(&query.name(subject)?, rest, query),
-                (_, "default") => {
-                    let family = Family::named(family).ok_or(INVALID_CTL_PATH)?;
-                    defaults::access(family, &query.name(subject)?, rest, query)
-                }
-                _ => Err(INVALID_CTL_PATH),
+        // SAFETY: the caller's promise.
+        logged("umfCtl", || unsafe { dispatch(path, query) })
+    }
+}
+
+/// # Safety
+///
+/// As for `umfCtlGet`.
+unsafe fn dispatch(path: &CStr, query: &Query) -> Result {
+    require(query.has_value() || query.kind() == abi::QUERY_RUN)?;
+    let path = path.to_string_lossy();
+    let (root, rest) = split(&path);
+    let (family, rest) = split(rest);
+    let (scheme, rest) = split(rest);
+    let (subject, rest) = split(rest);
+    if query.name(root)? != "umf" {
+        return Err(INVALID_CTL_PATH);
+    }
+    let (family, scheme) = (&*query.name(family)?, &*query.name(scheme)?);
+    // SAFETY: the caller passes a live handle of the family that the path names.
+    unsafe {
+        match (family, scheme) {
+            ("logger", node) if subject.is_empty() => {
+                defaults::load();
+                logger::access(node, query)
             }
+            (_, "default") if !subject.is_empty() => {
+                let family = Family::named(family).ok_or(INVALID_CTL_PATH)?;
+                defaults::access(family, &query.name(subject)?, rest, query)
+            }
+            _ if rest.is_empty() => Err(INVALID_CTL_PATH),
+            ("provider", "by_handle") => {
+                <&Provider>::from_c(query.handle(subject)?)?.ctl(rest, query)
+            }
+            ("pool", "by_handle") => <&UmfPool>::from_c(query.handle(subject)?)?.ctl(rest, query),
+            ("pool", "by_name") => by_name(&query.name(subject)?, rest, query),
+            _ => Err(INVALID_CTL_PATH),
         }
     }
 }

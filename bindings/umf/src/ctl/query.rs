@@ -1,5 +1,6 @@
 //! One query: what to do, its value, and the arguments that stand for the path's wildcards.
 
+use std::borrow::Cow;
 use std::ffi::{CStr, CString, c_char, c_void};
 use std::ptr;
 
@@ -27,6 +28,7 @@ pub(crate) struct Query {
 
 unsafe extern "C" {
     fn usmpool_umf_next_pointer(wildcards: *mut c_void) -> *const c_char;
+    fn usmpool_umf_peek_pointer(wildcards: *mut c_void, skipped: usize) -> *const c_char;
     fn usmpool_umf_next_size(wildcards: *mut c_void) -> usize;
     fn usmpool_umf_forward(
         entry: CtlEntry,
@@ -50,6 +52,10 @@ impl Query {
         self.kind
     }
 
+    pub(super) fn size(&self) -> usize {
+        self.size
+    }
+
     pub(super) fn has_value(&self) -> bool {
         !self.value.is_null()
     }
@@ -68,11 +74,43 @@ impl Query {
         Ok(())
     }
 
+    /// Ends the text with a NUL if there is room for one.
+    pub(super) fn answer_text(&self, text: &str) -> Result {
+        let end: &[u8] = if self.size > text.len() { &[0] } else { &[] };
+        self.answer_bytes(&[text.as_bytes(), end].concat())
+    }
+
     /// The value of a write.
     pub(super) fn bytes(&self) -> Result<&[u8]> {
         require(self.has_value() && self.size > 0)?;
         // SAFETY: the value has that size.
         Ok(unsafe { std::slice::from_raw_parts(self.value, self.size) })
+    }
+
+    pub(crate) fn int(&self) -> Result<i32> {
+        self.bytes()?.first_chunk().map(|it| i32::from_ne_bytes(*it)).ok_or(INVALID_ARGUMENT)
+    }
+
+    pub(super) fn text(&self) -> Result<String> {
+        require(self.has_value())?;
+        // SAFETY: it reads no further than the size or the first NUL, whichever comes first.
+        let bytes = unsafe {
+            std::slice::from_raw_parts(self.value, libc::strnlen(self.value.cast(), self.size))
+        };
+        String::from_utf8(bytes.into()).map_err(|_| INVALID_ARGUMENT)
+    }
+
+    /// Fills in a path whose wildcards all stand for names, and leaves their arguments in place.
+    pub(crate) fn spelled_out(&self, path: &str) -> Result<String> {
+        let mut nodes: Vec<Cow<str>> = path.split('.').map(Cow::from).collect();
+        for (skipped, node) in nodes.iter_mut().filter(|it| *it == WILDCARD).enumerate() {
+            require(!self.wildcards.is_null())?;
+            // SAFETY: the argument for a name is a C string.
+            let name =
+                unsafe { <&CStr>::from_c(usmpool_umf_peek_pointer(self.wildcards, skipped)) };
+            *node = name?.to_string_lossy();
+        }
+        Ok(nodes.join("."))
     }
 
     fn next_pointer(&self) -> Result<*const c_char> {
@@ -88,7 +126,7 @@ impl Query {
     }
 
     /// A node, or the text that it stands for.
-    pub(super) fn name(&self, node: &str) -> Result<String> {
+    pub(crate) fn name(&self, node: &str) -> Result<String> {
         if node != WILDCARD {
             return Ok(node.to_owned());
         }

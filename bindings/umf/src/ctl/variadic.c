@@ -45,6 +45,16 @@ int usmpool_umf_builtin_ctl(void *pool, int source, const char *path, void *valu
 
 void *usmpool_umf_next_pointer(va_list *wildcards) { return va_arg(*wildcards, void *); }
 
+// The pointer after `skipped` others. It takes none of them.
+void *usmpool_umf_peek_pointer(va_list *wildcards, size_t skipped) {
+    va_list rest;
+    va_copy(rest, *wildcards);
+    void *pointer = va_arg(rest, void *);
+    while (skipped--) pointer = va_arg(rest, void *);
+    va_end(rest);
+    return pointer;
+}
+
 size_t usmpool_umf_next_size(va_list *wildcards) { return va_arg(*wildcards, size_t); }
 
 // Calls an `ext_ctl` entry with the wildcards that are left. It is variadic to have an empty list

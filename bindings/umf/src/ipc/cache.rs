@@ -5,12 +5,12 @@ use std::sync::Arc;
 use usmpool::ffi::ProviderCall;
 use usmpool_providers::sharing::{BackingRange, Export, Import, Importer, IpcHandle};
 use usmpool_providers::{
-    self as providers, Allocation, ErrorKind, Ipc, MemoryKind, MemoryProvider, Piece,
-    ProviderError, ProviderInfo, Ticket,
+    self as providers, Allocation, DriverIpcHandle, ErrorKind, Ipc, MemoryKind, MemoryProvider,
+    Piece, ProviderError, ProviderInfo,
 };
 
 use crate::abi::INVALID_ARGUMENT;
-use crate::boundary::Result;
+use crate::boundary::{Result, require};
 use crate::provider::Provider;
 use crate::status;
 use crate::tracker::{Owner, Tracker};
@@ -24,6 +24,8 @@ pub(crate) struct IpcCache {
 impl IpcCache {
     pub(crate) fn new(provider: &Provider, pool: usize) -> Result<Self> {
         let driver_len = provider.ipc_handle_size()?;
+        // A handle stores its length in 32 bits.
+        require(driver_len <= i32::MAX as usize)?;
         // A built-in provider may have any name, and checks its back end itself.
         let name = if provider.builtin().is_some() { "umf".into() } else { provider.name()? };
         let handle_len = IpcHandle::len_for(name.len(), driver_len);
@@ -123,23 +125,28 @@ unsafe impl MemoryProvider for IpcAdapter {
 }
 
 impl Ipc for IpcAdapter {
-    unsafe fn export(&self, piece: Piece) -> providers::Result<Ticket> {
+    unsafe fn export(&self, piece: Piece) -> providers::Result<DriverIpcHandle> {
         let range = piece.range();
         // SAFETY: the caller promises a live allocation, and the copy has room for a handle.
         let get = |out| unsafe { self.provider.get_ipc_handle(range.start, range.len(), out) };
         let ((), bytes) = self.on_copy(&vec![0; self.driver_len], get)?;
-        Ok(Ticket::new(bytes))
+        Ok(DriverIpcHandle::new(bytes))
     }
 
-    unsafe fn retract(&self, ticket: &Ticket) {
+    unsafe fn retract(&self, driver_handle: &DriverIpcHandle) {
         // SAFETY: the caller promises a handle of this provider. There is nobody to tell of failure.
-        let _ = self.on_copy(&ticket.bytes, |it| unsafe { self.provider.put_ipc_handle(it) });
+        let _ =
+            self.on_copy(&driver_handle.bytes, |it| unsafe { self.provider.put_ipc_handle(it) });
     }
 
-    unsafe fn open(&self, ticket: &Ticket, len: usize) -> providers::Result<Allocation> {
+    unsafe fn open(
+        &self,
+        driver_handle: &DriverIpcHandle,
+        len: usize,
+    ) -> providers::Result<Allocation> {
         // SAFETY: the caller promises a handle of such a provider.
         let open = |handle| unsafe { self.provider.open_ipc_handle(handle) };
-        let address = self.on_copy(&ticket.bytes, open)?.0;
+        let address = self.on_copy(&driver_handle.bytes, open)?.0;
         self.opened.add(address, len);
         Ok(Allocation { address, len, handle: 0 })
     }

@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 
 use super::{handles, read_handle};
-use crate::boundary::{Argument, Out, exports};
+use crate::boundary::{Argument, Out, exports, require};
 use crate::pool::UmfPool;
 use crate::tracker::pool_at;
 
@@ -14,7 +14,8 @@ exports! {
 
     /// A pool is its own handler.
     fn umfPoolGetIPCHandler(pool: &UmfPool, out: Out<usize>) {
-        out.set(pool.ipc_cache().map(|_| pool.handle())?)
+        require(pool.is_tracked())?;
+        out.set(pool.handle())
     }
 
     fn umfGetIPCHandle(address: usize, out: Out<*const c_void>, size: Out<usize>) {
@@ -27,7 +28,7 @@ exports! {
     }
 
     fn umfPutIPCHandle(handle: usize) {
-        handles::put(handle)
+        if handle == 0 { Ok(()) } else { handles::put(handle) }
     }
 
     fn umfOpenIPCHandle(pool: &UmfPool, handle: *const u8, out: Out<usize>) {

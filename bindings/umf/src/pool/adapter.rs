@@ -5,11 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use usmpool_pools::ForkSafeLock;
 use usmpool_providers::{
-    AddressSpace, Allocation, Leftover, MemoryKind, MemoryProvider, ProviderInfo, Result,
+    AddressSpace, Allocation, ErrorKind, Leftover, MemoryKind, MemoryProvider, ProviderError,
+    ProviderInfo, Result,
 };
 
 use super::params::{BuiltinParams, PoolType};
 use crate::abi;
+use crate::builtin_provider::has_run_out;
 use crate::provider::Provider;
 use crate::status::to_provider_error;
 
@@ -50,7 +52,7 @@ impl ProviderAdapter {
             info.survives_fork = builtin.info().survives_fork;
             info.location = builtin.info().location;
             // A disjoint pool keeps the slabs that its parameters say, and no more.
-            info.is_pageable = builtin.info().is_pageable && pool_type == PoolType::Scalable;
+            info.is_pageable = builtin.info().is_pageable && pool_type.is_heap();
             // The CPU may not touch shared memory while some devices run a kernel.
             if builtin.is_host_accessible() && builtin.info().kind == MemoryKind::Host {
                 info.kind = MemoryKind::Host;
@@ -64,6 +66,9 @@ impl ProviderAdapter {
         info.cache_line = 1;
         info.min_page_size = params.granularity.min(MAX_UNIT).next_power_of_two();
         info.recommended_page_size = info.min_page_size;
+        if params.granularity != 0 {
+            info.max_growth = info.min_page_size;
+        }
         let way = AtomicU8::new(if builtin.is_some() { ASK } else { ASK_NOTHING });
         Self {
             provider: provider.clone(),
@@ -75,10 +80,20 @@ impl ProviderAdapter {
 
     /// [`Allocation::handle`] is the provider's address, which comes before any padding.
     fn ask(&self, len: usize, align: usize) -> Result<Allocation> {
-        match self.provider.alloc(len, align).map_err(to_provider_error)? {
+        match self.provider.alloc(len, align).map_err(|status| self.refusal(status))? {
             0 => Err(to_provider_error(abi::OUT_OF_HOST_MEMORY)),
             address => Ok(Allocation { address, len, handle: address }),
         }
+    }
+
+    /// A built-in provider tells exhaustion from other failures, which no trim would cure.
+    fn refusal(&self, status: abi::Error) -> ProviderError {
+        let error = to_provider_error(status);
+        let is_builtin = self.provider.builtin().is_some();
+        if status == abi::PROVIDER_SPECIFIC && is_builtin && !has_run_out() {
+            return ProviderError::new(ErrorKind::Driver, error.message()).with_code(status.get());
+        }
+        error
     }
 
     fn ask_as_for_slabs(&self, len: usize) -> Result<Allocation> {

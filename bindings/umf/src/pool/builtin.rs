@@ -1,4 +1,4 @@
-//! The disjoint, proxy and scalable pools: one [`Pool`] with different settings.
+//! The disjoint, proxy, scalable and jemalloc pools: one [`Pool`] with different settings.
 
 use std::ptr::{with_exposed_provenance, with_exposed_provenance_mut};
 use std::sync::Arc;
@@ -14,25 +14,12 @@ use crate::ipc::handles;
 use crate::provider::Provider;
 use crate::{status, tracker};
 
-pub(super) struct BuiltinPool {
+pub(crate) struct BuiltinPool {
     pool: Pool,
     pool_type: PoolType,
     provider: Provider,
     params: BuiltinParams,
     has_large_blocks: bool,
-}
-
-/// Size 0 gets a null pointer, and is no error.
-#[cold]
-#[inline(never)]
-fn failed_alloc(error: PoolError) -> Result {
-    if error == PoolError::ZeroSize { Ok(()) } else { Err(status::of_pool(error)) }
-}
-
-#[cold]
-#[inline(never)]
-fn failed_free(error: PoolError) -> Result {
-    if error == PoolError::ForeignPointer(0) { Ok(()) } else { Err(status::of_pool(error)) }
 }
 
 impl BuiltinPool {
@@ -107,7 +94,40 @@ impl BuiltinPool {
     /// For calls that have tried the thread's cache, or are too rare to.
     #[inline(always)]
     pub(super) fn alloc(&self, size: usize, align: usize) -> Result<usize> {
-        self.pool.alloc_uncached(size, align).or_else(|error| failed_alloc(error).map(|()| 0))
+        self.pool.alloc_uncached(size, align).or_else(|error| self.failed_alloc(error, align))
+    }
+
+    /// Size 0 is no error. As in UMF, a proxy pool asks its provider, and a heap's `malloc` gives a block.
+    #[cold]
+    #[inline(never)]
+    fn failed_alloc(&self, error: PoolError, align: usize) -> Result<usize> {
+        match error {
+            PoolError::ZeroSize if self.pool_type == PoolType::Proxy => {
+                self.provider.alloc(0, align)
+            }
+            PoolError::ZeroSize if self.pool_type.is_heap() && align == 0 => self.alloc(1, 0),
+            PoolError::ZeroSize => Ok(0),
+            _ => Err(status::of_pool(error)),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// As for [`Pool::free`].
+    #[cold]
+    #[inline(never)]
+    unsafe fn failed_free(&self, error: PoolError) -> Result {
+        let is_empty = |address| {
+            self.provider.tracker().and_then(|it| it.with_record(address, |it| it.size)) == Some(0)
+        };
+        match error {
+            PoolError::ForeignPointer(0) => Ok(()),
+            // SAFETY: the caller's promise.
+            PoolError::ForeignPointer(at) | PoolError::WrongPool(at) if is_empty(at) => unsafe {
+                self.provider.free(at, 0)
+            },
+            _ => Err(status::of_pool(error)),
+        }
     }
 
     /// # Safety
@@ -116,7 +136,7 @@ impl BuiltinPool {
     #[inline(always)]
     pub(super) unsafe fn free(&self, address: usize) -> Result {
         // SAFETY: the caller's promise.
-        unsafe { self.pool.free_uncached(address) }.or_else(failed_free)
+        unsafe { self.pool.free_uncached(address).or_else(|error| self.failed_free(error)) }
     }
 
     #[inline(always)]
@@ -138,12 +158,12 @@ impl BuiltinPool {
         }
     }
 
-    /// Allocates a block that the CPU is known to reach. UMF's scalable pool takes no other memory.
+    /// Allocates a block that the CPU is known to reach. UMF's heaps take no other memory.
     fn alloc_on_host(&self, size: usize) -> Result<usize> {
         let provider = &self.provider;
         match provider.builtin() {
             Some(builtin) if builtin.is_host_accessible() => self.alloc(size, 0),
-            None if self.pool_type == PoolType::Scalable => self.alloc(size, 0),
+            None if self.pool_type.is_heap() => self.alloc(size, 0),
             None if provider.property_size(abi::PROPERTY_POINTER_TYPE).is_ok() => {
                 let address = self.alloc(size, 0)?;
                 let on_host = [Ok(abi::MEMORY_HOST), Ok(abi::MEMORY_SHARED)];
@@ -181,7 +201,7 @@ impl BuiltinPool {
             unsafe { from.copy_to_nonoverlapping(with_exposed_provenance_mut(new), len) };
             Ok(())
         };
-        let alloc = || self.alloc_on_host(size);
+        let alloc = || if size == 0 { Ok(0) } else { self.alloc_on_host(size) };
         // SAFETY: the caller's promise is the same.
         unsafe { self.pool.realloc(block, (size, 0), alloc, copy, status::of_pool) }
     }

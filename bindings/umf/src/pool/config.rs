@@ -9,7 +9,8 @@ use usmpool::{AllocFlags, Memory, MemoryKind};
 use usmpool_pools::{ForkSafeLock, PoolGroup, PoolOptions, PoolParams};
 
 use crate::abi::{Error, INVALID_ARGUMENT};
-use crate::boundary::{Result, log};
+use crate::boundary::Result;
+use crate::log::{Level, log};
 use crate::provider::Provider;
 
 const VARIABLE: &str = "USMPOOL_CONFIG";
@@ -77,6 +78,6 @@ impl KnownMemory {
 }
 
 fn refuse(reason: &dyn std::fmt::Display) -> Error {
-    log(&format_args!("{VARIABLE}: {reason}"));
+    log(Level::Error, &format_args!("{VARIABLE}: {reason}"));
     INVALID_ARGUMENT
 }

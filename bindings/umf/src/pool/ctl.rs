@@ -24,7 +24,11 @@ const COUNTERS: &[Counter] = &[
 ];
 
 pub(super) fn answer(pool: &BuiltinPool, path: &str, query: &Query) -> Result {
-    match split(path) {
+    let (first, rest) = split(path);
+    let first = query.name(first)?;
+    // A wildcard straight after `buckets` is an index.
+    let rest = if first == "buckets" { rest.into() } else { query.spelled_out(rest)? };
+    match (first.as_str(), rest.as_str()) {
         ("stats", "alloc_count") => query.answer(pool.stats().live_blocks),
         _ if pool.pool_type() != PoolType::Disjoint => Err(INVALID_CTL_PATH),
         ("params", name) => parameter(pool.params(), name, query),
@@ -81,7 +85,7 @@ fn bucket(pool: &BuiltinPool, path: &str, query: &Query) -> Result {
     let (index, sizes) = (query.index(index).ok_or(INVALID_CTL_PATH)?, bucket_sizes(pool.params()));
     let size = *sizes.get(index).ok_or(INVALID_ARGUMENT)?;
     let smaller = index.checked_sub(1).map_or(0, |below| sizes[below]);
-    match split(rest) {
+    match split(&query.spelled_out(rest)?) {
         ("size", "") => query.answer(size),
         ("stats", name) => counter(pool, name, |it| smaller < it.size && it.size <= size, query),
         _ => Err(INVALID_CTL_PATH),

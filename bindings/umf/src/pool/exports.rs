@@ -100,7 +100,10 @@ entries! {
     #[unsafe(no_mangle)]
     fn umfPoolByPtr(address: usize, out: Out<usize>) {
         // SAFETY: the caller is not destroying the pool that holds the address.
-        out.set(unsafe { tracker::pool_at(address) }?)
+        match unsafe { tracker::pool_at(address) } {
+            Ok(pool) => out.set(pool),
+            Err(error) => out.set(0).and(Err(error)),
+        }
     }
 }
 

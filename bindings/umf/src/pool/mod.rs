@@ -6,7 +6,7 @@ mod config;
 mod ctl;
 mod exports;
 mod params;
-mod table;
+pub(crate) mod table;
 mod user;
 
 use std::mem::MaybeUninit;
@@ -24,6 +24,7 @@ use crate::boundary::{Argument, Result, require};
 use crate::ctl::query::Query;
 use crate::ipc::cache::IpcCache;
 use crate::ipc::handles;
+use crate::log::{Level, log};
 use crate::provider::Provider;
 use crate::tracker::{self, Owner, Tracker};
 
@@ -53,7 +54,7 @@ impl UmfPool {
     /// # Safety
     ///
     /// As for `umfPoolCreate`.
-    unsafe fn create(
+    pub(crate) unsafe fn create(
         ops: *const PoolOps,
         provider: &Provider,
         params: usize,
@@ -101,6 +102,7 @@ impl UmfPool {
             owns_provider,
             is_tracked,
         };
+        log(Level::Info, &format_args!("created the pool {name} at {handle:#x}"));
         POOLS.write().push((Box::into_raw(Box::write(storage, pool)).expose_provenance(), name));
         tracker.list();
         Ok(handle)
@@ -117,6 +119,7 @@ impl UmfPool {
         let at = pools.iter().rposition(|pool| pool.0 == handle).ok_or(INVALID_ARGUMENT)?;
         pools.remove(at);
         drop(pools);
+        log(Level::Info, &format_args!("destroying the pool at {handle:#x}"));
         tracker::unlist(handle);
         handles::end_for_pool(handle);
         // SAFETY: the handle is a pool's, and the caller gives up it and its memory.
@@ -143,6 +146,10 @@ impl UmfPool {
 
     pub(crate) fn handle(&self) -> usize {
         std::ptr::from_ref(self).expose_provenance()
+    }
+
+    pub(crate) fn is_tracked(&self) -> bool {
+        self.is_tracked
     }
 
     /// As in UMF, only a pool that is tracked has IPC.
@@ -175,7 +182,7 @@ impl UmfPool {
 
     pub(crate) fn ctl(&self, path: &str, query: &Query) -> Result {
         match &self.implementation {
-            Implementation::Builtin(pool) => ctl::answer(pool, path, query),
+            Implementation::Builtin(pool) => table::query(pool, path, query),
             Implementation::User(pool) => pool.ctl(path, query),
         }
     }

@@ -4,7 +4,9 @@ use std::ffi::{CStr, CString};
 
 use usmpool_pools::{IdleLimit, PoolParams};
 
-use crate::boundary::{Out, export_params, export_setters, exports, into_handle, require};
+use crate::boundary::{
+    Out, export_params, export_setters, exports, into_handle, require, short_name,
+};
 use crate::ctl::defaults::{Family, settings_for};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -12,6 +14,7 @@ pub(super) enum PoolType {
     Disjoint,
     Proxy,
     Scalable,
+    Jemalloc,
 }
 
 impl PoolType {
@@ -20,11 +23,17 @@ impl PoolType {
             Self::Disjoint => c"disjoint",
             Self::Proxy => c"proxy",
             Self::Scalable => c"scalable",
+            Self::Jemalloc => c"jemalloc",
         }
+    }
+
+    /// Whether it stands for a general-purpose allocator, which takes only the CPU's memory.
+    pub(super) fn is_heap(self) -> bool {
+        matches!(self, Self::Scalable | Self::Jemalloc)
     }
 }
 
-/// One struct serves all three types, and each reads its own fields.
+/// One struct serves all types, and each reads its own fields.
 #[derive(Clone)]
 pub(super) struct BuiltinParams {
     pub(super) name: CString,
@@ -79,7 +88,7 @@ impl BuiltinParams {
                 PoolParams::size_classes(self.max_poolable_size, self.capacity, self.slab_min_size)
             }
             PoolType::Proxy => PoolParams::PASS_THROUGH,
-            PoolType::Scalable => PoolParams::TUNED,
+            PoolType::Scalable | PoolType::Jemalloc => PoolParams::TUNED,
         };
         params.min_bucket_size = self.min_bucket_size;
         params
@@ -95,7 +104,7 @@ impl BuiltinParams {
 }
 
 export_params!(BuiltinParams: umfDisjointPoolParamsDestroy, umfDisjointPoolParamsSetName);
-export_params!(BuiltinParams: umfScalablePoolParamsDestroy, umfScalablePoolParamsSetName);
+export_params!(BuiltinParams: umfJemallocPoolParamsDestroy, umfJemallocPoolParamsSetName);
 
 export_setters! {
     BuiltinParams:
@@ -133,6 +142,25 @@ exports! {
 
     fn umfScalablePoolParamsCreate(out: Out<usize>) {
         out.set(into_handle(BuiltinParams::new(PoolType::Scalable)))
+    }
+
+    fn umfScalablePoolParamsDestroy(params: Box<BuiltinParams>) {
+        drop(params);
+        Ok(())
+    }
+
+    fn umfScalablePoolParamsSetName(params: &mut BuiltinParams, name: &CStr) {
+        params.name = short_name(name);
+        Ok(())
+    }
+
+    fn umfJemallocPoolParamsCreate(out: Out<usize>) {
+        out.set(into_handle(BuiltinParams::new(PoolType::Jemalloc)))
+    }
+
+    /// Arenas keep threads apart, and here each thread has a cache of its own.
+    fn umfJemallocPoolParamsSetNumArenas(_params: &mut BuiltinParams, _count: usize) {
+        Ok(())
     }
 
     fn umfScalablePoolParamsSetGranularity(params: &mut BuiltinParams, granularity: usize) {

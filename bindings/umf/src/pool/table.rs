@@ -9,7 +9,9 @@ use super::builtin::BuiltinPool;
 use super::ctl;
 use super::params::PoolType;
 use crate::abi::{POOL_OPS_VERSION, PoolOps};
-use crate::boundary::{Out, entries, export_tables, exports, into_handle, last_allocation_error};
+use crate::boundary::{
+    Out, Result, entries, export_tables, exports, into_handle, last_allocation_error,
+};
 use crate::ctl::query::Query;
 use crate::provider::Provider;
 
@@ -50,19 +52,33 @@ macro_rules! table {
 
 static DISJOINT: PoolOps = table!(PoolType::Disjoint);
 static PROXY: PoolOps = table!(PoolType::Proxy);
-static SCALABLE: PoolOps = table!(PoolType::Scalable);
+pub(crate) static SCALABLE: PoolOps = table!(PoolType::Scalable);
+static JEMALLOC: PoolOps = table!(PoolType::Jemalloc);
 
 export_tables! {
     PoolOps:
     umfDisjointPoolOps => &DISJOINT,
     umfProxyPoolOps => &PROXY,
     umfScalablePoolOps => &SCALABLE,
+    umfJemallocPoolOps => &JEMALLOC,
 }
 
 pub(super) fn type_of(ops: *const PoolOps) -> Option<PoolType> {
-    [(&DISJOINT, PoolType::Disjoint), (&PROXY, PoolType::Proxy), (&SCALABLE, PoolType::Scalable)]
-        .into_iter()
-        .find_map(|(table, pool_type)| std::ptr::eq(table, ops).then_some(pool_type))
+    [
+        (&DISJOINT, PoolType::Disjoint),
+        (&PROXY, PoolType::Proxy),
+        (&SCALABLE, PoolType::Scalable),
+        (&JEMALLOC, PoolType::Jemalloc),
+    ]
+    .into_iter()
+    .find_map(|(table, pool_type)| std::ptr::eq(table, ops).then_some(pool_type))
+}
+
+/// Goes through the table, whose copy of the wildcards leaves them for the next pool of that name.
+pub(super) fn query(pool: &BuiltinPool, path: &str, query: &Query) -> Result {
+    let state = std::ptr::from_ref(pool).expose_provenance();
+    // SAFETY: the entry takes a built-in pool.
+    unsafe { query.forward(Some(usmpool_umf_builtin_ctl), state, path) }
 }
 
 entries! {

@@ -143,10 +143,11 @@ impl UserPool {
     }
 
     pub(super) fn ctl(&self, path: &str, query: &Query) -> Result {
-        match path {
-            "stats.alloc_count" => query.answer(self.live.load(Relaxed)),
-            // SAFETY: see `UserPool`.
-            _ => unsafe { query.forward(self.ops.ext_ctl, self.state, path) },
+        const COUNT: &str = "stats.alloc_count";
+        if path == COUNT || path == "stats.{}" && query.spelled_out(path)? == COUNT {
+            return query.answer(self.live.load(Relaxed));
         }
+        // SAFETY: see `UserPool`.
+        unsafe { query.forward(self.ops.ext_ctl, self.state, path) }
     }
 }

@@ -6,8 +6,8 @@ mod ipc;
 use std::cell::Cell;
 use std::mem::offset_of;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI32, AtomicUsize};
 
 use usmpool::ffi::ProviderCall;
 use usmpool_pools::PoolGroup;
@@ -17,7 +17,8 @@ use crate::boundary::{Result, call, output, read_name, read_table, require};
 use crate::builtin_provider::{BuiltinProvider, table};
 use crate::ctl::defaults::{self, Family};
 use crate::ctl::query::Query;
-use crate::tracker::Tracker;
+use crate::log::{Level, log};
+use crate::tracker::{self, Tracker};
 
 thread_local! {
     static LAST_FAILED: Cell<usize> = const { Cell::new(0) };
@@ -55,6 +56,8 @@ impl Drop for Instance {
     }
 }
 
+const EXCHANGE_POLICY: &str = "params.use_import_export_for_IPC";
+
 /// How much of the table each minor version has.
 const TABLE_LENGTHS: [usize; 3] = [
     offset_of!(ProviderOps, ext_get_allocation_properties),
@@ -81,7 +84,7 @@ impl Provider {
     /// # Safety
     ///
     /// As for `umfMemoryProviderCreate`.
-    unsafe fn create(table: *const ProviderOps, params: usize) -> Result<usize> {
+    pub(crate) unsafe fn create(table: *const ProviderOps, params: usize) -> Result<usize> {
         // SAFETY: the caller's promise.
         let ops = unsafe { read_table(table, ProviderOps::EMPTY, &TABLE_LENGTHS) }?;
         validate(&ops)?;
@@ -91,6 +94,11 @@ impl Provider {
         let instance = Instance { ops, state, handle, allocated, peak, pools: PoolGroup::new() };
         let provider = Box::new(Self { instance: Arc::new(instance), tracker: None });
         let name = provider.name()?;
+        if let Some(policy) = provider.exchange_policy() {
+            let settings = defaults::settings_for(Family::Provider, &name);
+            let given = settings.iter().filter(|it| it.path == EXCHANGE_POLICY);
+            given.filter_map(|it| it.number()).for_each(|it| policy.store(it as i32, Relaxed));
+        }
         // SAFETY: see `Instance`.
         unsafe {
             defaults::apply_defaults(Family::Provider, &name, ops.ext_ctl, state);
@@ -102,6 +110,7 @@ impl Provider {
         let instance = Arc::clone(&provider.instance);
         let handle = Box::into_raw(provider).expose_provenance();
         instance.handle.store(handle, Relaxed);
+        log(Level::Info, &format_args!("created the provider {name} at {handle:#x}"));
         Ok(handle)
     }
 
@@ -143,6 +152,10 @@ impl Provider {
         unsafe { table::state_of(&self.instance.ops, self.instance.state) }
     }
 
+    fn exchange_policy(&self) -> Option<&AtomicI32> {
+        self.builtin()?.exchange_policy.as_ref()
+    }
+
     /// Runs a call of the table, and remembers a failure.
     fn with<T>(&self, call: impl FnOnce(&ProviderOps, usize) -> Result<T>) -> Result<T> {
         let _call = ProviderCall::enter();
@@ -155,6 +168,12 @@ impl Provider {
             // SAFETY: see `Instance`.
             output(|out| unsafe { call!(ops.alloc, state, size, align, out) })
         })?;
+        let is_checked = self.tracker.is_some() && self.builtin().is_some_and(|it| it.may_nest);
+        if is_checked && tracker::overruns(address, size) {
+            // SAFETY: nobody has seen it.
+            self.with(|ops, state| unsafe { call!(ops.free, state, address, size) })?;
+            return Err(INVALID_ARGUMENT);
+        }
         if address != 0 {
             let allocated = self.instance.allocated.fetch_add(size, Relaxed).wrapping_add(size);
             self.instance.peak.fetch_max(allocated, Relaxed);
@@ -263,19 +282,28 @@ impl Provider {
     pub(crate) fn ctl(&self, path: &str, query: &Query) -> Result {
         let Instance { ops, state, allocated, peak, .. } = &*self.instance;
         // SAFETY: see `Instance`.
-        match (unsafe { query.forward(ops.ext_ctl, *state, path) }, path) {
-            (Err(INVALID_CTL_PATH), "stats.allocated_memory") => {
-                query.answer(allocated.load(Relaxed))
-            }
-            (Err(INVALID_CTL_PATH), "stats.peak_memory") => query.answer(peak.load(Relaxed)),
-            (Err(INVALID_CTL_PATH), "stats.peak_memory.reset") => {
+        let outcome = unsafe { query.forward(ops.ext_ctl, *state, path) };
+        // A user's own nodes may take wildcards that are not names.
+        if outcome != Err(INVALID_CTL_PATH)
+            || self.builtin().is_none() && !path.starts_with("stats.")
+        {
+            return outcome;
+        }
+        match (query.spelled_out(path)?.as_str(), self.exchange_policy()) {
+            ("stats.allocated_memory", _) => query.answer(allocated.load(Relaxed)),
+            ("stats.peak_memory", _) => query.answer(peak.load(Relaxed)),
+            ("stats.peak_memory.reset", _) => {
                 require(query.kind() == abi::QUERY_RUN)?;
                 peak.store(allocated.load(Relaxed), Relaxed);
                 Ok(())
             }
-            (Err(INVALID_CTL_PATH), "params.ipc_enabled") if self.builtin().is_some() => query
+            ("params.ipc_enabled", _) => query
                 .answer(i32::from(self.builtin().is_some_and(|it| it.ipc_handle_len().is_ok()))),
-            (outcome, _) => outcome,
+            (EXCHANGE_POLICY, Some(policy)) if query.kind() == abi::QUERY_WRITE => {
+                query.int().map(|value| policy.store(value, Relaxed))
+            }
+            (EXCHANGE_POLICY, Some(policy)) => query.answer(policy.load(Relaxed)),
+            _ => outcome,
         }
     }
 }

@@ -2,6 +2,8 @@
 
 use std::ptr::null_mut;
 
+use usmpool_test_support::Alone;
+
 use crate::c::*;
 use crate::mock::Mock;
 use crate::{KIB, MIB, with_environment};
@@ -77,6 +79,7 @@ fn pools_are_found_by_name_and_index() {
 fn malformed_queries_are_errors() {
     let pool = Pool::disjoint(Mock::new().provider());
     for path in [
+        "",
         "umf",
         "umf.",
         "pool.by_handle.{}.a",
@@ -85,9 +88,7 @@ fn malformed_queries_are_errors() {
     ] {
         assert_eq!(read(path, pool.0), Err(INVALID_CTL_PATH), "{path}");
     }
-    for (path, handle) in
-        [("", 0), ("umf.pool.by_handle.{}.a", 0), ("umf.pool.by_handle.16.a", pool.0)]
-    {
+    for (path, handle) in [("umf.pool.by_handle.{}.a", 0), ("umf.pool.by_handle.16.a", pool.0)] {
         assert_eq!(read(path, handle), Err(INVALID_ARGUMENT), "{path}");
     }
     let path = c"umf.pool.by_handle.{}.params.capacity".as_ptr();
@@ -122,5 +123,48 @@ fn defaults_come_from_the_variable_the_file_and_the_program_in_that_order() {
         let pool = Pool::disjoint(provider);
         assert_eq!(params(pool), [9, 8 * KIB, 64]);
         assert_eq!(property(pool.alloc(1).unwrap(), BASE_SIZE), Ok(8 * KIB));
+    });
+}
+
+#[test]
+fn the_log_is_silent_until_it_is_asked_for() {
+    let errors = |variables: &[(&str, &str)]| {
+        let alone =
+            variables.iter().fold(Alone::new(), |alone, (name, value)| alone.env(name, value));
+        let output = alone.output(|| assert!(provider_alloc(os_provider(), 1 << 60).is_err()));
+        output.map(|it| String::from_utf8(it.stderr).unwrap())
+    };
+    let cases = [
+        &[][..],
+        &[("UMF_LOG", "level:fatal;output:stderr")],
+        &[("UMF_LOG", "level:error")],
+        &[("UMF_CONF", "umf.logger.output=stderr;umf.logger.level=1;umf.logger.pid=1")],
+    ];
+    let [Some(unasked), Some(fatal), Some(error), Some(info)] = cases.map(errors) else { return };
+    assert_eq!([unasked, fatal], [""; 2]);
+    assert!(error.starts_with("[ERROR UMF] OS: out of memory: mmap"), "{error}");
+    assert!(
+        error.ends_with("ProviderAlloc: UMF_RESULT_ERROR_MEMORY_PROVIDER_SPECIFIC\n"),
+        "{error}"
+    );
+    assert!(
+        info.starts_with("[PID:") && info.contains("INFO  UMF] created the provider OS"),
+        "{info}"
+    );
+}
+
+#[test]
+fn the_log_is_appended_to_a_file_with_the_time() {
+    with_environment(&[], || {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "before\n").unwrap();
+        let options = format!("output:file,{};timestamp:yes", file.path().display());
+        unsafe { std::env::set_var("UMF_LOG", options) };
+        assert_eq!(read("nonsense", 0), Err(INVALID_CTL_PATH));
+        ok(unsafe { umfCtlSet(c"umf.logger.output".as_ptr(), c"/dev/null".as_ptr().cast(), 10) });
+        assert_eq!(read("nonsense", 0), Err(INVALID_CTL_PATH));
+        let text = std::fs::read_to_string(&file).unwrap().replace(char::is_numeric, "0");
+        assert!(text.starts_with("before\n[0000-00-00T00:00:00 ERROR UMF] "), "{text}");
+        assert_eq!(text.lines().count(), 2);
     });
 }

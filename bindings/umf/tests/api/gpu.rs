@@ -76,6 +76,34 @@ fn cuda_serves_all_kinds_in_the_callers_context() {
 }
 
 #[test]
+fn cuda_needs_no_stack_of_contexts_and_leaves_the_callers_current() {
+    let old = Vendor::Cuda.driver().devices(2).without(&["cuCtxPushCurrent_v2"]);
+    old.run(|driver| {
+        let cuda = Cuda::open().unwrap();
+        let context = cuda.native_context(1).unwrap();
+        check_kinds(driver, context, 1, |kind| cuda_provider(context, kind).unwrap());
+        let library = unsafe { libloading::Library::new("libcuda.so.1") }.unwrap();
+        let current = unsafe { library.get::<extern "C" fn(*mut usize) -> i32>("cuCtxGetCurrent") };
+        assert_eq!(get(|out| current.unwrap()(out)), Ok(0));
+    });
+}
+
+#[test]
+fn level_zero_takes_its_loader_and_its_exchange_policy_from_the_environment() {
+    Vendor::LevelZero.driver().devices(2).run(|_| {
+        let (ze, node) = (LevelZero::open().unwrap(), "params.use_import_export_for_IPC");
+        unsafe {
+            std::env::set_var("UMF_CONF", format!("umf.provider.default.LEVEL_ZERO.{node}=1"))
+        };
+        let provider = level_zero_provider(&ze, 2, |_| 0).unwrap();
+        let path = std::ffi::CString::new(format!("umf.provider.by_handle.{{}}.{node}")).unwrap();
+        assert_eq!(get(|out| unsafe { umfCtlGet(path.as_ptr(), out.cast(), 4, provider) }), Ok(1));
+        unsafe { std::env::set_var("UMF_ZE_LOADER_LIB_NAME", "libabsent.so") };
+        assert_eq!(level_zero_provider(&ze, 2, |_| 0), Err(7));
+    });
+}
+
+#[test]
 fn without_a_driver_the_dependency_is_unavailable() {
     crate::with_environment(&[], || assert_eq!(cuda_provider(1, 2), Err(7)));
 }
@@ -131,7 +159,9 @@ fn level_zero_follows_the_free_policy_and_the_resident_devices() {
         assert_eq!((resident(), driver.tally("free-policy-1")), ([2, 3], 2));
 
         driver.fail_always("zeContextMakeMemoryResident", 0x7000_0001);
+        let before = driver.calls("zeContextMakeMemoryResident");
         assert_eq!((pool.alloc(MIB), native_error()), (Err(PROVIDER_SPECIFIC), 0x7000_0001));
+        assert_eq!(driver.calls("zeContextMakeMemoryResident"), before + 1);
         assert_eq!(driver.outstanding_bytes(), MIB);
     });
 }

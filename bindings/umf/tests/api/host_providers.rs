@@ -47,11 +47,9 @@ fn the_os_provider_checks_frees_and_reports_native_errors() {
     let provider = os_provider();
     let address = provider_alloc(provider, MIB).unwrap();
     bytes(address, MIB).fill(1);
-    assert_eq!(
-        unsafe { umfMemoryProviderPurgeForce(provider, address + 1, MIB / 2) },
-        INVALID_ALIGNMENT
-    );
-    ok(unsafe { umfMemoryProviderPurgeForce(provider, address, MIB / 2) });
+    let purge = |address, len| unsafe { umfMemoryProviderPurgeForce(provider, address, len) };
+    assert_eq!([purge(address + 1, KIB), purge(address, MIB + 1)], [PROVIDER_SPECIFIC; 2]);
+    ok(purge(address, MIB / 2 - 1));
     assert_eq!(bytes(address, MIB)[MIB / 2 - 1..][..2], [0, 1]);
     let free = |address, size| unsafe { umfMemoryProviderFree(provider, address, size) };
     assert_eq!([free(address, MIB / 2), free(address + 64 * KIB, 0)], [INVALID_ARGUMENT; 2]);
@@ -181,6 +179,20 @@ fn the_fixed_provider_hands_out_all_of_its_range_again_and_again() {
     ok(unsafe { umfMemoryProviderAllocationSplit(provider, range, MIB, 100) });
     free(range + 100, MIB - 100);
     assert_eq!(provider_alloc(provider, MIB), Err(OUT_OF_HOST_MEMORY));
+    assert_eq!(provider_alloc(provider, 8), Ok(range + 4 * KIB));
+    free(range + 4 * KIB, 8);
     free(range, 100);
     assert_eq!(provider_alloc(provider, MIB), Ok(range));
+}
+
+#[test]
+fn a_purge_spares_a_neighbour_on_its_last_page() {
+    let page = rustix::param::page_size();
+    let range = provider_alloc(os_provider(), 2 * page).unwrap();
+    let provider = fixed_provider(range, 2 * page);
+    let pieces = [page + 8, 8].map(|size| provider_alloc(provider, size).unwrap());
+    assert_eq!(pieces, [range, range + page + 8]);
+    bytes(range, 2 * page).fill(1);
+    ok(unsafe { umfMemoryProviderPurgeForce(provider, range, page + 8) });
+    assert!(bytes(range, 2 * page) == [vec![0; page], vec![1; page]].concat());
 }

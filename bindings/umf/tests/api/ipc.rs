@@ -160,7 +160,7 @@ fn a_users_provider_exports_and_opens_each_allocation_once() {
     importer.destroy();
     assert_eq!((to.state().opened.len(), close(opened[0])), (0, INVALID_ARGUMENT));
     assert_eq!(
-        [put(handles[0].0), put(0), put(blocks[0])],
+        [put(handles[0].0), put(1), put(blocks[0])],
         [0, INVALID_ARGUMENT, INVALID_ARGUMENT]
     );
 }
@@ -219,10 +219,12 @@ fn a_damaged_or_foreign_handle_and_memory_without_ipc_are_refused() {
     assert_eq!(open(other, &handle), Err(INVALID_ARGUMENT));
     assert_eq!(open(pool, &export(other.alloc(512).unwrap()).unwrap().1), Err(INVALID_ARGUMENT));
     assert_eq!(export(handle.as_ptr() as usize), Err(INVALID_ARGUMENT));
-    for provider in [os_provider(), Mock::new().provider()] {
+    for (provider, error) in
+        [(os_provider(), INVALID_ARGUMENT), (Mock::new().provider(), NOT_SUPPORTED)]
+    {
         let pool = Pool::disjoint(provider);
-        assert_eq!(export(pool.alloc(512).unwrap()), Err(NOT_SUPPORTED));
-        assert_eq!(open(pool, &handle), Err(NOT_SUPPORTED));
+        assert_eq!(export(pool.alloc(512).unwrap()), Err(error));
+        assert_eq!(open(pool, &handle), Err(error));
     }
 }
 

@@ -66,10 +66,12 @@ fn bad_requests_set_the_error_and_size_0_does_not() {
         assert_eq!(pool.alloc(usize::MAX - 7), Err(OUT_OF_HOST_MEMORY));
         assert_eq!(pool.calloc(1 << 61, 8), Err(OUT_OF_HOST_MEMORY));
         assert_eq!([3, 48].map(|align| pool.aligned(64, align)), [Err(INVALID_ALIGNMENT); 2]);
-        assert_eq!(pool.alloc(0), Err(INVALID_ALIGNMENT), "the last error stays");
         assert_eq!(mock.state().allocations, allocations);
         ok(pool.free(0));
     }
+    let disjoint = Pool::disjoint(mock.provider());
+    assert_eq!(disjoint.alloc(0), Err(INVALID_ALIGNMENT), "the last error stays");
+    scalable(mock.provider(), 0).cycle(0);
 }
 
 #[test]

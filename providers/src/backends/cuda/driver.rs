@@ -35,10 +35,12 @@ c_functions! {
     struct Functions {
         required {
             fn cuDevicePrimaryCtxRetain(context: *mut Handle, device: i32) -> Status;
-            fn cuCtxPushCurrent_v2(context: Handle) -> Status;
-            fn cuCtxPopCurrent_v2(context: *mut Handle) -> Status;
         }
         optional {
+            fn cuCtxPushCurrent_v2(context: Handle) -> Status;
+            fn cuCtxPopCurrent_v2(context: *mut Handle) -> Status;
+            fn cuCtxGetCurrent(context: *mut Handle) -> Status;
+            fn cuCtxSetCurrent(context: Handle) -> Status;
             fn cuDevicePrimaryCtxRelease_v2(device: i32) -> Status;
             fn cuCtxGetDevice(device: *mut i32) -> Status;
             fn cuGetErrorString(status: Status, text: *mut *const c_char) -> Status;
@@ -170,19 +172,32 @@ impl Vendor for Functions {
     }
 
     unsafe fn enter(&self, context: Handle) -> Result<Option<Handle>> {
+        if let Some((push, _)) = self.cuCtxPushCurrent_v2.zip(self.cuCtxPopCurrent_v2) {
+            // SAFETY: the caller promises a live context.
+            self.check("cuCtxPushCurrent_v2", unsafe { push(context) })?;
+            return Ok(Some(context));
+        }
+        let get = optional(self.cuCtxGetCurrent, "cuCtxGetCurrent")?;
+        let set = optional(self.cuCtxSetCurrent, "cuCtxSetCurrent")?;
+        // SAFETY: it only writes the context.
+        let before = output(|before| self.check("cuCtxGetCurrent", unsafe { get(before) }))?;
         // SAFETY: the caller promises a live context.
-        self.check("cuCtxPushCurrent_v2", unsafe { (self.cuCtxPushCurrent_v2)(context) })?;
-        Ok(Some(context))
+        self.check("cuCtxSetCurrent", unsafe { set(context) }).map(|()| Some(before))
     }
 
     fn leave(&self, context: Handle) {
+        let Some((push, pop)) = self.cuCtxPushCurrent_v2.zip(self.cuCtxPopCurrent_v2) else {
+            // SAFETY: it was current before `enter`.
+            self.cuCtxSetCurrent.map(|set| unsafe { set(context) });
+            return;
+        };
         let mut popped = Handle::NULL;
         // SAFETY: it pops what `enter` pushed, or puts back what was there.
         unsafe {
-            (self.cuCtxPopCurrent_v2)(&raw mut popped);
+            pop(&raw mut popped);
             // Destroying a context pops it, and then this was the caller's.
             if popped != context && !popped.is_null() {
-                (self.cuCtxPushCurrent_v2)(popped);
+                push(popped);
             }
         }
     }

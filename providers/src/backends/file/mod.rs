@@ -17,6 +17,7 @@
 //! ```
 
 mod backend;
+mod dax;
 mod disk;
 
 use std::collections::BTreeMap;
@@ -30,13 +31,16 @@ use rustix::fs::FlockOperation::{NonBlockingLockExclusive, NonBlockingLockShared
 use rustix::mm::{self, MapFlags};
 
 use crate::backends::cpu_transfer::CpuTransfer;
-use crate::backends::file_space::FileSpace;
 use crate::backends::os::{self, PageKind, check_units};
 use crate::traits::{
     Allocation, DriverIpcHandle, ErrorKind, Ipc, Lock, LockGuard, MemoryKind, MemoryProvider,
     NoCancelDrop, Piece, ProviderError, ProviderInfo, Purge, PurgeMode, Result, SplitMerge,
     Transfer, check_request, no_cancel,
 };
+
+// For the UMF drop-in.
+#[doc(hidden)]
+pub use {crate::backends::file_space::FileSpace, dax::DaxMapping};
 
 /// Where writes to the memory go.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

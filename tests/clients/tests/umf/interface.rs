@@ -46,8 +46,9 @@ fn the_constants_and_tables_agree_with_the_headers() {
         layouts: layouts.collect(),
         functions: vec![],
     };
-    let providers = ["os_memory", "file_memory", "fixed_memory", "level_zero"]
+    let providers = ["os_memory", "file_memory", "fixed_memory", "devdax_memory", "level_zero"]
         .map(|name| format!("#include <umf/providers/provider_{name}.h>\n"));
-    let prelude = format!("#include <umf.h>\n{}", providers.concat());
+    let prelude =
+        format!("#include <umf.h>\n#include <umf/experimental/memspace.h>\n{}", providers.concat());
     Header::new(installed("python/include"), &prelude).check(&declarations);
 }

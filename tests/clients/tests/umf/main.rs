@@ -2,6 +2,7 @@
 //! runtimes on top of each.
 
 mod differential;
+mod heaps;
 mod interface;
 mod runtimes;
 mod tools;
@@ -35,14 +36,25 @@ fn source(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("programs").join(name)
 }
 
-/// Builds a file of `programs/` against Intel's headers and libraries.
+/// Builds a file or a folder of `programs/` against Intel's headers and libraries.
 fn build(name: &str, options: &[&str]) -> PathBuf {
     let (include, lib) = (installed("python/include"), installed("python/lib"));
     let built = Path::new(env!("CARGO_TARGET_TMPDIR")).join(name.replace('.', "_"));
-    let mut compiler = Command::new(if name.ends_with(".c") { "cc" } else { "c++" });
+    let is_cpp = name.ends_with(".cpp");
+    let mut compiler = Command::new(if is_cpp { "c++" } else { "cc" });
+    if !is_cpp {
+        compiler.args(["-Wall", "-Wextra", "-Wno-unused-parameter", "-Werror"]);
+    }
+    match source(name).read_dir() {
+        Ok(folder) => {
+            let files = folder.map(|it| it.unwrap().path());
+            compiler.args(files.filter(|it| it.extension().is_some_and(|it| it == "c")))
+        }
+        Err(_) => compiler.arg(source(name)),
+    };
     compiler.arg("-I").arg(include.join("unified-runtime")).arg("-I").arg(include);
     compiler.arg("-L").arg(&lib).arg(format!("-Wl,-rpath-link,{}", lib.display()));
-    stdout_of(compiler.arg(source(name)).arg("-o").arg(&built).args(options));
+    stdout_of(compiler.arg("-o").arg(&built).args(options));
     built
 }
 

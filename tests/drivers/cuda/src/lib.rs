@@ -38,6 +38,12 @@ extern "C" fn cuGetErrorString(status: i32, text: Out<*const c_char>) -> i32 {
     i32::from(known.is_none() || written.is_err())
 }
 
+/// UMF needs it. A status's text stands in for its name.
+#[unsafe(no_mangle)]
+extern "C" fn cuGetErrorName(status: i32, text: Out<*const c_char>) -> i32 {
+    cuGetErrorString(status, text)
+}
+
 simdrv_gpu::export! { CUDA:
     cuInit(flags: u32) => init;
     cuDriverGetVersion(version: Out<i32>) = |call| version.set(call.version() * 1000);

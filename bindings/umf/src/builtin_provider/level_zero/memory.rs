@@ -121,7 +121,9 @@ impl LevelZeroMemory {
             abi::FREE_DEFERRED => 2,
             _ => return Err(abi::INVALID_ARGUMENT),
         };
-        let loader = Driver::load("libze_loader.so.1")?;
+        let library = std::env::var_os("UMF_ZE_LOADER_LIB_NAME").filter(|it| !it.is_empty());
+        let library = library.unwrap_or_else(|| "libze_loader.so.1".into());
+        let loader = Driver::load(&library)?;
         // SAFETY: the fields have the functions' types.
         let api = unsafe {
             Api {
@@ -138,12 +140,15 @@ impl LevelZeroMemory {
         };
         let mut info = ProviderInfo::new("level-zero", kind, 1);
         info.survives_fork = false;
+        info.cache_line = 128;
         (info.max_alignment, info.recommended_page_size) = (64 << 10, 64 << 10);
         let LevelZeroParams { context, device, ordinal, .. } = *params;
         let devices = params.resident_on.clone();
         let residency = ForkSafeLock::new(Residency { devices, allocations: BTreeMap::new() });
-        // SAFETY: the caller's promise is the same.
-        let ipc = || unsafe { LevelZero::ipc_in(&LevelZeroOptions::default(), context, device) };
+        // SAFETY: the caller's promise is the same, and it is the library that was loaded above.
+        let ipc = || unsafe {
+            LevelZero::ipc_in(&LevelZeroOptions::default().library(library), context, device)
+        };
         let ipc = (kind == MemoryKind::Device).then(ipc).and_then(Result::ok);
         Ok(Self { api, info, context, device, ordinal, free_policy, residency, ipc })
     }

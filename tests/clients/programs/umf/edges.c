@@ -1,22 +1,5 @@
-// Prints how a UMF library answers at its edges, as NAME=NUMBER. Result codes of queries are negated.
-#include <umf/experimental/memspace.h>
-#include <umf/pools/pool_scalable.h>
-#include <umf/providers/provider_file_memory.h>
-#include <umf/providers/provider_fixed_memory.h>
-#include <umf/providers/provider_os_memory.h>
-
-#include "umf_provider.h"
-
-#define SHOW(name, value) printf("%s%s=%ld\n", subject, name, (long)(value))
-
-static const char *subject = "";
-
-static umf_memory_provider_handle_t user_provider(void) {
-    umf_memory_provider_ops_t ops = provider_ops(2);
-    umf_memory_provider_handle_t provider;
-    OK(umfMemoryProviderCreate(&ops, NULL, &provider));
-    return provider;
-}
+// Tables, and pools at their limits. Result codes of queries are negated.
+#include "common.h"
 
 static umf_memory_pool_handle_t new_pool(const umf_memory_pool_ops_t *ops, umf_memory_provider_handle_t provider) {
     umf_memory_pool_handle_t pool;
@@ -61,7 +44,6 @@ static void tables(void) {
     SHOW("destroy null provider", umfMemoryProviderDestroy(NULL));
     SHOW("destroy null params", umfDisjointPoolParamsDestroy(NULL));
     SHOW("unknown node", ctl("provider", provider, "nonsense"));
-    SHOW("memspace", umfMemspaceHostAllGet() != NULL);
 }
 
 static void pool_edges(const char *name, const umf_memory_pool_ops_t *ops) {
@@ -119,8 +101,6 @@ static void disjoint(void) {
     room = SIZE_MAX;
     SHOW("count by name", umfCtlGet("umf.pool.by_name.{}.count", &size, sizeof size, "disjoint") ?: size);
     SHOW("unknown name", umfCtlGet("umf.pool.by_name.none.count", &size, sizeof size));
-    int level;
-    SHOW("logger", umfCtlGet("umf.logger.level", &level, sizeof level));
 }
 
 static void built_in(const char *name, const umf_memory_provider_ops_t *ops, void *params) {
@@ -147,8 +127,7 @@ static void built_in(const char *name, const umf_memory_provider_ops_t *ops, voi
     OK(umfPoolDestroy(pool));
 }
 
-int main(int argc, char **argv) {
-    OK(argc != 2);
+void edges(const char *path) {
     tables();
     pool_edges("disjoint: ", umfDisjointPoolOps());
     pool_edges("proxy: ", umfProxyPoolOps());
@@ -156,7 +135,7 @@ int main(int argc, char **argv) {
     umf_file_memory_provider_params_handle_t file;
     umf_fixed_memory_provider_params_handle_t fixed;
     OK(umfOsMemoryProviderParamsCreate(&os));
-    OK(umfFileMemoryProviderParamsCreate(argv[1], &file));
+    OK(umfFileMemoryProviderParamsCreate(path, &file));
     OK(umfFixedMemoryProviderParamsCreate(aligned_alloc(PAGE, 1 << 20), 1 << 20, &fixed));
     built_in("os: ", umfOsMemoryProviderOps(), os);
     built_in("file: ", umfFileMemoryProviderOps(), file);

@@ -1,20 +1,10 @@
-// Makes seeded valid calls on a UMF library, and prints each result and each call of the provider.
+// Makes seeded valid calls, and prints each result and each call of the provider.
 //
-//   umf_calls proxy|slabs|chunks SEED
-//
-// `slabs` asks a disjoint pool only for blocks that get a slab to themselves, or are not pooled.
-#include <string.h>
-
-#include "umf_provider.h"
+// The workload `slabs` asks a disjoint pool only for blocks that get a slab to themselves, or are
+// not pooled. `chunks` asks for any, `proxy` uses that pool, and `direct` uses none.
+#include "common.h"
 
 enum { SLOTS = 48, STEPS = 2000 };
-
-static uint64_t seed;
-
-static size_t below(size_t bound) {
-    seed ^= seed << 13, seed ^= seed >> 7, seed ^= seed << 17;
-    return (seed >> 8) % bound;
-}
 
 static void describe(umf_memory_pool_handle_t pool, char *block, size_t size, size_t align) {
     umf_memory_pool_handle_t owner = NULL;
@@ -28,10 +18,28 @@ static void describe(umf_memory_pool_handle_t pool, char *block, size_t size, si
            property(block, UMF_MEMORY_PROPERTY_BASE_SIZE));
 }
 
-int main(int argc, char **argv) {
-    OK(argc != 3);
-    int is_proxy = !strcmp(argv[1], "proxy"), has_chunks = !strcmp(argv[1], "chunks");
-    seed = 0x9e3779b97f4a7c15 * (atoi(argv[2]) + 1);
+static void direct(void) {
+    umf_memory_provider_handle_t provider = user_provider(), failed;
+    void *blocks[SLOTS] = {0};
+    size_t sizes[SLOTS];
+    is_logging = 1, room = 16 * MIB;
+    for (int step = 0; step < STEPS; step++) {
+        size_t slot = below(SLOTS);
+        if (blocks[slot]) {
+            CALL(umfMemoryProviderFree(provider, blocks[slot], sizes[slot]));
+            blocks[slot] = NULL;
+        } else {
+            size_t align = below(2) << below(13);
+            sizes[slot] = below(8) ? below(2 * MIB) : below(2) * SIZE_MAX;
+            CALL(umfMemoryProviderAlloc(provider, sizes[slot], align, &blocks[slot]));
+            CALL(umfGetLastFailedMemoryProvider(&failed) ?: failed == provider);
+        }
+    }
+}
+
+void sequence(const char *workload) {
+    if (!strcmp(workload, "direct")) return direct();
+    int is_proxy = !strcmp(workload, "proxy"), has_chunks = !strcmp(workload, "chunks");
     size_t slab = (size_t)16384 << below(4), poolable = slab << (1 + below(5));
 
     umf_memory_provider_ops_t ops = provider_ops(below(3));
@@ -57,7 +65,7 @@ int main(int argc, char **argv) {
     is_logging = 1;
     char *blocks[SLOTS] = {0};
     for (int step = 0; step < STEPS + SLOTS; step++) {
-        char **block = &blocks[step < STEPS ? below(SLOTS) : step - STEPS];
+        char **block = &blocks[step < STEPS ? below(SLOTS) : (size_t)step - STEPS];
         if (*block) {
             printf("free %d\n", below(2) ? umfPoolFree(pool, *block) : umfFree(*block));
             *block = NULL;
