@@ -19,6 +19,9 @@ static void use(const char *vendor, umf_usm_memory_type_t type) {
     CALL(umfMemoryProviderGetCacheLineSize(provider, &size) ?: size);
     OK(umfPoolCreate(umfProxyPoolOps(), provider, NULL, 0, &pool));
     void *block = umfPoolMalloc(pool, MIB);
+    CALL(umfMemoryProviderGetMinPageSize(provider, block, &size) ?: size);
+    CALL(umfMemoryProviderGetRecommendedPageSize(provider, MIB, &size) ?: size);
+    CALL(umfMemoryProviderGetIPCHandleSize(provider, &size));
     CALL(property(block, UMF_MEMORY_PROPERTY_POINTER_TYPE));
     CALL(umfMemoryProviderPurgeForce(provider, block, PAGE));
     CALL(umfMemoryProviderAllocationSplit(provider, block, MIB, PAGE));
