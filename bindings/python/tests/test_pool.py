@@ -132,5 +132,5 @@ def test_the_wheel_is_abi3_and_its_stubs_match(tmp_path: Path) -> None:
 
 def test_the_manuals_examples_run() -> None:
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs/python.md").read_text(), re.DOTALL)
-    outputs = [run_script(example) for example in examples if "import torch" not in example]
+    outputs = [run_script(it) for it in examples if not re.search("import (torch|cupy)", it)]
     assert outputs == ["(2, 3) 1\n", "8388608\n"]
