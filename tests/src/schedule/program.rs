@@ -39,8 +39,8 @@ pub(super) struct Program<'a> {
 
 pub(super) fn run(schedule: &Schedule, backend: Arc<dyn Backend>, rig: Arc<dyn Rig>) -> Findings {
     let watch = Watch::new(rig, schedule.flaw);
-    // A vendor's virtual memory is out of other devices' reach.
-    let is_common = schedule.memory == Memory::host() || backend.name() == "sim";
+    // Level Zero's virtual memory is out of other devices' reach.
+    let is_common = schedule.memory == Memory::host() || backend.name() != "level-zero";
     let devices = Vec::from_iter(0..if is_common { backend.devices().len() } else { 1 });
     let backend = Arc::new(Watched(backend, watch.clone()));
     let context = Context::with_devices(backend, &devices, schedule.config.clone()).unwrap();

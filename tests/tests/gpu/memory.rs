@@ -110,12 +110,20 @@ fn granules_are_whole_device_pages_and_can_be_moved() {
             mapper.unmap(&mut granule, range).unwrap();
             mapper.map(&mut granule, range + unit).unwrap();
             assert_eq!(contents(&*provider, range + unit + 5, 5), b"moved");
-
-            // The other device has no access, so the caller has to go through the host.
-            let other = gpu.backend.provider(MemoryKind::Device, 1, AllocFlags::NONE).unwrap();
-            let block = other.alloc(8, 0).unwrap().address;
-            let copied = other.transfer().unwrap().copy(block, range + unit, 8);
-            assert_eq!(kind_of(copied), Some(ErrorKind::Unsupported));
         });
     }
+}
+
+#[test]
+fn granules_of_mixed_widths_get_access_on_rocm_7() {
+    on(Vendor::Hip.version(7), |gpu| unsafe {
+        let provider = gpu.provider(MemoryKind::Device);
+        let mapper = provider.virtual_memory().unwrap();
+        let range = mapper.reserve(16 * MIB).unwrap();
+        for (offset, len) in [(0, 4 * MIB), (4 * MIB, 6 * MIB)] {
+            mapper.map(&mut mapper.create(len).unwrap(), range + offset).unwrap();
+        }
+        provider.transfer().unwrap().fill(range + 4 * MIB - 1, 2, &[7]).unwrap();
+        assert_eq!(contents(&*provider, range + 4 * MIB - 1, 2), [7, 7]);
+    });
 }

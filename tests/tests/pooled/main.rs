@@ -8,6 +8,7 @@ mod environment;
 mod failures;
 mod hard_conditions;
 mod lifetime;
+mod peers;
 mod sharing;
 mod suite;
 

@@ -42,6 +42,7 @@ c_functions! {
             fn cuCtxGetCurrent(context: *mut Handle) -> Status;
             fn cuCtxSetCurrent(context: Handle) -> Status;
             fn cuDevicePrimaryCtxRelease_v2(device: i32) -> Status;
+            fn cuCtxEnablePeerAccess(owner: Handle, flags: u32) -> Status;
             fn cuCtxGetDevice(device: *mut i32) -> Status;
             fn cuGetErrorString(status: Status, text: *mut *const c_char) -> Status;
             fn cuMemcpyAsync(dst: u64, src: u64, len: usize, stream: Handle) -> Status;
@@ -200,6 +201,12 @@ impl Vendor for Functions {
                 push(popped);
             }
         }
+    }
+
+    unsafe fn enable_peer_access(&self, owner: Handle) -> Result<()> {
+        let enable = optional(self.cuCtxEnablePeerAccess, "cuCtxEnablePeerAccess")?;
+        // SAFETY: the caller's promise is the same.
+        self.check("cuCtxEnablePeerAccess", unsafe { enable(owner, 0) })
     }
 
     fn current_device(&self) -> Result<i32> {

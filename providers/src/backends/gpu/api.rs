@@ -167,6 +167,8 @@ shared_functions! {
     optional fn memory_info(free: *mut usize, total: *mut usize) => cuMemGetInfo_v2 | hipMemGetInfo;
     optional fn primary_context_state(device: i32, flags: *mut u32, is_active: *mut i32)
         => cuDevicePrimaryCtxGetState | hipDevicePrimaryCtxGetState;
+    optional fn can_access_peer(answer: *mut i32, device: i32, peer: i32)
+        => cuDeviceCanAccessPeer | hipDeviceCanAccessPeer;
     optional fn synchronize_context() => cuCtxSynchronize | hipDeviceSynchronize;
 
     optional fn alloc_managed(address: *mut Address, len: usize, flags: u32)

@@ -100,6 +100,7 @@ impl Gpu {
             return Err(invalid("the list of devices is empty"));
         }
         let infos = devices.iter().map(|device| device.info()).collect::<Result<_>>()?;
+        Device::introduce(&devices);
         Ok(Self { driver, devices, infos, is_always_managed: false })
     }
 
@@ -126,7 +127,12 @@ impl Gpu {
         device: usize,
         flags: AllocFlags,
     ) -> Result<Arc<dyn MemoryProvider>> {
-        Ok(Arc::new(GpuProvider::new(self.device(device)?, kind, flags, self.is_always_managed)?))
+        let mut device = self.device(device)?;
+        // Pinned memory is every device's, so it is not worth a new context.
+        if kind == MemoryKind::Host && !device.is_in_use() {
+            device = self.devices.iter().find(|it| it.is_in_use()).cloned().unwrap_or(device);
+        }
+        Ok(Arc::new(GpuProvider::new(device, kind, flags, self.is_always_managed)?))
     }
 
     pub(crate) fn streams(&self) -> Option<&dyn Streams> {

@@ -5,6 +5,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use super::api::{self, has, output};
+use super::peers::Peers;
 use super::vendor::is_status;
 use super::{Driver, Feature};
 use crate::backends::driver::{Handle, if_supported};
@@ -30,6 +31,7 @@ pub(crate) struct Device {
     /// For blocking transfers. A thread takes one out, so that it never waits for another's.
     spare_streams: Mutex<Vec<Handle>>,
     spare_events: Mutex<Vec<Handle>>,
+    pub(super) peers: Peers,
 }
 
 impl Device {
@@ -47,6 +49,7 @@ impl Device {
             holdings: AtomicUsize::new(0),
             spare_streams: Mutex::default(),
             spare_events: Mutex::default(),
+            peers: Peers::default(),
         })
     }
 
@@ -103,6 +106,8 @@ impl Device {
         }
         let _no_cancel = NoCancel::enter();
         let context = self.driver.vendor.retain_context(self.handle)?;
+        // First, so that no thread uses the context before it has access.
+        self.join_peers(context);
         if self.context.set(context).is_err() {
             self.driver.vendor.release_context(self.handle);
         }
@@ -112,6 +117,13 @@ impl Device {
     /// The context, if it is adopted or has been needed.
     pub(crate) fn context_in_use(&self) -> Option<Handle> {
         self.context.get().copied()
+    }
+
+    /// Whether the process is known to have a context on the device. Asking makes none.
+    pub(crate) fn is_in_use(&self) -> bool {
+        self.context.get().is_some()
+            || self.driver.admit().and_then(|()| has_primary_context(self.driver, self.handle))
+                == Ok(Some(true))
     }
 
     /// Makes driver calls in the device's context.
@@ -231,6 +243,17 @@ pub(crate) fn handle_of(driver: &Driver, ordinal: i32) -> Result<i32> {
     // SAFETY: it only writes the handle.
     let handle = output(|handle| unsafe { driver.device_handle(handle, ordinal) });
     Ok(if_supported(handle)?.unwrap_or(ordinal))
+}
+
+/// Whether a device's primary context exists. `None` if the driver cannot tell.
+pub(crate) fn has_primary_context(driver: &Driver, device: i32) -> Result<Option<bool>> {
+    if !driver.vendor.reports_unused_devices() {
+        return Ok(None);
+    }
+    let mut flags = 0;
+    // SAFETY: it only writes the values.
+    let state = |is_active| unsafe { driver.primary_context_state(device, &mut flags, is_active) };
+    Ok(if_supported(output(state))?.map(|is_active| is_active != 0))
 }
 
 /// Creates a stream in the current context.

@@ -1,11 +1,10 @@
 //! Waiting for every context whose kernels and copies may use the back end's memory.
 
 use super::Driver;
-use super::api::output;
 use super::backend::{Gpu, device_count};
 use super::capture::is_capturing;
-use super::device::{handle_of, in_context};
-use crate::backends::driver::{Handle, if_supported};
+use super::device::{handle_of, has_primary_context, in_context};
+use crate::backends::driver::Handle;
 use crate::traits::{DeviceWait, ErrorKind, NoCancel, ProviderError, Result, wait_for_all};
 
 impl DeviceWait for Gpu {
@@ -27,10 +26,8 @@ impl DeviceWait for Gpu {
 
 /// Waits for a device's primary context, unless it does not exist or is among `done`.
 fn synchronize_primary(driver: &Driver, ordinal: i32, done: &[Handle]) -> Result<()> {
-    let (device, mut flags) = (handle_of(driver, ordinal)?, 0);
-    // SAFETY: it only writes the values.
-    let state = |is_active| unsafe { driver.primary_context_state(device, &mut flags, is_active) };
-    if driver.vendor.reports_unused_devices() && if_supported(output(state))? == Some(0) {
+    let device = handle_of(driver, ordinal)?;
+    if has_primary_context(driver, device)? == Some(false) {
         return Ok(());
     }
     let _no_cancel = NoCancel::enter();

@@ -160,6 +160,9 @@ unsafe impl MemoryProvider for GpuProvider {
         let free = move |base| unsafe { free(&device, kind, base) };
         let allocation =
             alloc_aligned(&self.info, size, align, |len, _| self.alloc_unaligned(len), free)?;
+        if kind == MemoryKind::Device {
+            self.device.open_allocations();
+        }
         if self.has_hints {
             self.apply_flags(allocation);
         }

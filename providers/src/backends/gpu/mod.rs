@@ -15,6 +15,7 @@ mod device_wait;
 mod event;
 mod export;
 mod memory;
+mod peers;
 mod stream;
 mod transfer;
 mod vendor;

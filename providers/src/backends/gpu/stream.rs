@@ -100,7 +100,7 @@ unsafe impl DriverStream for Stream {
             return Ok(());
         }
         // SAFETY: the caller's promise is the same.
-        self.device.run(|driver| unsafe { driver.vendor.copy(dst, src, len, self.handle) })
+        self.device.run(|_| unsafe { self.device.copy(dst, src, len, self.handle) })
     }
 
     unsafe fn fill(&self, dst: usize, len: usize, pattern: &[u8]) -> Result<()> {

@@ -19,7 +19,7 @@ impl GpuProvider {
             return Ok(());
         }
         // SAFETY: the ranges stay valid until the wait has ended.
-        self.device.run_blocking(|driver, on| unsafe { driver.vendor.copy(dst, src, len, on) })
+        self.device.run_blocking(|_, on| unsafe { self.device.copy(dst, src, len, on) })
     }
 }
 

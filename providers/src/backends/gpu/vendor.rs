@@ -94,6 +94,13 @@ pub(crate) trait Vendor: Send + Sync {
     /// Makes current again whatever was before [`enter`](Self::enter).
     fn leave(&self, token: Handle);
 
+    /// Lets the current context use the plain allocations of another.
+    ///
+    /// # Safety
+    ///
+    /// `owner` is live.
+    unsafe fn enable_peer_access(&self, owner: Handle) -> Result<()>;
+
     /// The device of the current context.
     fn current_device(&self) -> Result<i32>;
 

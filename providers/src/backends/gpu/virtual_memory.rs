@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::Feature;
-use super::api::{self, Address, CUmemAccessDesc, CUmemAllocationProp, CUmemLocation, has, output};
+use super::api::{self, Address, CUmemAllocationProp, CUmemLocation, has, output};
 use super::device::{Device, lock, unless_gone};
 use super::memory::DEVICE_PAGE;
+use super::peers::Mapping;
+use super::{Driver, Feature};
 use crate::backends::driver::{check_granules, if_supported};
 use crate::traits::{Aliasing, Granule, Result, StuckGranules, VirtualMemory};
 
@@ -114,12 +115,13 @@ impl VirtualMemory for Mapper {
     unsafe fn map(&self, granule: &mut Granule, address: usize) -> Result<()> {
         // SAFETY: they are this mapper's.
         unsafe { self.stuck.before_map(self, granule, address) }?;
+        self.device.notice_peers();
+        let reservation = lock(&self.bases).range(..=address).next_back().map_or(0, |it| *it.0);
         let (address, len) = (Address(address), granule.len);
-        let access = CUmemAccessDesc { location: location(&self.device), flags: api::READ_WRITE };
         // SAFETY: the caller promises a reserved, unmapped range and an unmapped granule.
         self.device.run(|driver| unsafe {
             driver.map(address, len, 0, Address(granule.handle), 0)?;
-            driver.set_access(address, len, &access, 1).inspect_err(|_| {
+            self.device.open_mapping(address.0, Mapping { len, reservation }).inspect_err(|_| {
                 if driver.unmap(address, len).is_err() {
                     self.stuck.add(granule, address.0);
                 }
@@ -129,9 +131,8 @@ impl VirtualMemory for Mapper {
 
     unsafe fn unmap(&self, granule: &mut Granule, address: usize) -> Result<()> {
         // SAFETY: this is one whole mapping, which the caller promises is idle.
-        unless_gone(
-            self.device.run(|driver| unsafe { driver.unmap(Address(address), granule.len) }),
-        )
+        let unmap = |driver: &Driver| unsafe { driver.unmap(Address(address), granule.len) };
+        unless_gone(self.device.run(|driver| self.device.close_mapping(address, || unmap(driver))))
     }
 
     unsafe fn release(&self, granule: &Granule) -> Result<()> {

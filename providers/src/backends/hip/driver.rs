@@ -34,6 +34,7 @@ c_functions! {
         optional {
             fn hipRuntimeGetVersion(version: *mut i32) -> Status;
             fn hipGetErrorString(status: Status) -> *const c_char;
+            fn hipDeviceEnablePeerAccess(owner: i32, flags: u32) -> Status;
             fn hipGetLastError() -> Status;
             fn hipMemcpyAsync(
                 dst: Handle, src: Handle, len: usize, kind: i32, on: Handle,
@@ -190,6 +191,12 @@ impl Vendor for Runtime {
     fn leave(&self, previous: Handle) {
         // SAFETY: the runtime checks the ordinal.
         unsafe { (self.api.hipSetDevice)(previous.0 as i32) };
+    }
+
+    unsafe fn enable_peer_access(&self, owner: Handle) -> Result<()> {
+        let enable = optional(self.api.hipDeviceEnablePeerAccess, "hipDeviceEnablePeerAccess")?;
+        // SAFETY: the runtime checks the ordinal.
+        self.check("hipDeviceEnablePeerAccess", unsafe { enable(owner.0 as i32, 0) })
     }
 
     fn current_device(&self) -> Result<i32> {

@@ -171,6 +171,18 @@ impl SimMemory {
         Ok(self.register(owner, low.address, low.len + high.len))
     }
 
+    /// Fails for an address in virtual memory that `device` cannot reach.
+    pub(super) fn check_reach(&self, device: usize, address: usize) -> Checked<()> {
+        let is_foreign = |region: Region| region.owner != Owner::Device(device);
+        if self.options.peer_access
+            || !enclosing(&self.mappings, address, 1).is_some_and(is_foreign)
+        {
+            return Ok(());
+        }
+        let why = format!("device {device} has no access to {address:#x}");
+        Err(Refusal::new(ErrorKind::Unsupported, why))
+    }
+
     /// Handles are never reused, so a stale free is caught even when its address is live again.
     pub(super) fn new_handle(&mut self) -> usize {
         self.last_handle += 1;

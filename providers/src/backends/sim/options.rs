@@ -13,6 +13,7 @@ pub struct SimOptions {
     pub(super) max_allocation: usize,
     pub(super) virtual_memory: bool,
     pub(super) aliasing: bool,
+    pub(super) peer_access: bool,
     pub(super) device_base: Option<usize>,
     pub(super) seed: u64,
 }
@@ -28,6 +29,7 @@ impl Default for SimOptions {
             max_allocation: usize::MAX,
             virtual_memory: true,
             aliasing: true,
+            peer_access: true,
             device_base: None,
             seed: 0,
         }
@@ -82,6 +84,12 @@ impl SimOptions {
     #[must_use]
     pub fn aliasing(self, aliasing: bool) -> Self {
         Self { aliasing, ..self }
+    }
+
+    /// Whether a device can reach the virtual memory of the others, as it can by default.
+    #[must_use]
+    pub fn peer_access(self, peer_access: bool) -> Self {
+        Self { peer_access, ..self }
     }
 
     /// Gives out device addresses from `base` upwards, for testing addresses with the top bits

@@ -140,6 +140,7 @@ impl Transfer for SimProvider {
                 let why = format!("neither {dst:#x} nor {src:#x} belongs to this provider");
                 return Err(Refusal::misuse(why));
             }
+            [dst, src].into_iter().try_for_each(|at| memory.check_reach(self.device, at))?;
             memory.check_disjoint(dst, src, len)?;
             // SAFETY: the ranges are live and disjoint, and the caller keeps others off them.
             unsafe {

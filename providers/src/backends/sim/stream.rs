@@ -128,6 +128,8 @@ impl State {
 
     /// Queues checked work, or adds it to the stream's capture.
     pub(super) fn submit(&mut self, id: StreamId, work: Work) -> Checked<()> {
+        let device = self.queues.live(id)?.device;
+        work.ranges().try_for_each(|(at, _)| self.memory.check_reach(device, at.address()))?;
         match self.queues.live(id)?.capture {
             Some(origin) => self.captures.add(origin, work),
             None => _ = self.queues.push(id, || Operation::Work(work))?,

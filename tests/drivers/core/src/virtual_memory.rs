@@ -178,6 +178,21 @@ impl Machine {
         self.memory.ranges.physical.get(&id).is_some_and(|it| it.mappings != 0)
     }
 
+    /// The length of each mapping in the reservation that holds `address`, from the first.
+    pub fn mapping_lens(&self, address: usize) -> Vec<usize> {
+        let ranges = &self.memory.ranges;
+        let Some((&start, it)) = ranges.reservations.range(..=address).next_back() else {
+            return Vec::new();
+        };
+        ranges.mappings.range(start..start + it.len).map(|(_, mapping)| mapping.len).collect()
+    }
+
+    /// The mappings that a range touches, up to the first gap.
+    pub fn mappings_under(&self, address: usize, len: usize) -> Vec<Block> {
+        let at = |it| self.memory.ranges.block_at(it).filter(|_| it - address < len);
+        std::iter::successors(at(address), |last| at(last.address + last.len)).collect()
+    }
+
     /// Releases the handle. The memory goes with its last mapping.
     pub fn release_physical(&mut self, id: PhysicalId) -> Result<(), DriverError> {
         match self.memory.ranges.physical.get_mut(&id) {

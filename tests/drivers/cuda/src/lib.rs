@@ -69,6 +69,9 @@ simdrv_gpu::export! { CUDA:
     cuCtxSetCurrent(context: usize) => set_context;
     cuCtxGetDevice(device: Out<i32>) => get_device;
     cuDevicePrimaryCtxGetState(device: i32, flags: Out<u32>, is_active: Out<i32>) => primary_state;
+    cuDeviceCanAccessPeer(answer: Out<i32>, device: i32, peer: i32) => can_access_peer;
+    cuCtxEnablePeerAccess(owner: usize, flags: u32)
+        = |call| call.enable_peer(call.device_of(owner)?, flags);
     cuCtxSynchronize() => synchronize_device;
 
     cuMemGetInfo_v2(free: Out<usize>, total: Out<usize>) => memory_info;

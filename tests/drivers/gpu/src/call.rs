@@ -30,6 +30,8 @@ impl Status {
     pub const ILLEGAL_STATE: Self = Self(401);
     pub const NOT_FOUND: Self = Self(500);
     pub const NOT_READY: Self = Self(600);
+    pub const PEER_UNSUPPORTED: Self = Self(217);
+    pub const PEER_ALREADY_ENABLED: Self = Self(704);
     pub const CONTEXT_DESTROYED: Self = Self(709);
     pub const NOT_SUPPORTED: Self = Self(801);
     pub const CAPTURE_UNSUPPORTED: Self = Self(900);
@@ -104,6 +106,10 @@ pub(crate) struct State {
     pub(crate) user_objects: BTreeMap<usize, UserObject>,
     /// The physical memory that was created for export.
     pub(crate) exportable: BTreeSet<usize>,
+    /// A mapping's address, with a device other than its owner that has access.
+    pub(crate) peer_mappings: BTreeSet<(usize, usize)>,
+    /// A device, with one whose plain allocations it may use.
+    pub(crate) enabled_peers: BTreeSet<(usize, usize)>,
     /// The context of each allocation that is open from another process.
     pub(crate) opened: BTreeMap<usize, usize>,
 }

@@ -30,6 +30,7 @@ pub enum Attribute {
     Descriptors,
     DmaBuf,
     HostDmaBuf,
+    Peers,
 }
 
 #[allow(missing_docs)]
@@ -44,7 +45,7 @@ impl Call {
         }
     }
 
-    pub(crate) fn device(&self, ordinal: i32) -> Outcome<usize> {
+    pub fn device(&self, ordinal: i32) -> Outcome<usize> {
         let device = usize::try_from(ordinal).ok();
         device.filter(|&it| it < self.machine.device_count()).ok_or(Status::INVALID_DEVICE)
     }
@@ -75,6 +76,7 @@ impl Call {
             Attribute::Descriptors => "descriptors",
             Attribute::DmaBuf => "dma-buf",
             Attribute::HostDmaBuf => "host-dma-buf",
+            Attribute::Peers => "peers",
         };
         self.machine.setting(key, 1) != 0
     }
@@ -89,7 +91,7 @@ impl Call {
         bytes.set(self.machine.capacity())
     }
 
-    pub(crate) fn device_of(&self, context: usize) -> Outcome<usize> {
+    pub fn device_of(&self, context: usize) -> Outcome<usize> {
         if self.is_hip() {
             return Ok((context - primary_context(0)) / 16);
         }

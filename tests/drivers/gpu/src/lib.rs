@@ -3,6 +3,7 @@
 //! Each exported function is one method of [`Call`]. Beyond the core's, these are violations:
 //!
 //! - a call without the right context (on HIP, device) current;
+//! - work on memory of another device that has not been opened to this one;
 //! - a stream or an event that does not exist;
 //! - exporting other than a base pointer, and opening the process's own handle;
 //! - a call that a graph capture forbids, which also invalidates the capture.
@@ -11,7 +12,7 @@
 //! |---|---|
 //! | `version` | The major version of CUDA or ROCm; the newest by default. |
 //! | `managed`, `concurrent-managed`, `pools`, `virtual-memory` | 0 takes the feature away. |
-//! | `descriptors`, `dma-buf`, `host-dma-buf` | Likewise. |
+//! | `descriptors`, `dma-buf`, `host-dma-buf`, `peers` | Likewise. |
 //! | `aliases` | With 0, CUDA refuses a second mapping. With 2, that shows other bytes. HIP never has one. |
 //! | `minor` | The minor version of ROCm; 0 by default. |
 //!
@@ -19,6 +20,7 @@
 //! |---|---|
 //! | `contexts`, `streams`, `events`, `portable-dma-bufs` | What is alive. |
 //! | `frees-during-capture` | Frees and unmappings while any stream was being captured. |
+//! | `access:DEVICE` | Mappings that were opened to that device by another. |
 //! | `write-combined` | Allocations of such memory. |
 //! | `prefetch:PLACE`, `advice:NUMBER:PLACE` | Hints. A place is a device, or -1 for the host. |
 

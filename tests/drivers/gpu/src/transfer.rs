@@ -43,6 +43,7 @@ impl Call {
     /// Queues work, or adds it to the stream's capture.
     pub fn enqueue(&mut self, stream: usize, operation: Operation) -> Outcome {
         let key = self.stream(stream)?;
+        self.check_reach(&operation)?;
         match self.capture_of(key)? {
             Some(id) => {
                 let graph = self.state.captures[&id].graph;
@@ -58,25 +59,41 @@ impl Call {
         self.machine.memory().block_at(address).map(|block| block.kind)
     }
 
-    /// Whether this is a mapping that only another device has access to.
-    fn is_foreign_mapping(&self, address: usize, device: usize) -> bool {
-        let block = self.machine.memory().block_at(address);
-        block.is_some_and(|it| it.device != device && !self.state.owners.contains_key(&it.address))
+    /// Another device's mapping needs access. Its plain allocation needs peer access, but for a copy.
+    /// Only CUDA's copies are checked by the driver: anything else would fault.
+    fn check_reach(&mut self, operation: &Operation) -> Outcome {
+        let ((_, device), is_copy) = (self.current()?, matches!(operation, Operation::Copy { .. }));
+        let is_out_of_reach = |&(at, len): &(usize, usize)| {
+            let block = self.machine.memory().block_at(at);
+            let Some(block) = block.filter(|it| it.kind == Kind::Device && it.device != device)
+            else {
+                return false;
+            };
+            match &self.machine.mappings_under(at, len)[..] {
+                [] => !is_copy && !self.state.enabled_peers.contains(&(device, block.device)),
+                all => {
+                    !all.iter().all(|it| self.state.peer_mappings.contains(&(it.address, device)))
+                }
+            }
+        };
+        match Work::from(operation.clone()).uses().iter().any(is_out_of_reach) {
+            false => Ok(()),
+            true if is_copy && !self.is_hip() => Err(Status::INVALID_VALUE),
+            true => Err(self.violation(Status::INVALID_VALUE, "on memory that is out of reach")),
+        }
     }
 
     /// CUDA stages a pageable source and returns. Other copies of pageable memory block.
     pub fn copy_async(&mut self, dst: usize, src: usize, len: usize, stream: usize) -> Outcome {
         let (key, (_, device)) = (self.stream(stream)?, self.current()?);
-        if self.is_foreign_mapping(dst, device) || self.is_foreign_mapping(src, device) {
-            return Err(Status::INVALID_VALUE);
-        }
+        self.check_reach(&Operation::Copy { dst, src, len })?;
         let (to, from) = (self.kind_at(dst), self.kind_at(src));
         if self.capture_of(key)?.is_some() || to.is_some() && from.is_some() {
             return self.enqueue(stream, Operation::Copy { dst, src, len });
         }
         if to.is_some() && !self.is_hip() && self.machine.memory().is_valid(src, len) {
             let pattern = self.machine.memory().read(src, len)?;
-            return self.enqueue(stream, Operation::Fill { dst, len, pattern });
+            return self.submit(key, Work::Fill { dst, len, pattern }.into()).map(drop);
         }
         let job = self.submit(key, Work::Copy { dst, src, len }.into())?;
         self.wait(device, &[job])

@@ -137,20 +137,47 @@ impl Call {
         let is_one = self.machine.memory().block_at(address).is_some_and(|it| it.len == len);
         self.require(is_one || !self.is_hip(), "of other than one whole mapping")?;
         self.check_unsafe_free()?;
+        self.state.peer_mappings.retain(|(at, _)| at.wrapping_sub(address) >= len);
         Ok(self.machine.unmap(address, len)?)
     }
 
-    /// Only the access of the memory's own device is simulated.
+    /// From ROCm 7 on, `len` has to be the sum of the reservation's first mappings, wherever `at` is.
     pub fn set_access(&mut self, at: usize, len: usize, to: In<Access>, count: usize) -> Outcome {
         self.current()?;
+        let mut sums = self.machine.mapping_lens(at).into_iter().scan(0, |sum, len| {
+            *sum += len;
+            Some(*sum)
+        });
+        if self.is_hip() && self.version() >= 7 && !sums.any(|sum| sum == len) {
+            return Err(Status::INVALID_VALUE);
+        }
         let owner = self.machine.memory().block_at(at).map(|block| block.device);
         for index in 0..count {
             let Access { location, flags } = to.get(index)?;
             let device = self.device(location.place()?)?;
             if owner.is_none_or(|owner| owner == device) {
                 self.machine.set_access(at, len, flags == 3)?;
+                continue;
             }
+            self.require(self.has(Attribute::Peers), "for a device that is no peer")?;
+            self.machine.tally(&format!("access:{device}"), 1);
+            let mappings = self.machine.mappings_under(at, len);
+            self.state.peer_mappings.extend(mappings.iter().map(|it| (it.address, device)));
         }
         Ok(())
+    }
+
+    pub fn can_access_peer(&mut self, answer: Out<i32>, device: i32, peer: i32) -> Outcome {
+        answer
+            .set((self.device(device)? != self.device(peer)? && self.has(Attribute::Peers)).into())
+    }
+
+    /// Lets the current device use the plain allocations of `owner`.
+    pub fn enable_peer(&mut self, owner: usize, flags: u32) -> Outcome {
+        let (_, device) = self.current()?;
+        self.require(flags == 0 && owner != device, "with bad arguments")?;
+        self.has(Attribute::Peers).then_some(()).ok_or(Status::PEER_UNSUPPORTED)?;
+        let is_new = self.state.enabled_peers.insert((device, owner));
+        is_new.then_some(()).ok_or(Status::PEER_ALREADY_ENABLED)
     }
 }

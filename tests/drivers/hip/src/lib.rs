@@ -44,6 +44,9 @@ simdrv_gpu::export! { HIP:
     hipGetDevice(device: Out<i32>) => get_device;
     hipSetDevice(device: i32) => set_device;
     hipDevicePrimaryCtxGetState(device: i32, flags: Out<u32>, is_active: Out<i32>) => primary_state;
+    hipDeviceCanAccessPeer(answer: Out<i32>, device: i32, peer: i32) => can_access_peer;
+    hipDeviceEnablePeerAccess(owner: i32, flags: u32)
+        = |call| call.enable_peer(call.device(owner)?, flags);
     hipDeviceSynchronize() => synchronize_device;
 
     hipMemGetInfo(free: Out<usize>, total: Out<usize>) => memory_info;
