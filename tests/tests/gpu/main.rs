@@ -9,6 +9,7 @@ mod contexts;
 mod cudarc_interop;
 mod failures;
 mod memory;
+mod networks;
 mod opening;
 mod streams;
 mod strictness;

@@ -27,6 +27,9 @@ c_constants! {
     const CU_MEM_LOCATION_TYPE_HOST: i32 = 2;
     const CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD: i32 = 1;
     const CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED: i32 = 103;
+    const CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED: i32 = 110;
+    const CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED: i32 = 128;
+    const CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE: u64 = 1;
     const CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED: i32 = 124;
     const CU_DEVICE_ATTRIBUTE_HOST_ALLOC_DMA_BUF_SUPPORTED: i32 = 146;
 }
@@ -139,6 +142,12 @@ impl Vendor for Functions {
             Feature::GranuleDescriptors => {
                 return Some(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED);
             }
+            Feature::GranuleRdma => {
+                return Some(CU_DEVICE_ATTRIBUTE_GPU_DIRECT_RDMA_WITH_CUDA_VMM_SUPPORTED);
+            }
+            Feature::GranuleFabricHandles => {
+                return Some(CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED);
+            }
             Feature::DeviceDmaBuf => {
                 return has_dma_bufs.then_some(CU_DEVICE_ATTRIBUTE_DMA_BUF_SUPPORTED);
             }
@@ -243,7 +252,15 @@ impl Vendor for Functions {
         let (mut number, kind): (RawFd, _) = (-1, CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD);
         // SAFETY: the caller vouches for the range, and the new descriptor is ours.
         unsafe {
-            self.check(NAME, export(Handle::of(&raw mut number), address as u64, len, kind, 0))?;
+            let mut with =
+                |flags| export(Handle::of(&raw mut number), address as u64, len, kind, flags);
+            // Where the GPU is also linked to the CPU, network cards need the way over PCIe.
+            // Other machines and drivers before 12.8 refuse the flag.
+            let status = match with(CU_MEM_RANGE_FLAG_DMA_BUF_MAPPING_TYPE_PCIE) {
+                api::INVALID_VALUE | api::NOT_SUPPORTED => with(0),
+                status => status,
+            };
+            self.check(NAME, status)?;
             Ok(DmaBuf { descriptor: adopt_descriptor(number)?, offset: 0 })
         }
     }

@@ -78,6 +78,8 @@ shared_constants! {
     PINNED: i32 = 1 => CU_MEM_ALLOCATION_TYPE_PINNED | hipMemAllocationTypePinned;
     READ_WRITE: i32 = 3 => CU_MEM_ACCESS_FLAGS_PROT_READWRITE | hipMemAccessFlagsProtReadWrite;
     MINIMUM: i32 = 0 => CU_MEM_ALLOC_GRANULARITY_MINIMUM | hipMemAllocationGranularityMinimum;
+    RECOMMENDED: i32 = 1
+        => CU_MEM_ALLOC_GRANULARITY_RECOMMENDED | hipMemAllocationGranularityRecommended;
     AS_DESCRIPTOR: i32 = 1
         => CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR | hipMemHandleTypePosixFileDescriptor;
     LAZY_PEER_ACCESS: u32 = 1 => CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS | hipIpcMemLazyEnablePeerAccess;

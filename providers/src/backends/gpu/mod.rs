@@ -14,6 +14,7 @@ mod device;
 mod device_wait;
 mod event;
 mod export;
+mod granules;
 mod memory;
 mod peers;
 mod stream;

@@ -40,6 +40,10 @@ pub(crate) enum Feature {
     AsyncAllocation,
     /// Granules can be exported as descriptors.
     GranuleDescriptors,
+    /// Granules can be created for network cards to register.
+    GranuleRdma,
+    /// Granules can have handles for other machines on the same NVLink fabric.
+    GranuleFabricHandles,
     DeviceDmaBuf,
     HostDmaBuf,
 }

@@ -3,17 +3,19 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, OnceLock};
 
-use super::api::{self, Address, CUmemAllocationProp, CUmemLocation, has, output};
+use super::api::{Address, has, output};
 use super::device::{Device, lock, unless_gone};
+use super::granules::Granules;
 use super::memory::DEVICE_PAGE;
 use super::peers::Mapping;
 use super::{Driver, Feature};
-use crate::backends::driver::{check_granules, if_supported};
-use crate::traits::{Aliasing, Granule, Result, StuckGranules, VirtualMemory};
+use crate::backends::driver::check_granules;
+use crate::traits::{Aliasing, ErrorKind, Granule, Result, StuckGranules, VirtualMemory};
 
 pub(crate) struct Mapper {
     pub(super) device: Arc<Device>,
-    properties: CUmemAllocationProp,
+    granules: Granules,
+    is_exportable: bool,
     granularity: usize,
     /// How far a reservation may start from a multiple of our granularity. HIP's own is 4 KiB,
     /// which would cost the device its large pages.
@@ -23,10 +25,6 @@ pub(crate) struct Mapper {
     stuck: StuckGranules,
     /// Whether second mappings work, once that is known.
     pub(super) has_aliases: OnceLock<bool>,
-}
-
-fn location(device: &Device) -> CUmemLocation {
-    CUmemLocation { r#type: api::ON_DEVICE, id: device.ordinal }
 }
 
 impl Mapper {
@@ -44,20 +42,14 @@ impl Mapper {
         {
             return Ok(None);
         }
-        let properties = CUmemAllocationProp {
-            r#type: api::PINNED,
-            requestedHandleTypes: if exportable { api::AS_DESCRIPTOR } else { 0 },
-            location: location(device),
-            ..Default::default()
-        };
-        // SAFETY: it reads the properties and writes the value.
-        let minimum = output(|out| unsafe { driver.granularity(out, &properties, api::MINIMUM) });
-        Ok(if_supported(minimum)?.filter(|it| it.is_power_of_two()).map(|minimum| {
+        let granules = Granules::new(device, exportable)?;
+        Ok(granules.granularity()?.filter(|it| it.is_power_of_two()).map(|minimum| {
             let granularity = minimum.max(DEVICE_PAGE);
             let padding = granularity - minimum;
             Self {
                 device: Arc::clone(device),
-                properties,
+                granules,
+                is_exportable: exportable,
                 granularity,
                 padding,
                 bases: Mutex::default(),
@@ -68,7 +60,28 @@ impl Mapper {
     }
 
     pub(crate) fn is_exportable(&self) -> bool {
-        self.properties.requestedHandleTypes == api::AS_DESCRIPTOR
+        self.is_exportable
+    }
+
+    /// The inner error is a refusal of access, after which the granule has been unmapped again.
+    ///
+    /// # Safety
+    ///
+    /// The range is reserved and unmapped, and the granule is live.
+    unsafe fn map_once(&self, granule: &Granule, address: usize) -> Result<Result<()>> {
+        let (at, len) = (Address(address), granule.len);
+        // SAFETY: the caller's promise is the same.
+        self.device.run(|driver| unsafe {
+            let reservation = lock(&self.bases).range(..=address).next_back().map_or(0, |it| *it.0);
+            driver.map(at, len, 0, Address(granule.handle), 0)?;
+            match self.device.open_mapping(address, Mapping { len, reservation }) {
+                Err(error) if driver.unmap(at, len).is_err() => {
+                    self.stuck.add(granule, address);
+                    Err(error)
+                }
+                outcome => Ok(outcome),
+            }
+        })
     }
 }
 
@@ -105,28 +118,24 @@ impl VirtualMemory for Mapper {
 
     fn create(&self, len: usize) -> Result<Granule> {
         check_granules(len, self.granularity)?;
-        let properties = self.properties;
-        // SAFETY: it reads the properties and writes the handle.
-        let handle =
-            self.device.take(|it| output(|out| unsafe { it.create(out, len, &properties, 0) }));
-        Ok(Granule { len, handle: handle?.0 })
+        self.granules.create(len)
     }
 
     unsafe fn map(&self, granule: &mut Granule, address: usize) -> Result<()> {
-        // SAFETY: they are this mapper's.
-        unsafe { self.stuck.before_map(self, granule, address) }?;
-        self.device.notice_peers();
-        let reservation = lock(&self.bases).range(..=address).next_back().map_or(0, |it| *it.0);
-        let (address, len) = (Address(address), granule.len);
-        // SAFETY: the caller promises a reserved, unmapped range and an unmapped granule.
-        self.device.run(|driver| unsafe {
-            driver.map(address, len, 0, Address(granule.handle), 0)?;
-            self.device.open_mapping(address.0, Mapping { len, reservation }).inspect_err(|_| {
-                if driver.unmap(address, len).is_err() {
-                    self.stuck.add(granule, address.0);
-                }
-            })
-        })
+        // SAFETY: the stuck granules are this mapper's. The caller promises a reserved, unmapped
+        // range and an unmapped granule, and a failed `map_once` leaves them so, or else stuck.
+        unsafe {
+            self.stuck.before_map(self, granule, address)?;
+            self.device.notice_peers();
+            let Err(refusal) = self.map_once(granule, address)? else {
+                self.granules.note_mapped(granule);
+                return Ok(());
+            };
+            let map_other = |other: &Granule| self.map_once(other, address)?;
+            let is_replaced =
+                refusal.kind() == ErrorKind::Driver && self.granules.replace(granule, map_other)?;
+            if is_replaced { Ok(()) } else { Err(refusal) }
+        }
     }
 
     unsafe fn unmap(&self, granule: &mut Granule, address: usize) -> Result<()> {
@@ -137,11 +146,7 @@ impl VirtualMemory for Mapper {
 
     unsafe fn release(&self, granule: &Granule) -> Result<()> {
         // SAFETY: the caller promises that the handle is live and is not used again.
-        unsafe {
-            self.stuck.release(self, granule, |granule| {
-                self.device.give_back(|driver| driver.release(Address(granule.handle)))
-            })
-        }
+        unsafe { self.stuck.release(self, granule, |granule| self.granules.release(granule)) }
     }
 
     fn aliasing(&self) -> Option<&dyn Aliasing> {

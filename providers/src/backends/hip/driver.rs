@@ -129,6 +129,8 @@ impl Vendor for Runtime {
             Feature::AsyncAllocation => Some(hipDeviceAttributeMemoryPoolsSupported),
             Feature::ConcurrentManagedAccess
             | Feature::GranuleDescriptors
+            | Feature::GranuleRdma
+            | Feature::GranuleFabricHandles
             | Feature::DeviceDmaBuf
             | Feature::HostDmaBuf => None,
         }

@@ -23,8 +23,10 @@ fn attribute(number: i32) -> Option<Attribute> {
         89 => Some(Attribute::ConcurrentManaged),
         102 => Some(Attribute::VirtualMemory),
         103 => Some(Attribute::Descriptors),
+        110 => Some(Attribute::Rdma),
         115 => Some(Attribute::Pools),
         124 => Some(Attribute::DmaBuf),
+        128 => Some(Attribute::Fabric),
         146 => Some(Attribute::HostDmaBuf),
         _ => None,
     }

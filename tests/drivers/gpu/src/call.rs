@@ -33,12 +33,14 @@ impl Status {
     pub const PEER_UNSUPPORTED: Self = Self(217);
     pub const PEER_ALREADY_ENABLED: Self = Self(704);
     pub const CONTEXT_DESTROYED: Self = Self(709);
+    pub const NOT_PERMITTED: Self = Self(800);
     pub const NOT_SUPPORTED: Self = Self(801);
     pub const CAPTURE_UNSUPPORTED: Self = Self(900);
     pub const CAPTURE_INVALIDATED: Self = Self(901);
     pub const CAPTURE_ISOLATION: Self = Self(905);
     pub const CAPTURE_IMPLICIT: Self = Self(906);
     pub const CAPTURED_EVENT: Self = Self(907);
+    pub const UNKNOWN: Self = Self(999);
 
     /// The driver's text for it.
     pub fn text(self) -> Option<&'static CStr> {
@@ -106,6 +108,9 @@ pub(crate) struct State {
     pub(crate) user_objects: BTreeMap<usize, UserObject>,
     /// The physical memory that was created for export.
     pub(crate) exportable: BTreeSet<usize>,
+    /// The physical memory that was created for network cards, and where such memory is mapped.
+    pub(crate) for_rdma: BTreeSet<usize>,
+    pub(crate) rdma_mappings: BTreeSet<usize>,
     /// A mapping's address, with a device other than its owner that has access.
     pub(crate) peer_mappings: BTreeSet<(usize, usize)>,
     /// A device, with one whose plain allocations it may use.

@@ -31,6 +31,8 @@ pub enum Attribute {
     DmaBuf,
     HostDmaBuf,
     Peers,
+    Rdma,
+    Fabric,
 }
 
 #[allow(missing_docs)]
@@ -77,6 +79,8 @@ impl Call {
             Attribute::DmaBuf => "dma-buf",
             Attribute::HostDmaBuf => "host-dma-buf",
             Attribute::Peers => "peers",
+            Attribute::Rdma => "rdma",
+            Attribute::Fabric => "fabric",
         };
         self.machine.setting(key, 1) != 0
     }

@@ -12,8 +12,11 @@
 //! |---|---|
 //! | `version` | The major version of CUDA or ROCm; the newest by default. |
 //! | `managed`, `concurrent-managed`, `pools`, `virtual-memory` | 0 takes the feature away. |
-//! | `descriptors`, `dma-buf`, `host-dma-buf`, `peers` | Likewise. |
+//! | `descriptors`, `dma-buf`, `host-dma-buf`, `peers`, `rdma`, `fabric` | Likewise. |
 //! | `aliases` | With 0, CUDA refuses a second mapping. With 2, that shows other bytes. HIP never has one. |
+//! | `fabric-channel` | 1 permits fabric handles, as an IMEX channel does. |
+//! | `wsl` | With 1, no access can be set on a granule that was created for RDMA. |
+//! | `recommended-granularity` | The minimum by default. |
 //! | `minor` | The minor version of ROCm; 0 by default. |
 //!
 //! | Tally | Counts |
@@ -21,6 +24,7 @@
 //! | `contexts`, `streams`, `events`, `portable-dma-bufs` | What is alive. |
 //! | `frees-during-capture` | Frees and unmappings while any stream was being captured. |
 //! | `access:DEVICE` | Mappings that were opened to that device by another. |
+//! | `granules:TYPES:RDMA`, `dma-bufs:FLAGS` | Those created, by their handle types and flags. |
 //! | `write-combined` | Allocations of such memory. |
 //! | `prefetch:PLACE`, `advice:NUMBER:PLACE` | Hints. A place is a device, or -1 for the host. |
 

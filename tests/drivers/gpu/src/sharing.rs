@@ -86,7 +86,17 @@ impl Call {
             Some(Kind::Host) => self.has(Attribute::HostDmaBuf),
             _ => false,
         };
-        self.require(is_offered && kind == 1 && flags == 0, "of memory that has no dma-buf")?;
+        self.require(is_offered && kind == 1 && flags <= 1, "of memory that has no dma-buf")?;
+        // CUDA 12.8 added the flag for a PCIe mapping.
+        if flags == 1 && self.version() < 13 {
+            return Err(Status::INVALID_VALUE);
+        }
+        let mappings = self.machine.mappings_under(address, len);
+        let is_for_rdma = mappings.iter().all(|it| self.state.rdma_mappings.contains(&it.address));
+        if !is_for_rdma && self.has(Attribute::Rdma) {
+            return Err(Status::INVALID_VALUE);
+        }
+        self.machine.tally(&format!("dma-bufs:{flags}"), 1);
         self.require((address | len).is_multiple_of(PAGE), "of other than whole pages")?;
         out.set(self.machine.export_range(address, len)?)
     }

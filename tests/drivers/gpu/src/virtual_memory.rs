@@ -2,6 +2,11 @@
 
 use crate::{Attribute, Call, Out, Outcome, Status};
 
+const DESCRIPTOR: i32 = 1;
+const FABRIC: i32 = 8;
+/// `allocFlags.gpuDirectRDMACapable`, on a little-endian machine.
+const RDMA: u64 = 1 << 8;
+
 /// A pointer through which a C caller passes a struct. Only an exported function can make one.
 #[repr(transparent)]
 pub struct In<T>(*const T);
@@ -58,16 +63,21 @@ impl Call {
         self.require(!self.is_hip() || self.version() > 5, "with a layout that ROCm 5.2 lacks")?;
         self.has(Attribute::VirtualMemory).then_some(()).ok_or(Status::NOT_SUPPORTED)?;
         let Properties { kind, handle_types, location, rest } = properties.get(0)?;
-        self.require(kind == 1 && handle_types <= 1 && rest == [0; 2], "with bad properties")?;
-        let is_offered = handle_types == 0 || self.has(Attribute::Descriptors);
-        self.require(is_offered, "for a kind of handle that the device lacks")?;
+        let is_known = handle_types & !(DESCRIPTOR | FABRIC) == 0 && rest[1] & !RDMA == 0;
+        self.require(kind == 1 && is_known && rest[0] == 0, "with bad properties")?;
+        let is_offered = (handle_types & DESCRIPTOR == 0 || self.has(Attribute::Descriptors))
+            && (handle_types & FABRIC == 0 || !self.is_hip() && self.has(Attribute::Fabric))
+            && (rest[1] == 0 || !self.is_hip() && self.has(Attribute::Rdma));
+        self.require(is_offered, "for a kind of handle or memory that the device lacks")?;
         self.device(location.place()?)
     }
 
     pub fn granularity(&mut self, bytes: Out<usize>, of: In<Properties>, option: i32) -> Outcome {
         self.device_for(of)?;
         self.require(matches!(option, 0 | 1), "with a bad option")?;
-        bytes.set(self.machine.granularity())
+        let minimum = self.machine.granularity();
+        let recommended = self.machine.setting("recommended-granularity", minimum as i64);
+        bytes.set(if option == 0 { minimum } else { recommended as usize })
     }
 
     pub fn reserve(
@@ -98,10 +108,15 @@ impl Call {
         self.current()?;
         self.require(flags == 0, "with flags")?;
         self.check_unsafe_call()?;
-        let is_exportable = of.get(0)?.handle_types == 1;
+        let Properties { handle_types, rest: [_, flags], .. } = of.get(0)?;
         let device = self.device_for(of)?;
+        if handle_types & FABRIC != 0 && self.machine.setting("fabric-channel", 0) == 0 {
+            return Err(Status::NOT_PERMITTED);
+        }
         let created = self.machine.create_physical(device, len)?;
-        self.state.exportable.extend(is_exportable.then_some(created));
+        self.machine.tally(&format!("granules:{handle_types}:{}", flags / RDMA), 1);
+        self.state.exportable.extend((handle_types & DESCRIPTOR != 0).then_some(created));
+        self.state.for_rdma.extend((flags == RDMA).then_some(created));
         id.set(created)
     }
 
@@ -116,6 +131,10 @@ impl Call {
         let whole = offset == 0 && self.machine.physical_len(id) == Some(len);
         self.require(whole && flags == 0, "of less than one whole handle")?;
         self.check_unsafe_call()?;
+        match self.state.for_rdma.contains(&id) {
+            true => self.state.rdma_mappings.insert(at),
+            false => self.state.rdma_mappings.remove(&at),
+        };
         if self.machine.is_mapped(id) {
             self.require(!self.is_hip(), "of a handle that is mapped already")?;
             match self.machine.setting("aliases", 1) {
@@ -150,6 +169,9 @@ impl Call {
         });
         if self.is_hip() && self.version() >= 7 && !sums.any(|sum| sum == len) {
             return Err(Status::INVALID_VALUE);
+        }
+        if self.state.rdma_mappings.contains(&at) && self.machine.setting("wsl", 0) != 0 {
+            return Err(Status::UNKNOWN);
         }
         let owner = self.machine.memory().block_at(at).map(|block| block.device);
         for index in 0..count {
