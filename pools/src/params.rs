@@ -26,6 +26,8 @@ pub struct PoolParams {
     pub large_blocks: bool,
     /// Lets the large-block pool use the provider's virtual memory capability.
     pub vmm: bool,
+    /// Whether a config keeps `vmm` on where the provider does not prefer it. A pool does not read this.
+    pub insists_on_vmm: bool,
     /// Lets it map a granule a second time, where the provider can, so that one block can use several holes.
     pub alias: bool,
     /// Lets it move idle granules and exchange idle segments although memory is not short.
@@ -76,6 +78,7 @@ impl PoolParams {
             min_bucket_size: 512,
             large_blocks: false,
             vmm: true,
+            insists_on_vmm: false,
             alias: true,
             moves_memory: true,
             max_pending_pinned: 1 << 30,

@@ -11,11 +11,11 @@ use usmpool::{
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
 
-/// Both sets of defaults, and the tuned set without virtual memory, with pooled shared memory, and
-/// with no pooling.
+/// Both sets of defaults, and the tuned set without virtual memory, with it and pooled shared memory,
+/// and with no pooling.
 pub fn configs() -> [Config; 5] {
-    let [segments, shared, unpooled] =
-        ["vmm=off", "1;shared:unlimited", "0"].map(|text| text.parse().expect("a valid config"));
+    let [segments, shared, unpooled] = ["vmm=off", "1;shared:unlimited;vmm=on", "0"]
+        .map(|text| text.parse().expect("a valid config"));
     [Config::new(Defaults::Tuned), Config::new(Defaults::Ur), segments, shared, unpooled]
 }
 
@@ -224,7 +224,8 @@ pub fn assert_copies_go_around(pools: &[UsmPool]) {
 /// Frees every other block, and takes one that fits none of the holes. The back end has to have
 /// virtual memory, so that the pool moves the holes' granules and does not grow.
 pub fn assert_granules_move(backend: &Arc<dyn Backend>) {
-    let (context, memory) = (context_with(backend, Config::default()), Memory::device(0));
+    let config = "vmm=on".parse().expect("a valid config");
+    let (context, memory) = (context_with(backend, config), Memory::device(0));
     let pool = context.default_pool();
     // A hole of 5 MiB shares a granule with a neighbour, and has two of its own.
     let mut blocks =

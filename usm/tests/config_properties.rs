@@ -36,6 +36,7 @@ prop_compose! {
         let mut pool = PoolParams::size_classes(fields.0, fields.1, fields.2);
         pool.min_bucket_size = 1_usize << bucket_shift;
         (pool.large_blocks, pool.vmm, pool.alias, pool.max_pending_pinned) = switches;
+        pool.insists_on_vmm = pool.vmm;
         (pool.guard, pool.fill, pool.quarantine) = debug;
         pool.release_threshold = release_threshold;
         pool.decay = decay.map(|(count, unit)| Duration::from_millis(count * unit));

@@ -20,7 +20,7 @@ fn json_has_every_setting() {
             "min_bucket_size": 512, "large_blocks": false, "vmm": true, "initial": 0,
             "release_threshold": null, "decay_ms": 2000, "decays_pageable": true,
             "guard": 0, "fill": false, "quarantine": 0,
-            "alias": true, "max_pending_pinned": 1 << 30,
+            "insists_on_vmm": false, "alias": true, "max_pending_pinned": 1 << 30,
         })
     );
     assert_eq!(config["host_limit"], json!({ "bytes": 1024 }));
@@ -42,7 +42,7 @@ fn the_table_is_aligned() {
         "MaxPoolSize   1.50 GiB",
         "                    host       device     shared          read_only_shared",
         "MaxPoolableSize     unlimited  unlimited  0 (not pooled)  4 MiB",
-        "vmm                 off        on         on              on",
+        "vmm                 off        auto       auto            auto",
     ] {
         assert!(text.lines().any(|printed| printed == line), "{line:?} in\n{text}");
     }

@@ -100,15 +100,20 @@ impl Tracked {
         self.ranges.lock()?.insert(address, Arc::clone(&range));
         // Unwinding would leave a granule mapped that the caller then releases.
         let panicked = || Err(ProviderError::new(ErrorKind::Driver, "a subscriber panicked"));
-        let mut observers = self.observers.iter();
-        observers.try_for_each(|it| contain_panic(|| it.added(&range)).unwrap_or_else(panicked))
+        self.observers.iter().try_for_each(|it| {
+            let mut outcome = None;
+            self.inner.in_context(&mut || outcome = contain_panic(|| it.added(&range)));
+            outcome.unwrap_or_else(panicked)
+        })
     }
 
     fn remove(&self, address: usize) {
         let Some(range) = self.ranges.lock().ok().and_then(|mut it| it.remove(&address)) else {
             return;
         };
-        self.observers.iter().rev().for_each(|it| _ = contain_panic(|| it.removing(&range)));
+        for observer in self.observers.iter().rev() {
+            self.inner.in_context(&mut || _ = contain_panic(|| observer.removing(&range)));
+        }
         range.retire();
     }
 
@@ -174,6 +179,10 @@ unsafe impl MemoryProvider for Tracked {
         self.inner.ipc()
     }
 
+    fn in_context(&self, hook: &mut dyn FnMut()) {
+        self.inner.in_context(hook);
+    }
+
     fn dma_bufs(&self) -> Option<&dyn DmaBufs> {
         self.inner.dma_bufs()
     }
@@ -182,6 +191,10 @@ unsafe impl MemoryProvider for Tracked {
 impl VirtualMemory for Tracked {
     fn granularity(&self) -> usize {
         self.inner.virtual_memory().map_or(1, VirtualMemory::granularity)
+    }
+
+    fn is_preferred(&self, is_registered: bool) -> bool {
+        self.memory().is_ok_and(|it| it.is_preferred(is_registered || !self.observers.is_empty()))
     }
 
     fn reserve(&self, len: usize) -> Result<usize> {

@@ -168,6 +168,12 @@ pub trait VirtualMemory {
     /// The granule is this provider's and is not mapped. After success it is not used again.
     unsafe fn release(&self, granule: &Granule) -> Result<()>;
 
+    /// Whether a pool should use this unless it is told to. `is_registered` says that a subscriber
+    /// will register the memory, as with a network card.
+    fn is_preferred(&self, _is_registered: bool) -> bool {
+        true
+    }
+
     /// The way to map a granule at several addresses, where that is known to work. The first call
     /// may try it out on the driver, so a pool asks only when it has a use for it. That takes a
     /// granule for a moment, and cannot be done in a callback or a graph capture, so an answer of

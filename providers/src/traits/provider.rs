@@ -208,6 +208,11 @@ pub unsafe trait MemoryProvider: Send + Sync {
         None
     }
 
+    /// Runs `hook` once, with whatever made current that the driver needs for calls about this memory.
+    fn in_context(&self, hook: &mut dyn FnMut()) {
+        hook();
+    }
+
     /// Handing memory to other devices.
     fn dma_bufs(&self) -> Option<&dyn DmaBufs> {
         None

@@ -105,7 +105,7 @@ const CONFIGS: [(&str, Defaults); 8] = [
     ("", Defaults::Tuned),
     ("vmm=off", Defaults::Tuned),
     ("", Defaults::Ur),
-    ("limit=24M", Defaults::Tuned),
+    ("vmm=on;limit=24M", Defaults::Tuned),
     ("vmm=off;limit=24M", Defaults::Tuned),
     ("limit=24M", Defaults::Ur),
     ("1;4M;1M", Defaults::Tuned),

@@ -68,7 +68,7 @@ fn a_lost_device_is_its_own_error_and_spares_the_others() {
 fn memory_that_can_be_neither_prepared_nor_given_back_is_counted_and_tried_again() {
     const PREPARING: &str = "cuMemSetAccess|hipMemSetAccess|zeContextMakeMemoryResident";
     const UNDOING: &str = "cuMemUnmap|hipMemUnmap|zeVirtualMemUnmap|zeMemFree*";
-    let granules = [Vendor::Cuda, Vendor::Hip, Vendor::LevelZero].map(|vendor| (vendor, "1"));
+    let granules = [Vendor::Cuda, Vendor::Hip, Vendor::LevelZero].map(|vendor| (vendor, "vmm=on"));
     for (vendor, config) in granules.into_iter().chain([(Vendor::LevelZero, "vmm=off")]) {
         vendor.driver().run(|control| {
             let context = open(vendor, config.parse().unwrap());

@@ -4,6 +4,7 @@
 #![allow(clippy::undocumented_unsafe_blocks)]
 
 mod cudarc_launch;
+mod defaults;
 mod environment;
 mod failures;
 mod hard_conditions;

@@ -91,9 +91,11 @@ fn granules_that_are_out_of_reach_go_through_the_host_or_are_refused() {
     let config = || "vmm=on".parse().unwrap();
     let sim = Sim::with_options(SimOptions::default().devices(2).peer_access(false)).unwrap();
     assert_only_blocking_copies_work(&context_with(&(Arc::new(sim) as _), config()));
-    for vendor in [Vendor::Cuda, Vendor::Hip] {
-        on(vendor.driver().devices(2).set("peers", 0), |_| {
-            assert_only_blocking_copies_work(&open(vendor, config()));
+    for vendor in [Vendor::Cuda, Vendor::Hip, Vendor::LevelZero] {
+        on(vendor.driver().devices(2).set("peers", 0), |control| {
+            let context = open(vendor, config());
+            assert_only_blocking_copies_work(&context);
+            control.drain();
         });
     }
 }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use usmpool_pools::{ForkSafeLock, IdleLimit, Limit, PoolError, PoolOptions, PoolParams};
+use usmpool_providers::MemoryProvider;
 
 use super::Config;
 use crate::Memory;
@@ -50,7 +51,29 @@ impl AppliedConfig {
         memory: Memory,
         total: impl FnOnce() -> Option<usize>,
     ) -> Result<PoolOptions, PoolError> {
-        let options = PoolOptions::new(self.params(memory)).idle_limit(self.idle_limit.clone());
+        self.options_with(self.params(memory), memory, total)
+    }
+
+    /// As [`options`](Self::options), with `vmm=auto` settled for `provider`.
+    pub(crate) fn options_for(
+        &self,
+        provider: &dyn MemoryProvider,
+        memory: Memory,
+        total: impl FnOnce() -> Option<usize>,
+    ) -> Result<PoolOptions, PoolError> {
+        let mut params = self.params(memory);
+        params.vmm &= params.insists_on_vmm
+            || provider.virtual_memory().is_none_or(|it| it.is_preferred(false));
+        self.options_with(params, memory, total)
+    }
+
+    fn options_with(
+        &self,
+        params: PoolParams,
+        memory: Memory,
+        total: impl FnOnce() -> Option<usize>,
+    ) -> Result<PoolOptions, PoolError> {
+        let options = PoolOptions::new(params).idle_limit(self.idle_limit.clone());
         let device = memory.device_number();
         let size = if device.is_some() { self.config.device_limit } else { self.config.host_limit };
         let Some(size) = size else { return Ok(options) };

@@ -72,7 +72,8 @@ settings! {
         => |it| value::finite_size(it, "SlabMinSize"), Value::Size;
     "min_bucket" Key: min_bucket_size(bytes: usize) => value::min_bucket, Value::Size;
     "large_blocks" BaseKey: large_blocks(on: bool) => value::switch, Value::Switch;
-    "vmm" Key: vmm(on: bool) => value::switch, Value::Switch;
+    /// With `true`, it is used even where the provider does not prefer it.
+    "vmm" Key: vmm(on: bool) and insists_on_vmm by both => parse_vmm, print_vmm;
     "alias" Key: alias(on: bool) => value::switch, Value::Switch;
     "max_pending_pinned" Key: max_pending_pinned(bytes: usize) => value::size, Value::Size;
     "initial" DeviceKey: initial(bytes: usize)
@@ -87,6 +88,18 @@ settings! {
     "fill" Key: fill(on: bool) => value::switch, Value::Switch;
     "quarantine" Key: quarantine(bytes: usize)
         => |it| value::switched_size(it, DEBUG_QUARANTINE, value::size), Value::Size;
+}
+
+fn both(on: bool) -> (bool, bool) {
+    (on, on)
+}
+
+fn parse_vmm(token: Token) -> Result<(bool, bool), Mistake> {
+    if token.is("auto") { Ok((true, false)) } else { value::switch(token).map(both) }
+}
+
+fn print_vmm(on: bool, insists: bool) -> Value {
+    if on && !insists { Value::Auto } else { Value::Switch(on) }
 }
 
 fn decay_every(period: Option<Duration>) -> (Option<Duration>, bool) {

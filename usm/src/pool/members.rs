@@ -131,7 +131,7 @@ impl PoolState {
             let usage = memory.device_number().map(|_| context.backend.memory_usage(device.index));
             usage.and_then(|it| it.ok()?.total).or(provider.info().total_memory)
         };
-        let mut options = (self.applied.options(memory, total)?)
+        let mut options = (self.applied.options_for(&*provider, memory, total)?)
             .group(group.clone())
             .streams(context.streams.clone())
             .label(memory.kind, memory.device, memory.flags)

@@ -199,6 +199,14 @@ unsafe impl MemoryProvider for GpuProvider {
         (has_calls && self.info.kind == MemoryKind::Device).then_some(self)
     }
 
+    fn in_context(&self, hook: &mut dyn FnMut()) {
+        let entered = self.device.run(|_| {
+            hook();
+            Ok(())
+        });
+        entered.unwrap_or_else(|_| hook());
+    }
+
     fn dma_bufs(&self) -> Option<&dyn DmaBufs> {
         self.has_dma_bufs.then_some(self)
     }

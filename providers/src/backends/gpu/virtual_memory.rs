@@ -8,7 +8,7 @@ use super::device::{Device, lock, unless_gone};
 use super::granules::Granules;
 use super::memory::DEVICE_PAGE;
 use super::peers::Mapping;
-use super::{Driver, Feature};
+use super::{Dialect, Driver, Feature};
 use crate::backends::driver::check_granules;
 use crate::traits::{Aliasing, ErrorKind, Granule, Result, StuckGranules, VirtualMemory};
 
@@ -147,6 +147,12 @@ impl VirtualMemory for Mapper {
     unsafe fn release(&self, granule: &Granule) -> Result<()> {
         // SAFETY: the caller promises that the handle is live and is not used again.
         unsafe { self.stuck.release(self, granule, |granule| self.granules.release(granule)) }
+    }
+
+    /// HIP's has faults in every version. CUDA's refuses what some network providers ask of
+    /// registered memory: `SYNC_MEMOPS`, and the older IPC handles.
+    fn is_preferred(&self, is_registered: bool) -> bool {
+        self.device.driver.dialect == Dialect::Cuda && !is_registered
     }
 
     fn aliasing(&self) -> Option<&dyn Aliasing> {

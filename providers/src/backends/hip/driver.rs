@@ -15,6 +15,7 @@ const SONAMES: [&CStr; 3] = [c"libamdhip64.so.7", c"libamdhip64.so.6", c"libamdh
 const BARE_NAME: &CStr = c"libamdhip64.so";
 /// As `hipRuntimeGetVersion` counts.
 const ROCM_6: i32 = 60_000_000;
+const ROCM_6_1: i32 = 60_100_000;
 const ROCM_6_3: i32 = 60_300_000;
 const ROCM_7_1: i32 = 70_100_000;
 
@@ -125,6 +126,8 @@ impl Vendor for Runtime {
             Feature::Hints => self.api.hipMemAdvise.map(|_| hipDeviceAttributeManagedMemory),
             // ROCm 5.2 has the functions, but another layout of `hipMemAllocationProp`.
             Feature::VirtualMemory if self.version() < ROCM_6 => None,
+            // These refuse a fill that crosses from one granule into the next.
+            Feature::VirtualMemory if (ROCM_6_1..ROCM_6_3).contains(&self.version()) => None,
             Feature::VirtualMemory => Some(hipDeviceAttributeVirtualMemoryManagementSupported),
             Feature::AsyncAllocation => Some(hipDeviceAttributeMemoryPoolsSupported),
             Feature::ConcurrentManagedAccess

@@ -1,5 +1,6 @@
 //! A context, its command lists, and the order in which they are destroyed.
 
+use std::collections::BTreeMap;
 use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::sync::Arc;
@@ -11,7 +12,7 @@ use super::api::{self, call};
 use super::driver::{DEFERRED, Device, Driver, FORK, enter};
 use super::events::{EventPool, Signal};
 use crate::backends::driver::Handle;
-use crate::traits::Result;
+use crate::traits::{ErrorKind, ProviderError, Result};
 
 /// A native context. Whatever is made in it holds it, so it is destroyed last.
 pub(super) struct NativeContext {
@@ -99,11 +100,31 @@ pub(super) struct Resources {
     pub(super) events: EventPool,
     /// Lists for blocking calls, each with its device. A list takes one thread at a time.
     idle_lists: Mutex<Vec<(Handle, CommandList)>>,
+    /// The length and the device of each, by address.
+    pub(super) reservations: Mutex<BTreeMap<usize, (usize, Handle)>>,
 }
 
 impl Resources {
     pub(super) fn api(&self) -> &api::Api {
         &self.native.driver.api
+    }
+
+    /// Fails for another device's virtual memory. Intel's driver would see only its first granule,
+    /// and would keep seeing that one after it has gone.
+    pub(super) fn check_reach(&self, device: &Device, addresses: [usize; 2]) -> Result<()> {
+        FORK.check()?;
+        let reservations = self.reservations.lock();
+        let is_foreign = |address: usize| {
+            let below = reservations.range(..=address).next_back();
+            below.is_some_and(|(start, &(len, owner))| {
+                address - start < len && owner != device.handle
+            })
+        };
+        if addresses.into_iter().any(is_foreign) {
+            let why = "a device cannot copy the virtual memory of another";
+            return Err(ProviderError::new(ErrorKind::Unsupported, why));
+        }
+        Ok(())
     }
 
     /// Runs one command to its end. `append` is given a list and the event to signal.
@@ -157,6 +178,7 @@ impl Context {
             native,
             events,
             idle_lists: Mutex::default(),
+            reservations: Mutex::default(),
         })))
     }
 }

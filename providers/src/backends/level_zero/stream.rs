@@ -147,6 +147,7 @@ unsafe impl DriverStream for Stream {
         if len == 0 {
             return Ok(());
         }
+        self.target.context.check_reach(self.target.device(), [dst, src])?;
         // SAFETY: `append` holds the lock, and the caller vouches for the ranges.
         self.append(None, |api, signal| unsafe {
             append_copy(api, self.handle, signal, (dst, src, len))

@@ -92,6 +92,7 @@ impl Transfer for Commands {
     }
 
     unsafe fn copy(&self, dst: usize, src: usize, len: usize) -> Result<()> {
+        self.0.context.check_reach(self.0.device(), [dst, src])?;
         // SAFETY: the caller's ranges are valid until this returns, when the copy has finished.
         self.run(len, |api, list, signal| unsafe {
             append_copy(api, list, signal, (dst, src, len))

@@ -58,6 +58,12 @@ impl Mapper {
         Ok((self.target.context.api(), self.target.context.native.handle))
     }
 
+    fn note_reserved(&self, address: usize, len: usize) -> usize {
+        let owner = self.target.device().handle;
+        self.target.context.reservations.lock().insert(address, (len, owner));
+        address
+    }
+
     fn released(&self, outcome: Result<()>) -> Result<()> {
         self.target.context.native.driver.released(outcome)
     }
@@ -68,6 +74,11 @@ impl VirtualMemory for Mapper {
         self.granularity
     }
 
+    /// Other devices cannot use it.
+    fn is_preferred(&self, _is_registered: bool) -> bool {
+        self.target.context.native.driver.devices.len() == 1
+    }
+
     fn reserve(&self, len: usize) -> Result<usize> {
         check_granules(len, self.granularity)?;
         let (api, context) = self.enter()?;
@@ -76,7 +87,7 @@ impl VirtualMemory for Mapper {
         unsafe {
             call!(api, zeVirtualMemReserve?(context, Handle::NULL, len, &raw mut base))?;
             if base.0.is_multiple_of(self.granularity) {
-                return Ok(base.0);
+                return Ok(self.note_reserved(base.0, len));
             }
             // The call takes no alignment.
             call!(api, zeVirtualMemFree?(context, base, len))?;
@@ -85,7 +96,7 @@ impl VirtualMemory for Mapper {
         }
         let address = base.0.next_multiple_of(self.granularity);
         self.padded.lock().insert(address, base.0);
-        Ok(address)
+        Ok(self.note_reserved(address, len))
     }
 
     unsafe fn unreserve(&self, address: usize, len: usize) -> Result<()> {
@@ -94,11 +105,13 @@ impl VirtualMemory for Mapper {
         unsafe { self.stuck.clear(self, address, len) }?;
         // Held throughout, since another thread may be given the address as soon as it is free.
         let mut padded = self.padded.lock();
+        let mut reservations = self.target.context.reservations.lock();
         let (base, len) =
             padded.get(&address).map_or((address, len), |base| (*base, len + self.granularity));
         // SAFETY: the caller's range stands for exactly this reservation.
         self.released(unsafe { call!(api, zeVirtualMemFree?(context, Handle(base), len)) })?;
         padded.remove(&address);
+        reservations.remove(&address);
         Ok(())
     }
 

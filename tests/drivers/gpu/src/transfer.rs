@@ -114,6 +114,11 @@ impl Call {
         self.require(dst.is_multiple_of(pattern.len()), "at a misaligned address")?;
         self.require(self.kind_at(dst).is_some(), "outside the driver's memory")?;
         let len = count.saturating_mul(pattern.len());
+        // ROCm 6.1 and 6.2 take a mapping for the whole allocation.
+        let is_strict = self.is_hip() && (60_100_000..60_300_000).contains(&self.runtime_version());
+        if is_strict && self.machine.mappings_under(dst, len).len() > 1 {
+            return Err(Status::INVALID_VALUE);
+        }
         self.enqueue(stream, Operation::Fill { dst, len, pattern: pattern.to_vec() })
     }
 

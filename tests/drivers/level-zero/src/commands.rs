@@ -119,6 +119,11 @@ entry_points! {
         machine, list: usize, dst: usize, src: usize, len: usize, signal: usize, count: u32,
         waits: *const usize,
     ) {
+        // Intel's driver would import the first granule alone, and keep it for good.
+        let device = find_list(machine, list)?.device;
+        let is_own = |at| machine.mappings_under(at, len).iter().all(|it| it.device == device);
+        let is_own = is_own(dst) && is_own(src);
+        require(machine, is_own, "a copy of another device's virtual memory")?;
         append(machine, list, Work::Copy { dst, src, len }.into(), signal, handles(count, waits))
     }
 

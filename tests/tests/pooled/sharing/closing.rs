@@ -70,7 +70,7 @@ fn threads_that_open_and_drop_at_once_never_lose_their_memory() {
 #[test]
 fn a_child_that_is_forked_while_others_open_and_close_can_open() {
     on_system(|target| {
-        importing(target, "1", |context, handle| {
+        importing(target, "vmm=on", |context, handle| {
             let is_done = AtomicBool::new(false);
             let open = || assert_holds(&context.open_ipc(handle, 0).unwrap(), 512, 1);
             let works = |_| fork(open).wait_for(Duration::from_secs(20)).success();
@@ -112,7 +112,7 @@ fn an_import_that_is_dropped_in_a_callback_closes_outside_it() {
 #[test]
 fn an_import_that_is_dropped_in_a_capture_closes_after_it() {
     on_driver(Vendor::Cuda.driver(), |target| {
-        importing(target, "1", |context, handle| {
+        importing(target, "vmm=on", |context, handle| {
             let stream = context.create_stream(0, StreamOrder::InOrder).unwrap();
             let import = context.open_ipc(handle, 0).unwrap();
             let (scope, calls) = (GraphScope::begin([&stream]).unwrap(), target.calls());
@@ -128,12 +128,12 @@ fn an_import_that_is_dropped_in_a_capture_closes_after_it() {
 fn what_the_driver_refuses_to_close_is_counted_and_tried_again() {
     let cases = [
         (Vendor::Cuda, "vmm=off", "cuIpcClose*", 1),
-        (Vendor::Cuda, "1", "cuMemUnmap", 3),
-        (Vendor::Cuda, "1", "cuMemRelease", 3),
-        (Vendor::Cuda, "1", "cuMemAddressFree", 0),
+        (Vendor::Cuda, "vmm=on", "cuMemUnmap", 3),
+        (Vendor::Cuda, "vmm=on", "cuMemRelease", 3),
+        (Vendor::Cuda, "vmm=on", "cuMemAddressFree", 0),
         (Vendor::Hip, "vmm=off", "hipIpcClose*", 1),
-        (Vendor::Hip, "1", "hipMemUnmap", 3),
-        (Vendor::LevelZero, "1", "zeMemCloseIpcHandle", 1),
+        (Vendor::Hip, "vmm=on", "hipMemUnmap", 3),
+        (Vendor::LevelZero, "vmm=on", "zeMemCloseIpcHandle", 1),
     ];
     for (vendor, config, function, left) in cases {
         on_driver(vendor.driver(), |target| {

@@ -32,7 +32,7 @@ fn check_ranges(target: Target, config: &str, memory: Memory) {
         let (size, bytes) = (block.size(), sample(block.size(), seed));
         for range in [0..size, 3..size - 5, size - 1..size] {
             let export = pool.export_dma_buf(block.ptr().offset(range.start), range.len()).unwrap();
-            let cannot_join = (target.0, config) == (Some(Vendor::Hip), "1");
+            let cannot_join = (target.0, config) == (Some(Vendor::Hip), "vmm=on");
             assert_eq!(export.segments().len() > 1, cannot_join && range.len() > 2 * MIB);
             assert!(contents(&export) == bytes[range.clone()], "{range:?} of {size}");
             kept.push(export);
@@ -51,19 +51,19 @@ fn check_ranges(target: Target, config: &str, memory: Memory) {
 fn any_range_of_a_block_is_at_its_offset() {
     for vendor in Vendor::ALL {
         on_driver(vendor.driver(), |target| {
-            for config in ["1", "vmm=off", "0"] {
+            for config in ["vmm=on", "vmm=off", "0"] {
                 target.leaving_nothing(|| check_ranges(target, config, DEVICE));
             }
         });
     }
-    on_driver(Vendor::Cuda.driver(), |target| check_ranges(target, "1", Memory::host()));
+    on_driver(Vendor::Cuda.driver(), |target| check_ranges(target, "vmm=on", Memory::host()));
 }
 
 #[test]
 fn a_second_block_of_a_slab_takes_no_driver_call_and_no_descriptor() {
     for vendor in Vendor::ALL {
         on_driver(vendor.driver(), |target| {
-            let pool = target.pool("1");
+            let pool = target.pool("vmm=on");
             let first = filled(&pool, 512, 1);
             drop(pool.export_dma_buf(first.ptr(), 512).unwrap());
             let second = filled(&pool, 512, 2);

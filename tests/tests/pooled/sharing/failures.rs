@@ -9,7 +9,7 @@ use super::*;
 
 #[test]
 fn every_cut_and_every_changed_byte_of_a_handle_is_an_error() {
-    let pool = Target::SYSTEM.pool("1");
+    let pool = Target::SYSTEM.pool("vmm=on");
     let block = filled(&pool, 5 * MIB, 1);
     let bytes = pool.export_ipc(block.ptr()).unwrap().handle().to_bytes();
     for at in 0..bytes.len() {
@@ -31,7 +31,7 @@ fn every_cut_and_every_changed_byte_of_a_handle_is_an_error() {
 fn a_message_that_is_cut_or_no_handle_leaks_no_descriptor() {
     on_system(|target| {
         target.leaving_nothing(|| {
-            let pool = target.pool("1");
+            let pool = target.pool("vmm=on");
             let block = filled(&pool, 512, 1);
             let export = pool.export_ipc(block.ptr()).unwrap();
             let bytes = export.handle().to_bytes();
@@ -58,7 +58,7 @@ fn a_handle_opens_on_no_other_back_end() {
     let vendors = [Vendor::Cuda, Vendor::Hip, Vendor::LevelZero];
     Sandbox::new(Vendor::ALL.map(Vendor::driver)).run(|| {
         for from in vendors.map(Some).into_iter().chain([None]).map(Target) {
-            let pool = from.pool("1");
+            let pool = from.pool("vmm=on");
             let block = filled(&pool, 512, 1);
             let export = pool.export_ipc(block.ptr()).unwrap();
             let others = Vendor::ALL.map(Some).into_iter().chain([None]).map(Target);
@@ -75,7 +75,7 @@ fn a_handle_opens_on_no_other_back_end() {
 
 #[test]
 fn only_live_blocks_of_an_exportable_pool_are_exported() {
-    let pool = Target::SYSTEM.pool("1");
+    let pool = Target::SYSTEM.pool("vmm=on");
     let plain = UsmPool::new(&pool.context(), PoolDescriptor::new()).unwrap();
     let block = filled(&plain, 512, 1);
     assert_unsupported(plain.export_ipc(block.ptr()));
@@ -93,7 +93,7 @@ fn memory_without_ipc_says_so() {
     for driver in Vendor::ALL.map(Vendor::driver).into_iter().chain([without]).enumerate() {
         let device_has_ipc = driver.0 < 3;
         on_driver(driver.1, |target| {
-            let pool = target.pool("1");
+            let pool = target.pool("vmm=on");
             for &kind in kinds(target.0.unwrap()) {
                 let block = UsmBlock::new(&pool, Memory::of_kind(kind, 0), 512, 0).unwrap();
                 match pool.export_ipc(block.ptr()) {
@@ -127,7 +127,7 @@ fn a_failed_driver_call_loses_nothing_and_the_next_try_works() {
     const OPENING: &str = "cuIpcOpen*|cuMemImport*|cuMemMap|cuMemSetAccess|\
                            hipIpcOpen*|hipMemImport*|hipMemMap|hipMemSetAccess|zeMemOpenIpc*";
     for vendor in [Vendor::Cuda, Vendor::Hip, Vendor::LevelZero] {
-        for config in ["1", "vmm=off"] {
+        for config in ["vmm=on", "vmm=off"] {
             on_driver(vendor.driver(), |target| {
                 let exporter = |link: &mut Link| {
                     let pool = target.pool(config);

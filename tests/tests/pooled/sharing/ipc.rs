@@ -50,14 +50,14 @@ fn exchange(target: Target, config: &str) {
 
 #[test]
 fn system() {
-    for config in ["1", "vmm=off", "1;4M,4,64K;large_blocks=off", "0"] {
+    for config in ["vmm=on", "vmm=off", "1;4M,4,64K;large_blocks=off", "0"] {
         on_system(|target| exchange(target, config));
     }
 }
 
 fn exchange_on(drivers: impl IntoIterator<Item = Driver>) {
     for driver in drivers {
-        for config in ["1", "vmm=off", "0"] {
+        for config in ["vmm=on", "vmm=off", "0"] {
             on_driver(driver.clone(), |target| exchange(target, config));
         }
     }
@@ -83,7 +83,8 @@ fn level_zero() {
 #[test]
 fn the_third_chunk_of_a_slab_has_its_offset_and_opens_no_second_allocation() {
     everywhere(|target, config| {
-        let config = format!("1;4M,4,64K;{}", if config == "1" { "" } else { "large_blocks=off" });
+        let config =
+            format!("1;4M,4,64K;{}", if config == "vmm=on" { "" } else { "large_blocks=off" });
         let exporter = |link: &mut Link| {
             let pool = target.pool(&config);
             let mut blocks = [0; 3].map(|_| UsmBlock::new(&pool, DEVICE, 512, 0).unwrap());
@@ -121,7 +122,7 @@ fn blocks_that_share_granules_open_each_once() {
         on_driver(driver, |target| {
             let control = target.0.unwrap().control();
             let exporter = |link: &mut Link| {
-                let pool = target.pool("1");
+                let pool = target.pool("vmm=on");
                 let blocks = [0, 1, 2].map(|seed| filled(&pool, 3 * MIB, seed));
                 let exports = blocks.each_ref().map(|it| pool.export_ipc(it.ptr()).unwrap());
                 assert!(exports.iter().all(|export| export.handle().identities().len() == 2));
@@ -149,7 +150,7 @@ fn a_block_with_more_descriptors_than_one_message_takes_arrives_whole() {
     on_driver(Vendor::Cuda.driver().capacity(1 << 30), |target| {
         let marks = || (0..GRANULES).map(|index| (index * 2 * MIB, index.to_ne_bytes()));
         let exporter = |link: &mut Link| {
-            let pool = target.pool("1");
+            let pool = target.pool("vmm=on");
             let block = UsmBlock::new(&pool, DEVICE, GRANULES * 2 * MIB, 0).unwrap();
             let export = pool.export_ipc(block.ptr()).unwrap();
             assert_eq!(export.handle().identities().len(), GRANULES);

@@ -73,7 +73,7 @@ fn memory_that_comes_back_has_a_new_identity_and_leaves_no_old_mapping() {
             for seed in 1..6 {
                 let block = filled(&pool, 4 * MIB, seed);
                 // Where the addresses are the pool's own, and not the driver's choice.
-                if config == "1" && target.0 != Some(Vendor::LevelZero) {
+                if config == "vmm=on" && target.0 != Some(Vendor::LevelZero) {
                     assert_eq!(*first_ptr.get_or_insert(block.ptr()), block.ptr());
                 }
                 let export = pool.export_ipc(block.ptr()).unwrap();
@@ -197,7 +197,7 @@ fn a_worker_does_not_hide_the_death_of_the_exporter_that_forked_it() {
             link.meet();
         };
         with_peer(importer, |link| {
-            let pool = target.pool("1");
+            let pool = target.pool("vmm=on");
             let block = filled(&pool, 512, 1);
             let export = pool.export_ipc(block.ptr()).unwrap();
             send(link, export.handle());
@@ -221,7 +221,7 @@ fn without_pidfds_the_pipe_shows_the_exporters_death() {
             }
         };
         with_peer(importer, |link| {
-            let pool = target.pool("1");
+            let pool = target.pool("vmm=on");
             let block = filled(&pool, 512, 1);
             let export = pool.export_ipc(block.ptr()).unwrap();
             send(link, export.handle());
@@ -259,7 +259,7 @@ fn an_exporter_outlives_a_silent_and_then_killed_importer() {
 #[test]
 fn a_forked_child_leaves_its_parents_exports_and_memory_alone() {
     on_system(|target| {
-        let pool = target.pool("1");
+        let pool = target.pool("vmm=on");
         let block = filled(&pool, 5 * MIB, 1);
         let export = pool.export_ipc(block.ptr()).unwrap();
         let mut owned = Some((pool, block, export));

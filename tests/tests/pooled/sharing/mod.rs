@@ -75,7 +75,7 @@ fn on_driver(driver: Driver, body: impl FnOnce(Target)) {
 
 /// Runs `body` on each back end that has IPC, with granules and with segments.
 fn everywhere(body: impl Fn(Target, &str)) {
-    for config in ["1", "vmm=off"] {
+    for config in ["vmm=on", "vmm=off"] {
         on_system(|target| body(target, config));
         on_driver(Vendor::Cuda.driver(), |target| body(target, config));
         on_driver(Vendor::Hip.driver(), |target| body(target, config));

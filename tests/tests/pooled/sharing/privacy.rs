@@ -39,7 +39,7 @@ fn an_exportable_pool_zeroes_its_blocks_unless_told_not_to() {
 fn a_lent_import_closes_only_after_its_kernel() {
     on_driver(Vendor::Cuda.driver(), |target| {
         let exporter = |link: &mut Link| {
-            let block = filled(&target.pool("1"), 512, 1);
+            let block = filled(&target.pool("vmm=on"), 512, 1);
             let export = block.pool().export_ipc(block.ptr()).unwrap();
             send(link, export.handle());
             link.meet();
