@@ -230,3 +230,13 @@ fn a_forked_child_keeps_only_host_memory() {
         });
     });
 }
+
+#[test]
+fn the_runtime_is_also_looked_for_in_the_vendors_folder() {
+    const INSTALLED: &str = "/opt/aws/neuron/lib/libnrt.so.1";
+    usmpool_tests::Sandbox::new([]).run(|| {
+        let error = usmpool_providers::open_backend("neuron").err();
+        let is_named = error.is_some_and(|it| it.message().contains(INSTALLED));
+        assert!(is_named || std::path::Path::new(INSTALLED).exists());
+    });
+}

@@ -166,3 +166,35 @@ fn threads_copy_at_once_without_sharing_a_list() {
         });
     });
 }
+
+#[test]
+fn an_address_can_be_mapped_after_exhaustion_there() {
+    current().set("map-exhausts", 1).run(|ze| {
+        let device = provider(&open(), MemoryKind::Device);
+        let mapper = device.virtual_memory().unwrap();
+        let (range, mut granule) =
+            (mapper.reserve(2 * MIB).unwrap(), mapper.create(2 * MIB).unwrap());
+        // SAFETY: both are new.
+        let mut map = || unsafe { mapper.map(&mut granule, range) };
+        assert_eq!(kind_and_code(map()), (ErrorKind::OutOfMemory, Some(OUT_OF_DEVICE_MEMORY)));
+        ze.set("map-exhausts", 0);
+        assert_eq!(map(), Ok(()));
+    });
+}
+
+#[test]
+fn a_descriptor_that_arrives_under_the_exporters_number_opens() {
+    current().run(|_| {
+        let device = open().provider(MemoryKind::Device, 0, AllocFlags::NONE.exportable()).unwrap();
+        let (ipc, allocation) = (device.ipc().unwrap(), device.alloc(2 * MIB, 0).unwrap());
+        // SAFETY: the allocation stays live.
+        let mut handle =
+            unsafe { ipc.export(usmpool_providers::Piece::Allocation(allocation)) }.unwrap();
+        let number = std::os::fd::AsRawFd::as_raw_fd(&**handle.descriptor.as_ref().unwrap());
+        for at in [0, 8] {
+            handle.bytes[at..at + 4].copy_from_slice(&number.to_ne_bytes());
+        }
+        // SAFETY: likewise.
+        assert_eq!(unsafe { ipc.open(&handle, 2 * MIB) }.map(|it| it.len), Ok(2 * MIB));
+    });
+}

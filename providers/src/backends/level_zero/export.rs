@@ -93,9 +93,15 @@ impl Ipc for Handles {
 
     unsafe fn open(&self, driver_handle: &DriverIpcHandle, len: usize) -> Result<Allocation> {
         let mut handle = ze_ipc_mem_handle_t { data: driver_handle.required_bytes()? };
+        let mut renumbered = None;
         if self.has_descriptor {
-            let ours = driver_handle.required_descriptor()?.as_raw_fd().to_ne_bytes();
-            handle.data[..ours.len()].copy_from_slice(&ours);
+            let mut ours = driver_handle.required_descriptor()?.as_raw_fd();
+            // Under the exporter's own number, the driver would ask that process for it.
+            if handle.data.starts_with(&ours.to_ne_bytes()) {
+                // SAFETY: `driver_handle` keeps it open.
+                ours = renumbered.insert(unsafe { copy_descriptor(ours) }?).as_raw_fd();
+            }
+            handle.data[..size_of::<RawFd>()].copy_from_slice(&ours.to_ne_bytes());
         }
         enter()?;
         let mut base = Handle::NULL;

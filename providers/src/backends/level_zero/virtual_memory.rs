@@ -139,10 +139,17 @@ impl VirtualMemory for Mapper {
             (Handle(granule.handle), api::ZE_MEMORY_ACCESS_ATTRIBUTE_READWRITE);
         // SAFETY: the caller vouches for the granule and the range, which nothing uses yet.
         unsafe {
-            call!(
+            let mapped = call!(
                 api,
                 zeVirtualMemMap?(context, Handle(address), granule.len, physical, 0, access)
-            )?;
+            );
+            // Intel's driver keeps the record of a mapping that it had no memory for.
+            if mapped.as_ref().is_err_and(|error| {
+                error.code() == Some(api::ZE_RESULT_ERROR_OUT_OF_DEVICE_MEMORY.into())
+            }) {
+                let _ = self.unmap(granule, address);
+            }
+            mapped?;
             let resident = self.residency.apply(address, granule.len);
             if resident.is_err() && self.unmap(granule, address).is_err() {
                 self.stuck.add(granule, address);

@@ -27,12 +27,14 @@ use runtime::Runtime;
 /// How [`Neuron`] finds its runtime.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NeuronOptions {
-    library: PathBuf,
+    /// The first that loads is used.
+    libraries: Vec<PathBuf>,
 }
 
 impl Default for NeuronOptions {
     fn default() -> Self {
-        Self { library: "libnrt.so.1".into() }
+        // A stock instance does not have that folder on the loader's path.
+        Self { libraries: vec!["libnrt.so.1".into(), "/opt/aws/neuron/lib/libnrt.so.1".into()] }
     }
 }
 
@@ -44,7 +46,7 @@ impl NeuronOptions {
     /// If the file loads, it implements the Neuron runtime's API.
     #[must_use]
     pub unsafe fn library(mut self, path: impl Into<PathBuf>) -> Self {
-        self.library = path.into();
+        self.libraries = vec![path.into()];
         self
     }
 }
@@ -82,7 +84,7 @@ impl Neuron {
 
     /// As [`open`](Self::open), with options.
     pub fn open_with(options: NeuronOptions) -> Result<Self> {
-        let runtime = Runtime::load(&options.library)?;
+        let runtime = Runtime::load(&options.libraries)?;
         let describe = |core| DeviceInfo::new(format!("NeuronCore {core}"), core, true);
         let devices = (0..runtime.core_count).map(describe).collect();
         Ok(Self { runtime: Arc::new(runtime), devices })

@@ -1,7 +1,7 @@
 //! The Neuron runtime, and the tensors allocated from it.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::path::PathBuf;
 
 use parking_lot::{Mutex, RwLock};
 
@@ -41,10 +41,10 @@ pub(super) struct Runtime {
 
 impl Runtime {
     /// Counts the cores, which does not claim them.
-    pub(super) fn load(path: &Path) -> Result<Self> {
+    pub(super) fn load(paths: &[PathBuf]) -> Result<Self> {
         // SAFETY: the library is the Neuron runtime, or the user has vouched for it.
         let (api, library) = unsafe {
-            let library = Library::load(&[path])?;
+            let library = Library::load(paths)?;
             (Api::load(&library)?, library)
         };
         enter()?;

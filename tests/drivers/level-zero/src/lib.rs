@@ -9,6 +9,7 @@
 //! | `extensions` | 1 | 0 takes all extensions away. |
 //! | `shared` | 1 | 0 takes shared memory away. |
 //! | `dma-buf` | 1 | 0 takes dma-bufs away. |
+//! | `map-exhausts` | 0 | With 1, a mapping fails for lack of memory and stays recorded, as in Intel's driver. |
 //! | `silent-loss` | 0 | 1 leaves a lost device's events pending, so that only the context tells. |
 //!
 //! The tallies are the live `contexts`, `lists`, `event-pools`, `events` and `ipc-handles`, and

@@ -225,6 +225,9 @@ entry_points! {
         let is_first = !machine.is_mapped(physical);
         require(machine, is_first, "a second mapping of device memory")?;
         machine.map(address, size, physical, offset)?;
+        if machine.setting("map-exhausts", 0) != 0 {
+            return Err(DriverError::OutOfMemory);
+        }
         machine.set_access(address, size, access == 1)
     }
 

@@ -9,6 +9,8 @@ use crate::objects::{check_context, find_device, objects};
 use crate::status::{Result, Tagged, chained, put, require, since, tagged};
 
 const DMA_BUF: u32 = 2;
+/// Where a handle has its descriptor a second time.
+const EXPORTERS_NUMBER: usize = 8;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -77,7 +79,9 @@ entry_points! {
         let number = shared.duplicate()?;
         objects().ipc_handles.push((base, OwnedFd::from_raw_fd(number)));
         machine.tally("ipc-handles", 1);
-        put(machine, out, IpcHandle(SharedFile { number, ..shared }.to_bytes()))
+        let mut bytes = SharedFile { number, ..shared }.to_bytes();
+        bytes.copy_within(..4, EXPORTERS_NUMBER);
+        put(machine, out, IpcHandle(bytes))
     }
 
     fn zeMemPutIpcHandle(machine, context: usize, handle: IpcHandle) {
@@ -96,6 +100,10 @@ entry_points! {
         check_context(machine, context)?;
         let device = find_device(machine, device)?;
         require(machine, flags <= 2, "unknown flags for opening")?;
+        // Intel's driver takes it for unpatched, and tries `pidfd_getfd`, which containers refuse.
+        if handle.0[..4] == handle.0[EXPORTERS_NUMBER..][..4] {
+            return Err(DriverError::Invalid);
+        }
         let here = SharedFile { process: std::process::id(), ..SharedFile::from_bytes(handle.0) };
         let address = machine.open(device, here)?;
         put(machine, out, address)
