@@ -111,3 +111,24 @@ fn the_drivers_own_pool_can_be_used() {
         assert_eq!(kind_of(alloc(&*stream, 512)), Some(ErrorKind::Unsupported));
     });
 }
+
+#[test]
+fn an_event_outlives_its_stream_whoever_owned_that() {
+    on_both(|gpu| unsafe {
+        let provider = gpu.provider(MemoryKind::Device);
+        let block = provider.alloc(2, 0).unwrap().address;
+        gpu.native.select_device(0);
+        let theirs = gpu.native.get("cuStreamCreate/hipStreamCreateWithFlags", &[1]);
+        let adopted = gpu.backend.streams().unwrap().adopt_stream(0, theirs, StreamOrder::InOrder);
+        let events = [(gpu.stream(), 0), (adopted.unwrap(), 1)].map(|(stream, at)| {
+            stream.fill(block + at, 1, &[7]).and_then(|()| stream.record()).unwrap()
+        });
+        gpu.native.call("cuStreamDestroy_v2/hipStreamDestroy", &[theirs]);
+        for event in events {
+            assert_eq!(event.is_complete(), Ok(false));
+            event.synchronize().unwrap();
+        }
+        assert_eq!(gpu.tally("streams"), 0);
+        assert_eq!(contents(&*provider, block, 2), [7, 7]);
+    });
+}

@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use super::Driver;
 use super::api;
 use super::device::Device;
+use super::stream::OwnedStream;
 use super::vendor::is_status;
 use crate::backends::driver::Handle;
 use crate::traits::{DriverEvent, ErrorKind, ProviderError, Result};
@@ -24,11 +25,13 @@ pub(crate) struct Event {
     pub(crate) origin: Origin,
     /// Saves asking the driver again.
     complete: AtomicBool,
+    /// Keeps the stream that it was recorded on, where the driver needs that.
+    pub(super) stream: Option<Arc<OwnedStream>>,
 }
 
 impl Event {
     pub(crate) fn new(device: Arc<Device>, handle: Handle, origin: Origin) -> Self {
-        Self { device, handle, origin, complete: AtomicBool::new(false) }
+        Self { device, handle, origin, complete: AtomicBool::new(false), stream: None }
     }
 
     pub(crate) fn adopt(device: Arc<Device>, handle: Handle) -> Result<Self> {

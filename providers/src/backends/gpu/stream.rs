@@ -2,11 +2,11 @@
 
 use std::any::Any;
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::api::{self, Address, Status, has, output};
 use super::capture::is_capturing;
-use super::device::{Device, create_stream};
+use super::device::{Device, create_stream, lock};
 use super::event::{Event, Origin};
 use super::transfer::enqueue_fill;
 use super::{Dialect, Driver, Feature};
@@ -20,13 +20,23 @@ pub(crate) struct Stream {
     pub(super) device: Arc<Device>,
     pub(super) handle: Handle,
     order: StreamOrder,
-    owned: bool,
+    owned: Arc<OwnedStream>,
+    /// On HIP, the events that were recorded on someone else's stream, oldest first.
+    borrowers: Option<Mutex<Vec<Weak<Event>>>>,
+}
+
+/// Destroys a stream of ours, if it has one. HIP reads an event's stream whenever the event is used,
+/// so there each event holds this too.
+pub(super) struct OwnedStream {
+    device: Arc<Device>,
+    handle: OnceLock<Handle>,
 }
 
 impl Stream {
     pub(crate) fn create(device: Arc<Device>) -> Result<Self> {
         let handle = device.run(create_stream)?;
-        Ok(Self { device, handle, order: StreamOrder::InOrder, owned: true })
+        let owned = Arc::new(OwnedStream { device: Arc::clone(&device), handle: handle.into() });
+        Ok(Self { device, handle, order: StreamOrder::InOrder, owned, borrowers: None })
     }
 
     pub(crate) fn adopt(device: Arc<Device>, handle: Handle, order: StreamOrder) -> Result<Self> {
@@ -34,7 +44,29 @@ impl Stream {
             let message = "the per-thread stream cannot be adopted: it differs on each thread";
             return Err(ProviderError::new(ErrorKind::InvalidArgument, message));
         }
-        Ok(Self { device, handle, order, owned: false })
+        let owned = Arc::new(OwnedStream { device: Arc::clone(&device), handle: OnceLock::new() });
+        // The handles below the per-thread stream's name the default one, which lasts.
+        let may_go = device.driver.dialect == Dialect::Hip && handle.0 > api::PER_THREAD_STREAM;
+        Ok(Self { device, handle, order, owned, borrowers: may_go.then(Mutex::default) })
+    }
+
+    /// Records the live events again on a stream of ours, behind their first records, since the
+    /// owner of this one may now destroy it.
+    fn take_events_along(&self) -> Result<()> {
+        let Some(borrowers) = self.borrowers.as_ref() else { return Ok(()) };
+        if Arc::strong_count(&self.owned) == 1 {
+            return Ok(());
+        }
+        self.device.run(|driver| {
+            let created = create_stream(driver)?;
+            let ours = *self.owned.handle.get_or_init(|| created);
+            let events = std::mem::take(&mut *lock(borrowers));
+            // SAFETY: the streams and the events are live, and of one device.
+            events.iter().filter_map(Weak::upgrade).try_for_each(|event| unsafe {
+                driver.wait_for_event(ours, event.handle, 0)?;
+                driver.record_event(event.handle, ours)
+            })
+        })
     }
 
     fn in_capture(&self, driver: &Driver) -> Result<bool> {
@@ -67,10 +99,23 @@ unsafe impl DriverStream for Stream {
     fn record(&self) -> Result<Arc<dyn DriverEvent>> {
         self.device.run(|driver| {
             let origin = if self.in_capture(driver)? { Origin::Captured } else { Origin::Recorded };
-            let event = Event::new(Arc::clone(&self.device), self.device.spare_event()?, origin);
+            let mut event =
+                Event::new(Arc::clone(&self.device), self.device.spare_event()?, origin);
             // SAFETY: both are live and of one context.
             unsafe { driver.record_event(event.handle, self.handle) }?;
-            Ok(Arc::new(event) as _)
+            event.stream = (driver.dialect == Dialect::Hip).then(|| Arc::clone(&self.owned));
+            let event = Arc::new(event);
+            if let Some(borrowers) = self.borrowers.as_ref().filter(|_| origin == Origin::Recorded)
+            {
+                let mut borrowers = lock(borrowers);
+                if borrowers.len() == borrowers.capacity() {
+                    borrowers.retain(|it| it.strong_count() > 0);
+                    let live = borrowers.len();
+                    borrowers.reserve(live);
+                }
+                borrowers.push(Arc::downgrade(&event));
+            }
+            Ok(event as _)
         })
     }
 
@@ -139,9 +184,16 @@ unsafe impl DriverStream for Stream {
 }
 
 impl Drop for Stream {
+    /// In a callback this fails, and the owner has promised to keep the stream.
     fn drop(&mut self) {
-        if self.owned {
-            let (device, handle) = (Arc::clone(&self.device), self.handle);
+        let _ = self.take_events_along();
+    }
+}
+
+impl Drop for OwnedStream {
+    fn drop(&mut self) {
+        if let Some(&handle) = self.handle.get() {
+            let device = Arc::clone(&self.device);
             // SAFETY: the stream is ours and is not used again.
             let destroy = move || _ = device.run(|driver| unsafe { driver.destroy_stream(handle) });
             self.device.driver.clean_up(destroy);

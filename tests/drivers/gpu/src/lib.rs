@@ -4,7 +4,7 @@
 //!
 //! - a call without the right context (on HIP, device) current;
 //! - work on memory of another device that has not been opened to this one;
-//! - a stream or an event that does not exist;
+//! - a stream or an event that does not exist, and on HIP an event whose stream has gone;
 //! - exporting other than a base pointer, and opening the process's own handle;
 //! - a call that a graph capture forbids, which also invalidates the capture.
 //!

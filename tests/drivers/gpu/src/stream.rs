@@ -31,6 +31,8 @@ pub(crate) struct Stream {
 pub(crate) struct Event {
     context: usize,
     mark: Mark,
+    /// Where it was recorded last.
+    queue: Option<QueueId>,
 }
 
 #[derive(Clone, Copy)]
@@ -150,7 +152,7 @@ impl Call {
         self.require(flags < 8, "with bad flags")?;
         let (context, _) = self.current()?;
         let handle = free_handle(&self.state.events, 0x200_0000);
-        self.state.events.insert(handle, Event { context, mark: Mark::Never });
+        self.state.events.insert(handle, Event { context, mark: Mark::Never, queue: None });
         self.machine.tally("events", 1);
         event.set(handle)
     }
@@ -158,6 +160,16 @@ impl Call {
     fn event(&mut self, handle: usize) -> Outcome<Event> {
         let event = self.state.events.get(&handle).copied();
         event.ok_or_else(|| self.violation(Status::INVALID_HANDLE, "of an unknown event"))
+    }
+
+    /// An event whose record is used. HIP follows a pointer from it to its stream.
+    fn recorded(&mut self, handle: usize) -> Outcome<Event> {
+        let event = self.event(handle)?;
+        let is_gone = |queue| self.state.streams.values().all(|it| it.queue != queue);
+        if self.is_hip() && event.queue.is_some_and(is_gone) {
+            return Err(self.violation(Status::INVALID_HANDLE, "of an event whose stream has gone"));
+        }
+        Ok(event)
     }
 
     pub fn destroy_event(&mut self, handle: usize) -> Outcome {
@@ -175,13 +187,14 @@ impl Call {
             Some(capture) => Mark::Captured(capture),
             None => Mark::Job(self.submit(key, Job::default())?),
         };
-        self.state.events.insert(handle, Event { context, mark });
+        let queue = Some(self.state.streams[&key].queue);
+        self.state.events.insert(handle, Event { context, mark, queue });
         Ok(())
     }
 
     /// An event's device, and its job if it was ever recorded.
     fn pollable(&mut self, handle: usize) -> Outcome<(usize, Option<JobId>)> {
-        let Event { context, mark } = self.event(handle)?;
+        let Event { context, mark, .. } = self.recorded(handle)?;
         let device = self.device_of(context)?;
         self.machine.check_device(device)?;
         self.check_unsafe_call()?;
@@ -207,7 +220,7 @@ impl Call {
     pub fn wait_for_event(&mut self, stream: usize, event: usize, flags: u32) -> Outcome {
         self.require(flags == 0, "with flags")?;
         let key = self.stream(stream)?;
-        match (self.event(event)?.mark, self.capture_of(key)?) {
+        match (self.recorded(event)?.mark, self.capture_of(key)?) {
             (Mark::Never, _) => Ok(()),
             (Mark::Job(job), None) => {
                 self.submit(key, Job { after: vec![job], ..Job::default() }).map(drop)
