@@ -24,6 +24,9 @@ pub trait Rig: Send + Sync {
     /// Called before memory goes back to the driver.
     fn before_free(&self) {}
 
+    /// Called before a copy is queued.
+    fn before_copy(&self, _dst: usize, _src: usize) {}
+
     /// Lets some work finish without telling the host.
     fn advance(&self, _stream: usize, _count: usize) {}
 

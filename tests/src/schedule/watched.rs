@@ -317,6 +317,7 @@ unsafe impl DriverStream for Stream {
     }
 
     unsafe fn copy(&self, dst: usize, src: usize, len: usize) -> Result<()> {
+        self.watch.rig.before_copy(dst, src);
         // SAFETY: the caller's promise is the same.
         unsafe { self.inner.copy(dst, src, len) }?;
         [dst, src].into_iter().for_each(|at| self.watch.use_on(self.number, at..at + len));

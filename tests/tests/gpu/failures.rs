@@ -128,3 +128,14 @@ fn after_any_one_failure_the_call_can_be_repeated_and_nothing_leaks() {
         });
     }
 }
+
+#[test]
+fn a_blocking_copy_has_ended_when_it_returns_however_often_its_wait_fails() {
+    on_both(|gpu| unsafe {
+        let provider = gpu.provider(MemoryKind::Device);
+        let block = provider.alloc(8, 0).unwrap().address;
+        gpu.fail_always(gpu.native.name("cuStreamSynchronize/hipStreamSynchronize"), CODE);
+        let error = provider.transfer().unwrap().copy(block, block + 4, 4).unwrap_err();
+        assert_eq!((error.code(), gpu.pending()), (Some(CODE), 0));
+    });
+}

@@ -127,3 +127,20 @@ fn granules_of_mixed_widths_get_access_on_rocm_7() {
         assert_eq!(contents(&*provider, range + 4 * MIB - 1, 2), [7, 7]);
     });
 }
+
+#[test]
+fn pinned_memory_is_write_combined_only_where_it_keeps_its_address() {
+    for is_apart in [false, true] {
+        on(Vendor::Cuda.driver().set("write-combined-apart", is_apart.into()), |gpu| unsafe {
+            gpu.native.select_device(0);
+            let flags = AllocFlags::NONE.write_combined();
+            let host = gpu.backend.provider(MemoryKind::Host, 0, flags).unwrap();
+            for _ in 0..3 {
+                let address = host.alloc(4096, 0).unwrap().address;
+                assert_eq!(gpu.native.get("cuMemHostGetDevicePointer_v2", &[address, 0]), address);
+            }
+            let expected = (if is_apart { 1 } else { 3 }, 3 * 4096);
+            assert_eq!((gpu.tally("write-combined"), gpu.bytes("host")), expected);
+        });
+    }
+}

@@ -132,3 +132,13 @@ fn an_event_outlives_its_stream_whoever_owned_that() {
         assert_eq!(contents(&*provider, block, 2), [7, 7]);
     });
 }
+
+#[test]
+fn a_copy_between_two_host_blocks_waits_for_its_stream() {
+    on_both(|gpu| unsafe {
+        let (host, stream) = (gpu.provider(MemoryKind::Host), gpu.stream());
+        let block = host.alloc(2, 0).unwrap().address;
+        stream.fill(block, 1, &[7]).and_then(|()| stream.copy(block + 1, block, 1)).unwrap();
+        assert_eq!((gpu.pending(), *((block + 1) as *const u8)), (0, 7));
+    });
+}

@@ -123,6 +123,14 @@ impl Rig for VendorRig {
         }
     }
 
+    /// On CUDA and HIP, one between two host blocks waits for its stream.
+    fn before_copy(&self, dst: usize, src: usize) {
+        let is_on_host = |at| self.1.block_at(at).is_none_or(|it| it.kind == "host");
+        if self.0 != Vendor::LevelZero && is_on_host(dst) && is_on_host(src) {
+            self.1.resume_all();
+        }
+    }
+
     fn finish(&self) {
         self.1.drain();
     }

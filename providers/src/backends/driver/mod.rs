@@ -29,7 +29,7 @@ pub(crate) use library::{Library, Symbols};
 pub(crate) use padding::alloc_aligned;
 pub(crate) use pattern::{fill_by_copies, native_pattern};
 
-use crate::traits::{ErrorKind, ProviderError, Result};
+use crate::traits::{ErrorKind, NoCancel, ProviderError, Result};
 
 /// An optional function of a table, or the error that names it.
 pub(crate) fn optional<F>(function: Option<F>, name: &str) -> Result<F> {
@@ -44,6 +44,27 @@ pub(crate) fn if_supported<T>(outcome: Result<T>) -> Result<Option<T>> {
         Err(error) if error.kind() == ErrorKind::Unsupported => Ok(None),
         outcome => outcome.map(Some),
     }
+}
+
+/// Waits for work on the caller's memory, which is about to be reused. So after a failed `wait` it
+/// returns the error only once a later one has succeeded, the device is lost, or the work `has_ended`.
+pub(crate) fn wait_to_the_end(
+    wait: impl Fn() -> Result<()>,
+    has_ended: impl Fn() -> bool,
+) -> Result<()> {
+    let may_run = |outcome: &Result<()>| {
+        outcome
+            .as_ref()
+            .is_err_and(|it| !matches!(it.kind(), ErrorKind::DeviceLost | ErrorKind::Forked))
+    };
+    let first = wait();
+    if may_run(&first) {
+        let _no_cancel = NoCancel::enter();
+        while may_run(&wait()) && !has_ended() {
+            std::thread::sleep(std::time::Duration::from_millis(1));
+        }
+    }
+    first
 }
 
 /// The text in a buffer that a driver has filled, up to the first zero byte.

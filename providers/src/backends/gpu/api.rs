@@ -177,6 +177,8 @@ shared_functions! {
         => cuMemAllocManaged | hipMallocManaged;
     optional fn alloc_host(pointer: *mut Handle, len: usize, flags: u32)
         => cuMemHostAlloc | hipHostMalloc;
+    optional fn address_on_device(address: *mut Address, pointer: Handle, flags: u32)
+        => cuMemHostGetDevicePointer_v2 | hipHostGetDevicePointer;
     optional fn free_host(pointer: Handle) => cuMemFreeHost | hipHostFree;
     optional fn alloc_async(address: *mut Address, len: usize, stream: Handle)
         => cuMemAllocAsync | hipMallocAsync;
@@ -193,6 +195,7 @@ shared_functions! {
         => cuStreamCreate | hipStreamCreateWithFlags;
     optional fn destroy_stream(stream: Handle) => cuStreamDestroy_v2 | hipStreamDestroy;
     optional fn synchronize_stream(stream: Handle) => cuStreamSynchronize | hipStreamSynchronize;
+    optional fn query_stream(stream: Handle) => cuStreamQuery | hipStreamQuery;
     optional fn wait_for_event(stream: Handle, event: Handle, flags: u32)
         => cuStreamWaitEvent | hipStreamWaitEvent;
     optional fn add_callback(stream: Handle, call: StreamCallback, data: *mut c_void, flags: u32)

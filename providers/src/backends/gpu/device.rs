@@ -8,8 +8,8 @@ use super::api::{self, has, output};
 use super::peers::Peers;
 use super::vendor::is_status;
 use super::{Driver, Feature};
-use crate::backends::driver::{Handle, if_supported};
-use crate::traits::{DeviceInfo, MemoryUsage, NoCancel, Result};
+use crate::backends::driver::{Handle, if_supported, wait_to_the_end};
+use crate::traits::{DeviceInfo, ErrorKind, MemoryUsage, NoCancel, Result};
 
 /// A context that belongs to someone else.
 pub(crate) struct Adopted {
@@ -154,8 +154,15 @@ impl Device {
             let queued = enqueue(driver, stream);
             // SAFETY: the stream is live.
             let synchronize = || unsafe { driver.synchronize_stream(stream) };
-            // The caller's buffer is about to be reused, so an interrupted wait is made again.
-            let finished = synchronize().inspect_err(|_| _ = synchronize());
+            // SAFETY: likewise.
+            let has_ended = || match unless_gone(unsafe { driver.query_stream(stream) }) {
+                // Nothing runs on a stream that the driver no longer knows.
+                Err(error) => {
+                    matches!(error.kind(), ErrorKind::DeviceLost | ErrorKind::InvalidArgument)
+                }
+                Ok(()) => true,
+            };
+            let finished = wait_to_the_end(synchronize, has_ended);
             lock(&self.spare_streams).push(stream);
             queued.and(finished)
         })

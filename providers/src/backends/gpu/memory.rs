@@ -1,6 +1,7 @@
 //! The provider of device, managed and pinned host memory.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use super::Feature;
 use super::api::{self, Address, has, output};
@@ -26,6 +27,8 @@ pub(crate) struct GpuProvider {
     /// The kind that the driver is asked for.
     backing: MemoryKind,
     flags: AllocFlags,
+    /// Until devices are found to know such memory by another address.
+    is_write_combined: AtomicBool,
     can_transfer: bool,
     has_hints: bool,
     has_dma_bufs: bool,
@@ -84,6 +87,7 @@ impl GpuProvider {
             info,
             backing,
             flags,
+            is_write_combined: (flags.write_combined && kind == MemoryKind::Host).into(),
             can_transfer: has!(driver, create_stream, synchronize_stream)
                 && driver.vendor.can_copy(),
             has_hints: kind == MemoryKind::Shared && device.supports(Feature::Hints)? == Some(true),
@@ -97,10 +101,25 @@ impl GpuProvider {
     }
 
     fn alloc_unaligned(&self, len: usize) -> Result<usize> {
-        let mut host_flags = api::HOST_PORTABLE | api::HOST_MAPPED;
-        if self.flags.write_combined && self.info.kind == MemoryKind::Host {
-            host_flags |= api::HOST_WRITE_COMBINED;
+        let host_flags = api::HOST_PORTABLE | api::HOST_MAPPED;
+        if self.is_write_combined.load(Ordering::Relaxed) {
+            let base = self.alloc_from_driver(len, host_flags | api::HOST_WRITE_COMBINED)?;
+            // SAFETY: the allocation is live, and it only writes the address.
+            let on_device = self.device.run(|driver| unsafe {
+                output(|out| driver.address_on_device(out, Handle(base), 0))
+            });
+            if on_device.is_ok_and(|it| it.0 == base) {
+                return Ok(base);
+            }
+            // A block has one address, and the flag is only a hint.
+            self.is_write_combined.store(false, Ordering::Relaxed);
+            // SAFETY: nobody has seen it.
+            unsafe { free(&self.device, MemoryKind::Host, base) }?;
         }
+        self.alloc_from_driver(len, host_flags)
+    }
+
+    fn alloc_from_driver(&self, len: usize, host_flags: u32) -> Result<usize> {
         // SAFETY: each call only writes the address.
         self.device.take(|driver| unsafe {
             Ok(match self.backing {

@@ -38,6 +38,12 @@ impl Event {
         unsafe { event_info(&self.context.platform.api, self.object.handle, name) }
     }
 
+    /// Whether its command is known to have completed or failed.
+    pub(super) fn has_ended(&self) -> bool {
+        self.info(api::CL_EVENT_COMMAND_EXECUTION_STATUS)
+            .is_ok_and(|it: i32| it <= api::CL_COMPLETE)
+    }
+
     /// Runs `callback` when the event has completed or failed. After an error it never runs.
     pub(super) fn on_completion(&self, callback: Callback) -> Result<()> {
         let (platform, event) = (&self.context.platform, self.object.handle);

@@ -176,9 +176,8 @@ impl Blocking {
     }
 }
 
-/// The caller's memory is about to be reused, so an interrupted wait is made again.
 fn finish(command: &Event) -> Result<()> {
-    command.synchronize().inspect_err(|_| _ = command.synchronize())
+    crate::backends::driver::wait_to_the_end(|| command.synchronize(), || command.has_ended())
 }
 
 impl Transfer for Blocking {

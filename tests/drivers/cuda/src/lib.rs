@@ -82,6 +82,8 @@ simdrv_gpu::export! { CUDA:
     cuMemHostAlloc(address: Out<usize>, len: usize, flags: u32) => alloc_host;
     cuMemAllocAsync(address: Out<usize>, len: usize, stream: usize) => alloc_async;
     cuMemFree_v2(address: usize) => free;
+    cuMemHostGetDevicePointer_v2(address: Out<usize>, start: usize, flags: u32)
+        => address_on_device;
     cuMemFreeHost(address: usize) => free_host;
     cuMemFreeAsync(address: usize, stream: usize) => free_async;
 

@@ -17,6 +17,7 @@
 //! | `fabric-channel` | 1 permits fabric handles, as an IMEX channel does. |
 //! | `wsl` | With 1, no access can be set on a granule that was created for RDMA. |
 //! | `recommended-granularity` | The minimum by default. |
+//! | `write-combined-apart` | With 1, such memory has another address on the device. |
 //! | `minor` | The minor version of ROCm; 0 by default. |
 //!
 //! | Tally | Counts |

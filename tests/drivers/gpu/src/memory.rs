@@ -11,6 +11,8 @@ const ALIGNMENT: usize = 256;
 pub(crate) struct Owner {
     pub(crate) context: usize,
     kind: Kind,
+    /// Devices know it by another address.
+    is_apart: bool,
 }
 
 #[allow(missing_docs)]
@@ -21,7 +23,7 @@ impl Call {
             return address.set(0);
         }
         let start = self.machine.allocate(kind, device, len, ALIGNMENT)?;
-        self.state.owners.insert(start, Owner { context, kind });
+        self.state.owners.insert(start, Owner { context, kind, is_apart: false });
         address.set(start)
     }
 
@@ -45,7 +47,19 @@ impl Call {
         self.require(flags < 8, "with bad flags")?;
         self.check_unsafe_call()?;
         self.machine.tally("write-combined", i64::from(flags & 4 != 0));
-        self.allocate(address, Kind::Host, len)
+        let mut start = 0;
+        self.allocate(Out(&raw mut start), Kind::Host, len)?;
+        let is_apart = flags & 4 != 0 && self.machine.setting("write-combined-apart", 0) != 0;
+        self.state.owners.entry(start).and_modify(|it| it.is_apart = is_apart);
+        address.set(start)
+    }
+
+    pub fn address_on_device(&mut self, address: Out<usize>, start: usize, flags: u32) -> Outcome {
+        self.current()?;
+        let owner = self.state.owners.get(&start).filter(|it| it.kind == Kind::Host);
+        let is_apart = owner.map(|it| it.is_apart);
+        self.require(flags == 0 && is_apart.is_some(), "of other than pinned memory")?;
+        address.set(if is_apart == Some(true) { start | 1 << 56 } else { start })
     }
 
     /// Checks that `address` starts an allocation of the current context, and returns its device.

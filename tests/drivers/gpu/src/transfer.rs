@@ -83,15 +83,18 @@ impl Call {
         }
     }
 
-    /// CUDA stages a pageable source and returns. Other copies of pageable memory block.
+    /// CUDA stages a pageable source and returns. Other copies of pageable memory block, as does
+    /// one between two host blocks.
     pub fn copy_async(&mut self, dst: usize, src: usize, len: usize, stream: usize) -> Outcome {
         let (key, (_, device)) = (self.stream(stream)?, self.current()?);
         self.check_reach(&Operation::Copy { dst, src, len })?;
         let (to, from) = (self.kind_at(dst), self.kind_at(src));
-        if self.capture_of(key)?.is_some() || to.is_some() && from.is_some() {
+        let is_on_host = [to, from].iter().all(|it| matches!(it, None | Some(Kind::Host)));
+        if self.capture_of(key)?.is_some() || to.is_some() && from.is_some() && !is_on_host {
             return self.enqueue(stream, Operation::Copy { dst, src, len });
         }
-        if to.is_some() && !self.is_hip() && self.machine.memory().is_valid(src, len) {
+        if !is_on_host && to.is_some() && !self.is_hip() && self.machine.memory().is_valid(src, len)
+        {
             let pattern = self.machine.memory().read(src, len)?;
             return self.submit(key, Work::Fill { dst, len, pattern }.into()).map(drop);
         }

@@ -55,6 +55,7 @@ simdrv_gpu::export! { HIP:
     hipHostMalloc(address: Out<usize>, len: usize, flags: u32) => alloc_host;
     hipMallocAsync(address: Out<usize>, len: usize, stream: usize) => alloc_async;
     hipFree(address: usize) => free;
+    hipHostGetDevicePointer(address: Out<usize>, start: usize, flags: u32) => address_on_device;
     hipHostFree(address: usize) => free_host;
     hipFreeAsync(address: usize, stream: usize) => free_async;
     hipMemAdvise(address: usize, len: usize, advice: i32, device: i32) => advise;
