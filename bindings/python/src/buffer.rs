@@ -62,7 +62,7 @@ impl Buffer {
     /// The number of its device, or None for host memory.
     #[getter]
     fn device(&self) -> Option<usize> {
-        self.block.memory().device_number()
+        self.block.source.ordinal_of(self.block.memory())
     }
 
     /// Copies the bytes of a C-contiguous object to `offset` bytes in, and waits.

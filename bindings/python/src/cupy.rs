@@ -21,6 +21,8 @@ use crate::source::{DEFAULT_STREAM, GPU_ALIGNMENT, LEGACY_STREAM, PER_THREAD_STR
 /// Each live block holds a reference, because CuPy's memory does not hold its allocator.
 struct Param {
     stream: Owned<Stream>,
+    /// CuPy's number of the stream's device.
+    ordinal: usize,
     /// Keeps the driver's stream until the pool has recorded its last event, so it is dropped second.
     _owner: Py<PyAny>,
     /// Gives the calling thread's current [`CupyStream`], or `None`.
@@ -38,12 +40,12 @@ pub(crate) struct CupyStream(Arc<Param>);
 
 #[pymethods]
 impl CupyStream {
-    /// `owner` is a CuPy stream of `device`.
+    /// `owner` is a CuPy stream of the device `ordinal`.
     #[new]
     fn new(
         py: Python<'_>,
         pool: &Pool,
-        device: usize,
+        ordinal: usize,
         owner: Bound<'_, PyAny>,
         find_current: Py<PyAny>,
     ) -> PyResult<Self> {
@@ -51,6 +53,7 @@ impl CupyStream {
         if !source.is_cuda_or_hip() {
             return Err(PyValueError::new_err("CuPy needs a cuda or hip pool"));
         }
+        let device = from_python(py, || source.number_of(ordinal))?;
         // SAFETY: `owner` keeps the stream, and the default one lasts.
         let adopt = |it| unsafe { source.context.adopt_stream(device, it, StreamOrder::InOrder) };
         let stream = from_python(py, || match handle {
@@ -61,7 +64,13 @@ impl CupyStream {
             _ => adopt(handle),
         })?;
         let (stream, last_error) = (Owned::new(stream, &source.context), ForkSafeLock::default());
-        Ok(Self(Arc::new(Param { stream, _owner: owner.unbind(), find_current, last_error })))
+        Ok(Self(Arc::new(Param {
+            stream,
+            ordinal,
+            _owner: owner.unbind(),
+            find_current,
+            last_error,
+        })))
     }
 
     /// The first argument of the entry points.
@@ -114,11 +123,11 @@ unsafe extern "C" fn usmpool_cupy_alloc(
     device: c_int,
 ) -> *mut c_void {
     // SAFETY: the caller's promise is the same.
-    let Param { stream, last_error, .. } = unsafe { &*param };
+    let Param { stream, ordinal, last_error, .. } = unsafe { &*param };
     let outcome = alloc_from_c(|| {
         let left_behind = std::mem::take(&mut *LEFT_BEHIND.write());
         drop(left_behind);
-        if usize::try_from(device) != Ok(stream.device()) {
+        if usize::try_from(device) != Ok(*ordinal) {
             return Err(Error::InvalidArgument("the stream is another device's"));
         }
         let (pool, memory) = (stream.context().default_pool(), Memory::device(stream.device()));

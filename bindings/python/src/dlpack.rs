@@ -129,8 +129,8 @@ unsafe extern "C" fn delete_unless_taken<H: Header>(capsule: *mut ffi::PyObject)
 /// Shared memory is pinned host memory on a device that has no concurrent managed access.
 fn is_pinned(block: &Block) -> bool {
     let (memory, backend) = (block.memory(), block.source.context.backend());
-    let provider =
-        backend.provider(memory.kind(), memory.device_number().unwrap_or(0), memory.flags());
+    let ordinal = block.source.ordinal_of(memory).unwrap_or(0);
+    let provider = backend.provider(memory.kind(), ordinal, memory.flags());
     provider.is_ok_and(|it| it.info().location == Some(Location::Host))
 }
 
@@ -147,7 +147,7 @@ pub(crate) fn device_of(block: &Block) -> Device {
         ("level-zero", _) => ONE_API,
         _ => EXTENSION,
     };
-    (device_type, memory.device_number().unwrap_or(0) as i32)
+    (device_type, block.source.ordinal_of(memory).unwrap_or(0) as i32)
 }
 
 pub(crate) fn export<'py>(

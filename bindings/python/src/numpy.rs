@@ -117,9 +117,10 @@ pub(crate) fn numpy_handler<'py>(
     py: Python<'py>,
     pool: &Pool,
     kind: &str,
-    device: usize,
+    device: Option<usize>,
 ) -> PyResult<Bound<'py, PyCapsule>> {
-    let (source, memory) = (pool.0.clone(), Memory::of_kind(parse_kind(kind)?, device));
+    let (source, kind) = (pool.0.clone(), parse_kind(kind)?);
+    let memory = from_python(py, || source.memory(kind, device))?;
     from_python(py, || UsmAllocator::new(source.pool(), memory).map(drop))?;
     let mut name = [0; 127];
     name[..NAME.len()].copy_from_slice(NAME);

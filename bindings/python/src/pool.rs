@@ -4,7 +4,7 @@
 
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use usmpool::{Config, Defaults, Error, Memory, MemoryKind, PoolDescriptor};
+use usmpool::{Config, Defaults, MemoryKind, PoolDescriptor};
 
 use crate::block::Block;
 use crate::buffer::Buffer;
@@ -13,7 +13,8 @@ use crate::layout::{BYTE, DType, Layout};
 use crate::source::{SharedSource, Source};
 use crate::stats::Stats;
 
-/// Serves the host, device and shared memory of one back end, on all of its devices.
+/// Serves the host, device and shared memory of one back end, on the `devices` with these numbers
+/// or else on all. A device keeps its number in the back end, which is its CUDA or HIP ordinal.
 ///
 /// `config` is applied on top of `defaults`: "tuned", unless it is "ur". With neither, the
 /// environment supplies both. The pool's memory goes back to the driver when the pool and
@@ -43,18 +44,20 @@ fn parse_defaults(name: &str) -> PyResult<Defaults> {
 #[pymethods]
 impl Pool {
     #[new]
-    #[pyo3(signature = (backend = "system", config = None, *, defaults = None))]
+    #[pyo3(signature = (backend = "system", config = None, *, defaults = None, devices = None))]
     fn new(
         py: Python<'_>,
         backend: &str,
         config: Option<&str>,
         defaults: Option<&str>,
+        devices: Option<Vec<usize>>,
     ) -> PyResult<Self> {
         let config = config.or(defaults.map(|_| ""));
         let defaults = defaults.map_or(Ok(Defaults::Tuned), parse_defaults)?;
         from_python(py, || {
             let config = config.map(|text| Config::parse(text, defaults)).transpose()?;
-            Source::open(backend, config.map_or_else(PoolDescriptor::new, Into::into)).map(Self)
+            Source::open(backend, devices, config.map_or_else(PoolDescriptor::new, Into::into))
+                .map(Self)
         })
     }
 
@@ -70,28 +73,29 @@ impl Pool {
         self.0.pool().config().to_string()
     }
 
-    /// The names of its devices, by number.
+    /// The names of its devices, in order.
     #[getter]
     fn devices(&self) -> Vec<&str> {
         self.0.context.devices().map(|device| device.name.as_str()).collect()
     }
 
     /// Allocates a row-major array: of bytes, unless `dtype` is given. `align` is a power of two,
-    /// or 0 for the default. Without `zero`, the contents are unspecified.
-    #[pyo3(signature = (shape, dtype = None, *, kind = "device", device = 0, align = 0, zero = false))]
+    /// or 0 for the default. Without `zero`, the contents are unspecified. The device is
+    /// by default the pool's first.
+    #[pyo3(signature = (shape, dtype = None, *, kind = "device", device = None, align = 0, zero = false))]
     fn alloc(
         slf: &Bound<'_, Self>,
         shape: &Bound<'_, PyAny>,
         dtype: Option<&Bound<'_, PyAny>>,
         kind: &str,
-        device: usize,
+        device: Option<usize>,
         align: usize,
         zero: bool,
     ) -> PyResult<Buffer> {
         let layout = Layout::new(shape, dtype.map_or(Ok(BYTE), DType::named_by)?)?;
-        let (source, memory) = (&slf.get().0, Memory::of_kind(parse_kind(kind)?, device));
+        let (source, kind) = (&slf.get().0, parse_kind(kind)?);
         let block = from_python(slf.py(), || {
-            let block = Block::new(source, memory, layout.nbytes, align)?;
+            let block = Block::new(source, source.memory(kind, device)?, layout.nbytes, align)?;
             if zero {
                 block.zero()?;
             }
@@ -107,10 +111,7 @@ impl Pool {
         let kind = kind.map(parse_kind).transpose()?;
         let device = device.filter(|_| kind != Some(MemoryKind::Host));
         from_python(py, || {
-            let count = self.0.context.devices().len();
-            if let Some(device) = device.filter(|&device| device >= count) {
-                return Err(Error::NoSuchDevice { device, count });
-            }
+            let device = device.map(|it| self.0.number_of(it)).transpose()?;
             let selected = self.0.pool().stats().pools.into_iter().filter(|(memory, _)| {
                 kind.is_none_or(|kind| kind == memory.kind())
                     && (device.is_none() || device == memory.device_number())

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use usmpool::pools::ForkSafeLock;
 use usmpool::providers::open_backend;
-use usmpool::{Context, PoolDescriptor, Result, Stream, StreamOrder, UsmPool};
+use usmpool::{
+    Context, Error, Memory, MemoryKind, PoolDescriptor, Result, Stream, StreamOrder, UsmPool,
+};
 
 use crate::gil::Owned;
 
@@ -16,10 +18,10 @@ pub(crate) const LEGACY_STREAM: usize = 1;
 /// Each thread's own blocking stream.
 pub(crate) const PER_THREAD_STREAM: usize = 2;
 
-/// What the CUDA and HIP allocators promise, and so what their users assume.
-pub(crate) const GPU_ALIGNMENT: usize = 256;
+/// What the pools of PyTorch and CuPy give, and so what their users assume.
+pub(crate) const GPU_ALIGNMENT: usize = 512;
 
-/// By handle, then device.
+/// By handle, then the context's number of the device.
 type Streams = BTreeMap<(usize, usize), Stream>;
 
 pub(crate) type SharedSource = Arc<Owned<Source>>;
@@ -28,18 +30,46 @@ pub(crate) struct Source {
     /// Only streams that are never destroyed: the default ones, and PyTorch's.
     streams: ForkSafeLock<Streams>,
     pub(crate) context: Context,
+    /// The back end's number of each of the context's devices, which is the one that Python uses.
+    pub(crate) ordinals: Vec<usize>,
 }
 
 impl Source {
-    pub(crate) fn open(backend: &str, descriptor: PoolDescriptor) -> Result<SharedSource> {
+    pub(crate) fn open(
+        backend: &str,
+        devices: Option<Vec<usize>>,
+        descriptor: PoolDescriptor,
+    ) -> Result<SharedSource> {
         let backend = open_backend(backend)?;
-        // With all of them, a device's number is its CUDA or HIP ordinal.
-        let devices: Vec<_> = (0..backend.devices().len()).collect();
-        let context = Context::with_devices(backend, &devices, descriptor)?;
+        let count = backend.devices().len();
+        // Nothing says yet which of several the program will use.
+        let descriptor = descriptor.reserve_on_first_use(devices.is_none() && count > 1);
+        let ordinals = devices.unwrap_or_else(|| (0..count).collect());
+        let context = Context::with_devices(backend, &ordinals, descriptor)?;
         Ok(Arc::new(Owned::new(
-            Self { streams: ForkSafeLock::default(), context: context.clone() },
+            Self { streams: ForkSafeLock::default(), context: context.clone(), ordinals },
             &context,
         )))
+    }
+
+    /// The context's number of the back end's device `ordinal`.
+    pub(crate) fn number_of(&self, ordinal: usize) -> Result<usize> {
+        let count = self.context.backend().devices().len();
+        self.ordinals.iter().position(|&it| it == ordinal).ok_or(match ordinal < count {
+            true => Error::InvalidArgument("the device is not among the pool's `devices`"),
+            false => Error::NoSuchDevice { device: ordinal, count },
+        })
+    }
+
+    /// Memory of `kind` on the back end's device `ordinal`, or else on the pool's first.
+    pub(crate) fn memory(&self, kind: MemoryKind, ordinal: Option<usize>) -> Result<Memory> {
+        let ordinal = ordinal.filter(|_| kind != MemoryKind::Host);
+        Ok(Memory::of_kind(kind, ordinal.map_or(Ok(0), |it| self.number_of(it))?))
+    }
+
+    /// The back end's number of the device that `memory` is on.
+    pub(crate) fn ordinal_of(&self, memory: Memory) -> Option<usize> {
+        self.ordinals.get(memory.device_number()?).copied()
     }
 
     pub(crate) fn pool(&self) -> &UsmPool {

@@ -48,8 +48,10 @@ fn throw(message: impl Display) {
     }
 }
 
-fn ordinal(device: c_int) -> Result<usize> {
-    device.try_into().map_err(|_| Error::InvalidArgument("the device is negative"))
+fn number_of(source: &Source, ordinal: c_int) -> Result<usize> {
+    source.number_of(
+        ordinal.try_into().map_err(|_| Error::InvalidArgument("the device is negative"))?,
+    )
 }
 
 /// Allocates for the work queued on `stream` from now on. A size of 0 gives null.
@@ -68,7 +70,7 @@ unsafe extern "C-unwind" fn usmpool_torch_alloc(
     }
     note_allocation();
     let outcome = with_source(|source| {
-        let device = ordinal(device)?;
+        let device = number_of(source, device)?;
         // SAFETY: the caller's promise is the same.
         let stream = unsafe { source.lasting_stream(device, stream.addr()) }?;
         source.pool().alloc_on(&stream, Memory::device(device), size, GPU_ALIGNMENT)
@@ -99,7 +101,7 @@ unsafe extern "C" fn usmpool_torch_free(
 ) {
     // SAFETY: the caller's promise is the same.
     let free = |source: &Source| unsafe {
-        let stream = source.lasting_stream(ordinal(device)?, stream.addr())?;
+        let stream = source.lasting_stream(number_of(source, device)?, stream.addr())?;
         // A stream that cannot answer runs no graph.
         let _ = stream.notice_capture();
         source.pool().free_on(&stream, ptr.into())

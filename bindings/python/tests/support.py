@@ -29,11 +29,11 @@ def capsule_pointer(capsule: object, name: bytes) -> int:
 class Cuda:
     """The simulated driver, used as a framework uses the real one."""
 
-    def __init__(self) -> None:
+    def __init__(self, device: int = 0) -> None:
         self._library = ctypes.CDLL(SONAMES["cuda"])
         self._host_functions: list[object] = []
         self.call("cuInit", 0)
-        self.use_device(0)
+        self.use_device(device)
 
     def call(self, function: str, *arguments: Any) -> None:
         wide = [c_size_t(it) if isinstance(it, int) else it for it in arguments]

@@ -188,3 +188,31 @@ def test_cupy_collects_garbage_and_reports_the_driver() -> None:
         cupy.alloc(MIB)
     array = cupy.alloc(MIB)
     assert driver.command(f"block {array.ptr}").startswith("device 1 ")
+
+
+def test_a_pool_on_one_gpu_keeps_its_ordinal_and_touches_no_other() -> None:
+    pool = usmpool.Pool("cuda", "initial=8M", devices=[1])
+    assert (pool.stats(device=1).reserved, len(pool.devices)) == (8 * MIB, 1)
+    buffer, pinned = pool.alloc(100), pool.alloc(100, kind="host")
+    assert (buffer.device, buffer.__dlpack_device__()[1]) == (1, 1)
+    with pytest.raises(ValueError, match="not among the pool's"):
+        pool.alloc(100, device=0)
+    cupy = cupy_on(pool)
+    cupy.device = 1
+    array, driver = cupy.alloc(100), Cuda(device=1)
+    assert driver.command(f"block {array.ptr}").startswith("device 1 ")
+    assert driver.command(f"block {pinned.ptr}").startswith("host 1 ")
+    assert driver.command("tally contexts") == "1"
+
+
+def test_with_several_gpus_each_makes_its_initial_reservation_when_it_is_used() -> None:
+    pool, driver = usmpool.Pool("cuda", "initial=8M"), Cuda(device=1)
+    assert pool.stats().reserved == 0
+    pool.alloc(100, device=1)
+    assert (pool.stats().reserved, driver.command("tally contexts")) == (8 * MIB, "1")
+
+
+def test_guard_zones_keep_the_alignment_that_cupy_counts_on() -> None:
+    cupy = cupy_on(usmpool.Pool("cuda", "guard=on"))
+    arrays = [cupy.alloc(size) for size in (1, 1, 700, 5000, MIB)]
+    assert [array.ptr % 512 for array in arrays] == [0] * 5

@@ -19,6 +19,7 @@ pub struct PoolDescriptor {
     min_driver_allocation: Option<usize>,
     pub(super) zero_initialise: Option<bool>,
     pub(super) exportable: bool,
+    pub(super) reserves_on_first_use: bool,
     pub(crate) is_isolated: bool,
     pub(super) subscriptions: Vec<Observe>,
     pub(super) limit: Option<Limit>,
@@ -63,6 +64,13 @@ impl PoolDescriptor {
     #[must_use]
     pub fn exportable(self, exportable: bool) -> Self {
         Self { exportable, ..self }
+    }
+
+    /// Makes a device's `initial` reservation with its first allocation, and not with the pool, so
+    /// that a device which is never used is not touched.
+    #[must_use]
+    pub fn reserve_on_first_use(self, reserves_on_first_use: bool) -> Self {
+        Self { reserves_on_first_use, ..self }
     }
 
     /// Adds a subscription, which is told of all the memory behind the pool's blocks.

@@ -72,7 +72,9 @@ impl UsmPool {
             orphans: ForkSafeLock::default(),
         }));
         pool.0.context.default_pool.get_or_init(|| Arc::downgrade(&pool.0));
-        pool.reserve_initial()?;
+        if !pool.0.descriptor.reserves_on_first_use {
+            pool.reserve_initial()?;
+        }
         Ok(pool)
     }
 

@@ -9,7 +9,7 @@ from ._native import Pool, numpy_handler, swap_numpy_handler
 
 @contextmanager
 def numpy_allocator(
-    pool: Pool, kind: Literal["host", "shared"] = "host", device: int = 0
+    pool: Pool, kind: Literal["host", "shared"] = "host", device: int | None = None
 ) -> Iterator[Pool]:
     """Serve the arrays that this thread or task creates in the block from `pool`.
 
