@@ -36,6 +36,11 @@ fn the_self_test_passes_whatever_the_environment_says() {
             assert!(results.contains(&format!("{name} passed")), "{report}");
         }
         assert!(results.contains(&"streams passed".into()), "{report}");
+        for name in ["aliasing", "graph", "lent"] {
+            let result = if backend == "sim" { "passed" } else { "skipped" };
+            assert!(results.contains(&format!("{name} {result}")), "{report}");
+        }
+        assert!(report.to_string().contains("there is no second device"), "{report}");
         assert_eq!(report["stream_timings"][0].is_object(), backend == "sim");
         let ipc = if backend == "system" { "ipc passed" } else { "ipc skipped" };
         assert!([ipc, "dmabuf skipped"].iter().all(|&it| results.contains(&it.into())), "{report}");

@@ -51,6 +51,19 @@ fn the_self_test_passes_on_a_second_device() {
         let mut command = usmpool(&["selftest", "--backend", vendor.name(), "--device", "1"]);
         let (report, _) = run(&[vendor.driver().devices(2)], &mut command, 0);
         let ipc = if vendor == Vendor::Neuron { "ipc skipped" } else { "ipc passed" };
+        let on = |vendors: &[Vendor], name: &str| {
+            format!("{name} {}", if vendors.contains(&vendor) { "passed" } else { "skipped" })
+        };
+        let [cuda, hip, level_zero, _] = Vendor::ALL;
+        let queueing = [cuda, hip, level_zero];
+        for expected in [
+            on(&[cuda], "aliasing"),
+            on(&[cuda, hip], "graph"),
+            on(&queueing, "peer"),
+            on(&queueing, "lent"),
+        ] {
+            assert!(results(&report).contains(&expected), "{report}");
+        }
         for expected in [ipc, "dmabuf passed"] {
             assert!(results(&report).contains(&expected.into()), "{report}");
         }

@@ -32,6 +32,6 @@ pub(crate) use lock::{Lock, LockGuard, LockUsers};
 pub(crate) use provider::check_request;
 pub use provider::{AddressSpace, Allocation, Location, MemoryKind, MemoryProvider, ProviderInfo};
 pub use stream::{
-    Callback, DeviceWait, DriverEvent, DriverStream, GraphCapture, StreamOrder, Streams,
-    wait_for_all,
+    Callback, DeviceWait, DriverEvent, DriverGraph, DriverStream, GraphCapture, StreamOrder,
+    Streams, wait_for_all,
 };

@@ -84,6 +84,25 @@ pub trait GraphCapture {
     /// the graph of that capture can no longer be launched and its launches have finished. After an
     /// error it never runs.
     fn on_graph_end(&self, capture: u64, callback: Callback) -> Result<()>;
+
+    /// Captures what `work` queues on the stream, in the driver's strictest mode. Pools never do
+    /// this: it is for checking them against the driver.
+    fn capture(&self, _work: &mut dyn FnMut()) -> Result<Box<dyn DriverGraph + '_>> {
+        Err(ProviderError::new(
+            ErrorKind::Unsupported,
+            "the back end cannot capture a graph itself",
+        ))
+    }
+}
+
+/// Work that has been [captured](GraphCapture::capture). Dropping it leaves its launches queued.
+pub trait DriverGraph {
+    /// Queues the work on the stream that it was captured on.
+    ///
+    /// # Safety
+    ///
+    /// What queueing that work required holds again.
+    unsafe fn launch(&self) -> Result<()>;
 }
 
 /// A point in a stream. It outlives the stream, and is never recorded a second time.

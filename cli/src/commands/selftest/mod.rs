@@ -1,6 +1,7 @@
 //! `usmpool selftest`: checks an installed driver.
 
 mod pool;
+mod queued;
 mod sharing;
 mod streams;
 mod timing;
@@ -89,6 +90,9 @@ impl Results {
         spinner.set_message("checking a pool");
         checks.push(pool::on_each_kind("pool", device, pool::verify));
         streams::extend(&mut checks, device);
+        checks.push(pool::on_each_kind("peer", device, |_, memory| queued::peer(device, memory)));
+        checks.push(pool::on_each_kind("graph", device, queued::graph));
+        checks.push(pool::on_each_kind("lent", device, queued::lent));
         spinner.set_message("checking sharing");
         let ipc = |context: &_, memory| sharing::ipc(device, context, memory);
         checks.push(pool::on_each_kind("ipc", device, ipc));

@@ -58,6 +58,7 @@ shared_constants! {
     NON_BLOCKING: u32 = 1 => CU_STREAM_NON_BLOCKING | hipStreamNonBlocking;
     PER_THREAD_STREAM: usize = 2 => CU_STREAM_PER_THREAD | hipStreamPerThread;
     DISABLE_TIMING: u32 = 2 => CU_EVENT_DISABLE_TIMING | hipEventDisableTiming;
+    GLOBAL: i32 = 0 => CU_STREAM_CAPTURE_MODE_GLOBAL | hipStreamCaptureModeGlobal;
     RELAXED: i32 = 2 => CU_STREAM_CAPTURE_MODE_RELAXED | hipStreamCaptureModeRelaxed;
     NO_DESTRUCTOR_SYNC: u32 = 1 => CU_USER_OBJECT_NO_DESTRUCTOR_SYNC | hipUserObjectNoDestructorSync;
     MOVE_TO_GRAPH: u32 = 1 => CU_GRAPH_USER_OBJECT_MOVE | hipGraphUserObjectMove;
@@ -210,6 +211,15 @@ shared_functions! {
         stream: Handle, status: *mut i32, id: *mut u64, graph: *mut Handle,
         nodes: *mut *const Handle, count: *mut usize
     ) => cuStreamGetCaptureInfo_v2 | hipStreamGetCaptureInfo_v2;
+    optional fn begin_capture(stream: Handle, mode: i32)
+        => cuStreamBeginCapture_v2 | hipStreamBeginCapture;
+    optional fn end_capture(stream: Handle, graph: *mut Handle)
+        => cuStreamEndCapture | hipStreamEndCapture;
+    optional fn instantiate_graph(executable: *mut Handle, graph: Handle, flags: u64)
+        => cuGraphInstantiateWithFlags | hipGraphInstantiateWithFlags;
+    optional fn launch_graph(executable: Handle, stream: Handle) => cuGraphLaunch | hipGraphLaunch;
+    optional fn destroy_graph(graph: Handle) => cuGraphDestroy | hipGraphDestroy;
+    optional fn destroy_executable(executable: Handle) => cuGraphExecDestroy | hipGraphExecDestroy;
     optional fn create_user_object(
         object: *mut Handle, data: *mut c_void, destroy: HostFunction, count: u32, flags: u32
     ) => cuUserObjectCreate | hipUserObjectCreate;

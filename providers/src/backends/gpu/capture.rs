@@ -2,13 +2,16 @@
 
 use std::ffi::c_void;
 use std::ptr::null_mut;
+use std::sync::Arc;
 
 use super::Driver;
 use super::api::{self, output};
 use super::stream::Stream;
 use super::vendor::is_status;
 use crate::backends::driver::{Handle, if_supported};
-use crate::traits::{Callback, ErrorKind, GraphCapture, ProviderError, Result, run_callback};
+use crate::traits::{
+    Callback, DriverGraph, ErrorKind, GraphCapture, ProviderError, Result, run_callback,
+};
 
 /// The number of a capture that the driver does not describe.
 const UNKNOWN_CAPTURE: u64 = u64::MAX;
@@ -81,6 +84,42 @@ impl GraphCapture for Stream {
                 driver.retain_user_object(graph, object, 1, api::MOVE_TO_GRAPH)
             }
         })
+    }
+
+    fn capture(&self, work: &mut dyn FnMut()) -> Result<Box<dyn DriverGraph + '_>> {
+        // SAFETY: the stream is live.
+        self.device.run(|driver| unsafe { driver.begin_capture(self.handle, api::GLOBAL) })?;
+        work();
+        // SAFETY: likewise, and the executable graph does not need the one that it is made from.
+        let executable = self.device.run(|driver| unsafe {
+            let graph = output(|graph| driver.end_capture(self.handle, graph))?;
+            let executable = output(|executable| driver.instantiate_graph(executable, graph, 0));
+            let _ = driver.destroy_graph(graph);
+            executable
+        })?;
+        Ok(Box::new(Graph { stream: self, executable }))
+    }
+}
+
+struct Graph<'a> {
+    stream: &'a Stream,
+    executable: Handle,
+}
+
+impl DriverGraph for Graph<'_> {
+    unsafe fn launch(&self) -> Result<()> {
+        let Self { stream, executable } = *self;
+        // SAFETY: both are live, and the caller vouches for the work.
+        stream.device.run(|driver| unsafe { driver.launch_graph(executable, stream.handle) })
+    }
+}
+
+impl Drop for Graph<'_> {
+    fn drop(&mut self) {
+        let (device, executable) = (Arc::clone(&self.stream.device), self.executable);
+        // SAFETY: it is ours and is not used again.
+        let destroy = move |driver: &Driver| unsafe { driver.destroy_executable(executable) };
+        self.stream.device.driver.clean_up(move || _ = device.run(destroy));
     }
 }
 

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use super::queue::{Operation, Point, StreamId, Work};
 use super::refusal::{Checked, Refusal};
 use super::transfer::CheckedAddress;
-use super::{Call, Locked, Sim, State};
+use super::{Call, Graph, Locked, Sim, State};
 use crate::traits::{
-    Callback, DeviceWait, DriverEvent, DriverStream, ErrorKind, GraphCapture, Result, StreamOrder,
-    Streams, check_pattern, wait_for_all,
+    Callback, DeviceWait, DriverEvent, DriverGraph, DriverStream, ErrorKind, GraphCapture, Result,
+    StreamOrder, Streams, check_pattern, wait_for_all,
 };
 
 /// Where an event was recorded.
@@ -249,6 +249,21 @@ impl GraphCapture for SimStream {
             let ended = || Refusal::new(ErrorKind::Unsupported, "the capture has ended");
             callback.is_none().then_some(()).ok_or_else(ended)
         })
+    }
+
+    fn capture(&self, work: &mut dyn FnMut()) -> Result<Box<dyn DriverGraph + '_>> {
+        self.sim.begin_capture(self.handle)?;
+        work();
+        Ok(Box::new(SimGraph(self, self.sim.end_capture(self.handle)?)))
+    }
+}
+
+struct SimGraph<'a>(&'a SimStream, Graph);
+
+impl DriverGraph for SimGraph<'_> {
+    unsafe fn launch(&self) -> Result<()> {
+        // SAFETY: the caller's promise is the same.
+        unsafe { self.0.sim.launch(&self.1, self.0.handle) }
     }
 }
 
