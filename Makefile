@@ -7,7 +7,7 @@ CHROMIUM ?= $(shell command -v chromium || command -v chromium-browser || comman
 DESTINATION = $(DESTDIR)$(if $(filter ~/%,$(firstword $(PREFIX))),$(HOME)$(PREFIX:~%=%),$(PREFIX))
 
 .PHONY: test clients test-clients ur-speed dist install test-dist test-python test-install test-report fuzz
-.PHONY: test-models test-asan test-tsan soak
+.PHONY: test-models test-asan test-tsan soak hardware-kit test-kit
 
 # Needs only Rust and a C compiler.
 test:
@@ -65,6 +65,30 @@ test-report:
 	CHROMIUM="$(CHROMIUM)" NODE_PATH="$(abspath $(CLIENTS))/browser/node_modules" \
 	    USMPOOL="$(or $(CARGO_TARGET_DIR),$(CURDIR)/target)/debug/usmpool" \
 	    node --test cli/tests/browser/report.test.cjs
+
+# A folder to copy to a machine with an accelerator. PACKAGE names a Python package that is built already.
+TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
+KIT := $(TARGET)/hardware-kit
+KIT_PROFILE ?= release
+KIT_BUILT = $(TARGET)/$(KIT_PROFILE:dev=debug)
+hardware-kit:
+	$(CARGO) build --locked --profile $(KIT_PROFILE) -p usmpool-cli
+	rm -rf "$(KIT)"
+	mkdir -p "$(KIT)/python"
+	install -s "$(KIT_BUILT)/usmpool" "$(KIT)"
+	cp -r cli/kit/run benches/traces LICENSE-APACHE LICENSE-MIT "$(KIT)"
+	cp docs/hardware-kit.md "$(KIT)/README.md"
+	cp -r cli/kit/train.py "$(or $(PACKAGE),bindings/python/python/usmpool)" "$(KIT)/python"
+ifndef PACKAGE
+	PYO3_NO_PYTHON=1 PYO3_BUILD_EXTENSION_MODULE=1 \
+	    $(CARGO) build --locked --profile $(KIT_PROFILE) -p usmpool-python --features extension
+	install -s "$(KIT_BUILT)/libusmpool_python.so" "$(KIT)/python/usmpool/_native.abi3.so"
+endif
+
+# Runs an unoptimised kit on the simulated CUDA driver. It takes the package of `make test-python`.
+test-kit:
+	$(MAKE) hardware-kit KIT_PROFILE=dev PACKAGE="$(TARGET)/python/site/usmpool"
+	cli/kit/simulated.sh "$(KIT)" "$(TARGET)/debug/libsimdrv_cuda.so"
 
 # Runs each fuzz target for DURATION seconds. docs/fuzzing.md has the other settings.
 fuzz:

@@ -2,6 +2,7 @@
 
 mod config;
 mod devices;
+mod kit;
 mod replay;
 mod report;
 mod selftest;
@@ -21,6 +22,8 @@ pub(crate) enum Command {
     Devices(devices::Args),
     /// Check an installed driver, and time pooled against direct allocation
     Selftest(selftest::Args),
+    /// Run every check and measurement of the hardware kit, and write a report
+    Kit(kit::Args),
 }
 
 impl Command {
@@ -32,6 +35,7 @@ impl Command {
             Self::Config(args) => config::run(&args),
             Self::Devices(args) => devices::run(&args),
             Self::Selftest(args) => selftest::run(&args),
+            Self::Kit(args) => kit::run(&args),
         }
     }
 }

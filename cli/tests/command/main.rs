@@ -2,6 +2,7 @@
 
 mod config;
 mod devices;
+mod kit;
 mod recording;
 mod replay;
 mod report;

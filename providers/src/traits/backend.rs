@@ -116,6 +116,11 @@ pub unsafe trait Backend: Send + Sync {
     /// Its devices: at least one, and always the same.
     fn devices(&self) -> &[DeviceInfo];
 
+    /// The version of the driver's interface, such as `12.4`, where it tells.
+    fn driver_version(&self) -> Option<String> {
+        None
+    }
+
     /// How much memory a device has.
     fn memory_usage(&self, device: usize) -> Result<MemoryUsage>;
 

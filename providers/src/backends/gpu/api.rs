@@ -160,6 +160,7 @@ shared_functions! {
     required fn alloc_device(address: *mut Address, len: usize) => cuMemAlloc_v2 | hipMalloc;
     required fn free(address: Address) => cuMemFree_v2 | hipFree;
 
+    optional fn version(version: *mut i32) => cuDriverGetVersion | hipRuntimeGetVersion;
     optional fn device_handle(device: *mut i32, ordinal: i32) => cuDeviceGet | hipDeviceGet;
     optional fn device_name(name: *mut c_char, len: i32, device: i32)
         => cuDeviceGetName | hipDeviceGetName;

@@ -8,7 +8,7 @@ use super::event::Event;
 use super::memory::GpuProvider;
 use super::stream::Stream;
 use super::vendor::reword;
-use super::{Adopted, Driver};
+use super::{Adopted, Dialect, Driver};
 use crate::backends::driver::Handle;
 use crate::traits::{
     AllocFlags, DeviceInfo, DeviceWait, DriverEvent, DriverStream, ErrorKind, MemoryKind,
@@ -113,6 +113,17 @@ impl Gpu {
         self.driver.dialect.name()
     }
 
+    pub(crate) fn driver_version(&self) -> Option<String> {
+        self.driver.admit().ok()?;
+        // SAFETY: it only writes the version.
+        let version = output(|version| unsafe { self.driver.version(version) }).ok()?;
+        let (major, minor) = match self.driver.dialect {
+            Dialect::Cuda => (1000, 10),
+            Dialect::Hip => (10_000_000, 100_000),
+        };
+        Some(format!("{}.{}", version / major, version % major / minor))
+    }
+
     pub(crate) fn context(&self, device: usize) -> Result<usize> {
         Ok(self.device(device)?.context()?.0)
     }
@@ -178,6 +189,10 @@ macro_rules! forward_backend {
 
             fn devices(&self) -> &[$crate::traits::DeviceInfo] {
                 &self.0.infos
+            }
+
+            fn driver_version(&self) -> Option<String> {
+                self.0.driver_version()
             }
 
             fn memory_usage(

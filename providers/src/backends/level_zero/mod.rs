@@ -275,6 +275,11 @@ unsafe impl Backend for LevelZero {
         "level-zero"
     }
 
+    fn driver_version(&self) -> Option<String> {
+        let version = self.driver.version;
+        Some(format!("{}.{}", version >> 16, version & 0xffff))
+    }
+
     fn devices(&self) -> &[DeviceInfo] {
         &self.devices
     }
