@@ -363,7 +363,9 @@ impl Growth<'_> {
         };
         let step = step.min(info.max_growth);
         let first = (step / size).max(1);
-        let counts = (first..).take_while(|&count| count == first || size * count <= (reserved / 4).min(info.max_growth));
+        let counts = (first..).take_while(|&count| {
+            count == first || size * count <= (reserved / 4).min(info.max_growth)
+        });
         let len =
             counts.take(4).map(round).find(|len| len % size <= len / 12).unwrap_or(round(first));
         let padding = heap.source.padding(align.max(heap.alignment));
