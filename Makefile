@@ -66,16 +66,19 @@ test-report:
 	    USMPOOL="$(or $(CARGO_TARGET_DIR),$(CURDIR)/target)/debug/usmpool" \
 	    node --test cli/tests/browser/report.test.cjs
 
-# A folder to copy to a machine with an accelerator. PACKAGE names a Python package that is built already.
+# A folder to copy to a machine with an accelerator. COMMAND and PACKAGE name a command and a Python
+# package that are built already.
 TARGET := $(or $(CARGO_TARGET_DIR),$(CURDIR)/target)
 KIT := $(TARGET)/hardware-kit
 KIT_PROFILE ?= release
 KIT_BUILT = $(TARGET)/$(KIT_PROFILE:dev=debug)
 hardware-kit:
+ifndef COMMAND
 	$(CARGO) build --locked --profile $(KIT_PROFILE) -p usmpool-cli
+endif
 	rm -rf "$(KIT)"
 	mkdir -p "$(KIT)/python"
-	install -s "$(KIT_BUILT)/usmpool" "$(KIT)"
+	install -s "$(or $(COMMAND),$(KIT_BUILT)/usmpool)" "$(KIT)/usmpool"
 	cp -r cli/kit/run benches/traces LICENSE-APACHE LICENSE-MIT "$(KIT)"
 	cp docs/hardware-kit.md "$(KIT)/README.md"
 	cp -r cli/kit/train.py "$(or $(PACKAGE),bindings/python/python/usmpool)" "$(KIT)/python"
@@ -85,9 +88,9 @@ ifndef PACKAGE
 	install -s "$(KIT_BUILT)/libusmpool_python.so" "$(KIT)/python/usmpool/_native.abi3.so"
 endif
 
-# Runs an unoptimised kit on the simulated CUDA driver. It takes the package of `make test-python`.
+# Runs the kit on the simulated CUDA driver, with what `cargo test` and `make test-python` have built.
 test-kit:
-	$(MAKE) hardware-kit KIT_PROFILE=dev PACKAGE="$(TARGET)/python/site/usmpool"
+	$(MAKE) hardware-kit COMMAND="$(TARGET)/debug/usmpool" PACKAGE="$(TARGET)/python/site/usmpool"
 	cli/kit/simulated.sh "$(KIT)" "$(TARGET)/debug/libsimdrv_cuda.so"
 
 # Runs each fuzz target for DURATION seconds. docs/fuzzing.md has the other settings.
