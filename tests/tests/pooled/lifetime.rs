@@ -88,3 +88,23 @@ fn an_exit_handler_can_destroy_pools_after_the_driver_has_shut_down() {
         });
     }
 }
+
+#[test]
+fn blocks_stay_pending_behind_a_hip_stream_that_has_gone() {
+    on(Vendor::Hip.driver(), |control| unsafe {
+        let (context, native) =
+            (open(Vendor::Hip, Config::default()), usmpool_tests::Native::new(Vendor::Hip));
+        let (pool, order) = (context.default_pool(), usmpool::StreamOrder::InOrder);
+        let theirs = native.get("hipStreamCreateWithFlags", &[1]);
+        for stream in [context.create_stream(0, order), context.adopt_stream(0, theirs, order)] {
+            let stream = stream.unwrap();
+            let block = pool.alloc_on(&stream, DEVICE, MIB, 0).unwrap();
+            stream.fill(block, MIB, &[1]).and_then(|()| stream.free(block)).unwrap();
+        }
+        native.call("hipStreamDestroy", &[theirs]);
+        assert!(pool.stats().pending() > 0);
+        control.drain();
+        pool.trim(0).unwrap();
+        assert_eq!((pool.stats().reserved(), control.tally("streams")), (0, 0));
+    });
+}
