@@ -2,7 +2,7 @@
 
 use usmpool::sharing::{Backing, Subscriber, Subscription};
 use usmpool::{PoolDescriptor, ProviderError, UsmBlock, UsmPool};
-use usmpool_tests::Native;
+use usmpool_tests::{Native, open_descriptors};
 
 use crate::*;
 
@@ -63,5 +63,18 @@ fn a_subscriber_on_cuda_gets_plain_allocations_and_a_current_context() {
             assert_ne!(subscription.find(block.untracked_ptr()).unwrap().value, 0);
             assert_eq!(native.current(), 0);
         }
+    });
+}
+
+#[test]
+fn a_pool_on_rocm_7_14_takes_descriptors_only_if_it_insists_on_granules() {
+    on(Vendor::Hip.version(7).set("minor", 14), |_| {
+        let taken = |config: &str| {
+            let (context, before) =
+                (open(Vendor::Hip, config.parse().unwrap()), open_descriptors());
+            let _block = UsmBlock::new(context.default_pool(), DEVICE, 8 * MIB, 0).unwrap();
+            open_descriptors() != before
+        };
+        assert_eq!(["", "vmm=on"].map(taken), [false, true]);
     });
 }

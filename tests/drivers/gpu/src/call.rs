@@ -111,6 +111,8 @@ pub(crate) struct State {
     /// The physical memory that was created for network cards, and where such memory is mapped.
     pub(crate) for_rdma: BTreeSet<usize>,
     pub(crate) rdma_mappings: BTreeSet<usize>,
+    /// ROCm 7.14 keeps a descriptor open for each handle of physical memory.
+    pub(crate) descriptors: BTreeMap<usize, std::fs::File>,
     /// A mapping's address, with a device other than its owner that has access.
     pub(crate) peer_mappings: BTreeSet<(usize, usize)>,
     /// A device, with one whose plain allocations it may use.

@@ -113,7 +113,11 @@ impl Call {
         if handle_types & FABRIC != 0 && self.machine.setting("fabric-channel", 0) == 0 {
             return Err(Status::NOT_PERMITTED);
         }
+        let needs_descriptor = self.is_hip() && self.runtime_version() >= 71_400_000;
+        let descriptor = needs_descriptor.then(|| std::fs::File::open("/dev/null")).transpose();
+        let descriptor = descriptor.or(Err(simdrv_core::DriverError::OutOfMemory))?;
         let created = self.machine.create_physical(device, len)?;
+        self.state.descriptors.extend(descriptor.map(|it| (created, it)));
         self.machine.tally(&format!("granules:{handle_types}:{}", flags / RDMA), 1);
         self.state.exportable.extend((handle_types & DESCRIPTOR != 0).then_some(created));
         self.state.for_rdma.extend((flags == RDMA).then_some(created));
@@ -123,6 +127,7 @@ impl Call {
     pub fn release(&mut self, id: usize) -> Outcome {
         self.current()?;
         self.check_unsafe_free()?;
+        self.state.descriptors.remove(&id);
         Ok(self.machine.release_physical(id)?)
     }
 
