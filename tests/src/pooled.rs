@@ -222,7 +222,7 @@ pub fn assert_copies_go_around(pools: &[UsmPool]) {
 }
 
 /// Frees every other block, and takes one that fits none of the holes. The back end has to have
-/// virtual memory, so that the pool moves the holes' granules and does not grow.
+/// virtual memory, so that the pool maps the holes' granules anew and does not grow.
 pub fn assert_granules_move(backend: &Arc<dyn Backend>) {
     let config = "vmm=on".parse().expect("a valid config");
     let (context, memory) = (context_with(backend, config), Memory::device(0));
@@ -236,7 +236,7 @@ pub fn assert_granules_move(backend: &Arc<dyn Backend>) {
     blocks.push(Tracked::new(pool, memory, 8 * MIB, 0, 9));
     let after = pool.stats().of(memory);
     assert_eq!((after.calls.create, after.reserved), (before.calls.create, before.reserved));
-    assert!(after.calls.unmap > before.calls.unmap && after.calls.alloc == 0, "{after:?}");
+    assert!(after.calls.map > before.calls.map && after.calls.alloc == 0, "{after:?}");
     blocks.iter().for_each(|tracked| tracked.verify_from(0));
 
     blocks.push(Tracked::new(pool, memory, 5 * MIB, 0, 10));

@@ -42,7 +42,7 @@ fn every_step_runs_and_the_results_are_marked_as_simulated() {
 
 #[test]
 fn it_goes_on_past_a_step_that_fails_or_that_the_driver_lacks() {
-    let driver = Vendor::Cuda.driver().set("pools", 0).command("fail cuMemcpyAsync 1 1 999");
+    let driver = Vendor::Cuda.driver().set("pools", 0).command("fail cuMemcpyAsync 1 4 999");
     let (code, report, text) = kit(driver, "570");
     let expected = vec!["failed", "passed", "failed", "passed", "skipped", "passed"];
     assert_eq!((code, results(&report)), (Some(1), expected), "{text}");

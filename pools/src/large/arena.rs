@@ -43,9 +43,13 @@ pub(super) enum Idle {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Eligible {
     All,
-    OutsideOf(Zone),
-    /// What has been idle for this whole period of decay.
+    /// What has been idle for a whole period of decay.
     Stale,
+    /// What lies in the other zone, in a slot that has never had to give it up so. Otherwise a step
+    /// that repeats would pass the same memory to and fro.
+    OutsideOf(Zone),
+    /// Segments that have no room for this many bytes.
+    ShorterThan(usize),
 }
 
 #[derive(Default)]
@@ -293,12 +297,13 @@ impl Arena {
 
     /// Takes out a granule of `width` if there is one, else a segment, else any granule.
     pub(super) fn take_idle(&mut self, which: Eligible, width: Option<usize>) -> Option<Idle> {
-        let is_idle = |region: &Region| {
-            let is_due = |is_recent| {
-                which != Eligible::OutsideOf(region.zone)
-                    && !(which == Eligible::Stale && is_recent)
-            };
-            matches!(&region.backing, Backing::Segment(it) if it.used == 0 && is_due(it.is_recent))
+        let is_idle = |region: &Region| match (&region.backing, which) {
+            (Backing::Segment(it), _) if it.used > 0 => false,
+            (Backing::Granules(_), _) => false,
+            (_, Eligible::All) => true,
+            (Backing::Segment(it), Eligible::Stale) => !it.is_recent,
+            (_, Eligible::OutsideOf(zone)) => region.zone != zone,
+            (_, Eligible::ShorterThan(len)) => region.range.len() < len,
         };
         (self.idle > 0).then_some(())?;
         (width.and_then(|_| self.take_granule(which, width)))
@@ -316,7 +321,7 @@ impl Arena {
             self.regions.iter_mut().rev().filter(|(_, it)| which != Eligible::OutsideOf(it.zone));
         let (mapped, slot) = regions.find_map(|(region, it)| {
             let granules = it.granules_mut()?;
-            let (number, mapped) = granules.take_idle(which == Eligible::Stale, width)?;
+            let (number, mapped) = granules.take_idle(which, width)?;
             Some((mapped, Slot { region, number, address: granules.addresses(number).start }))
         })?;
         for &(view, address) in &mapped.aliases {

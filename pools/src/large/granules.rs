@@ -12,6 +12,7 @@ use std::ops::Range;
 
 use usmpool_providers::Granule;
 
+use super::arena::Eligible;
 use crate::util::LogBins;
 
 /// Each doubling of the offset has 128 slots, so those of one `Group` are equally wide.
@@ -32,6 +33,8 @@ struct Group {
     used: u64,
     /// Became idle in this period of decay.
     recent: u64,
+    /// Has once given its granule to the other zone.
+    passed_on: u64,
 }
 
 pub(super) struct Granules {
@@ -195,15 +198,24 @@ impl Granules {
     /// of the range for last, so that one is the least likely to be needed again.
     pub(super) fn take_idle(
         &mut self,
-        only_stale: bool,
+        which: Eligible,
         width: Option<usize>,
     ) -> Option<(usize, Mapped)> {
-        let idle = |it: &Group| it.mapped & !it.used & !(if only_stale { it.recent } else { 0 });
+        let idle = |it: &Group| {
+            let spared = match which {
+                Eligible::All => 0,
+                Eligible::Stale => it.recent,
+                Eligible::OutsideOf(_) => it.passed_on,
+                Eligible::ShorterThan(_) => u64::MAX,
+            };
+            it.mapped & !it.used & !spared
+        };
         let (at, group) = self.groups.iter_mut().enumerate().rfind(|(at, group)| {
             idle(group) != 0 && width.is_none_or(|it| it == self.slots.width(at * 64))
         })?;
         let bit = idle(group).ilog2();
         group.mapped &= !(1 << bit);
+        group.passed_on |= u64::from(matches!(which, Eligible::OutsideOf(_))) << bit;
         self.by_slot.remove_entry(&(at * 64 + bit as usize))
     }
 

@@ -77,7 +77,9 @@ impl Growth<'_> {
         }
         self.check_room(size)?;
         // An empty segment did not fit this request, so its memory is better spent on the new one.
-        while let Some(idle) = self.take_idle(None) {
+        while let Some(idle) =
+            self.take_idle(Eligible::ShorterThan(size.saturating_add(align)), None)
+        {
             heap.discard(idle)?;
         }
         self.add_segment(self.segment_len())
@@ -92,11 +94,16 @@ impl Growth<'_> {
             return Err(Refusal::Limit);
         }
         let total = info.total_memory.filter(|_| info.kind == MemoryKind::Device);
-        if total.is_some_and(|total| more > total.saturating_sub(source.reserved())) {
+        let Some(total) = total.filter(|total| more > total.saturating_sub(source.reserved()))
+        else {
+            return Ok(());
+        };
+        if more > info.max_allocation && missing <= total {
             let why = format!("{} has no room for {more} more bytes", info.name);
             return Err(ProviderError::new(ErrorKind::OutOfMemory, why).into());
         }
-        Ok(())
+        // One call that fails gives the driver's own error.
+        source.alloc(more, 1).map(|extent| source.give_back(Holding::Extent(extent)))
     }
 
     /// Returns `None` if no region has room, or if the provider has called back from the same slot.
@@ -199,7 +206,7 @@ impl Growth<'_> {
         let source = &self.heap.source;
         loop {
             if self.credit < width
-                && let Some(idle) = self.take_idle(Some(width))
+                && let Some(idle) = self.take_granule(width)
             {
                 let len = match &idle {
                     Idle::Granule(mapped, _) => mapped.granule.len,
@@ -228,24 +235,26 @@ impl Growth<'_> {
         }
     }
 
-    /// Idle memory to use in place of new. Where views do that job, granules only change zones.
-    fn take_idle(&self, width: Option<usize>) -> Option<Idle> {
+    /// An idle granule to use in place of a new one. Where views do that job, granules only change zones.
+    fn take_granule(&self, width: usize) -> Option<Idle> {
         let heap = self.heap;
-        (self.is_pressed || heap.moves_memory).then_some(())?;
-        let has_views =
-            width.is_some() && !self.is_pressed && heap.arena.lock().idle > 0 && heap.can_alias();
-        heap.take(|arena| {
-            let which = if has_views {
-                Eligible::OutsideOf(arena.zone_of(self.request))
-            } else {
-                Eligible::All
-            };
-            let idle = (self.is_pressed || arena.can_afford(2))
-                .then(|| arena.take_idle(which, width))??;
-            if !self.is_pressed {
-                arena
-                    .spend(2 + if let Idle::Granule(it, _) = &idle { it.aliases.len() } else { 0 });
+        let (zone, idle) = Some(heap.arena.lock()).map(|it| (it.zone_of(self.request), it.idle))?;
+        let has_views = idle > 0 && !self.is_pressed && heap.moves_memory && heap.can_alias();
+        self.take_idle(
+            if has_views { Eligible::OutsideOf(zone) } else { Eligible::All },
+            Some(width),
+        )
+    }
+
+    /// Takes idle memory for the request, within the budget. Under pressure, any will do.
+    fn take_idle(&self, which: Eligible, width: Option<usize>) -> Option<Idle> {
+        self.heap.take(|arena| {
+            if self.is_pressed {
+                return arena.take_idle(Eligible::All, width);
             }
+            let idle = (self.heap.moves_memory && arena.can_afford(2))
+                .then(|| arena.take_idle(which, width))??;
+            arena.spend(2 + if let Idle::Granule(it, _) = &idle { it.aliases.len() } else { 0 });
             Some(idle)
         })
     }

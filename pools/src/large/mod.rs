@@ -18,6 +18,7 @@ mod pending;
 mod policy;
 mod region;
 mod snapshot;
+mod stitch;
 mod view;
 
 use std::collections::BTreeMap;

@@ -171,10 +171,10 @@ impl Pending {
         self.streams.lock().takers.entry(timeline.tag.id()).or_insert_with(|| timeline.clone());
     }
 
-    /// Lets go of the takers that have ended, each time that their number has doubled.
-    fn forget_ended_takers(&self) {
+    /// Lets go of the takers that have ended. A quick collection waits until their number has doubled.
+    fn forget_ended_takers(&self, effort: Effort) {
         let streams = self.streams.lock();
-        if streams.takers.len() <= 2 * streams.polled_takers + 4 {
+        if effort != Effort::Thorough && streams.takers.len() <= 2 * streams.polled_takers + 4 {
             return;
         }
         let dropped: Vec<_> =
@@ -298,7 +298,7 @@ impl Pending {
         let may_poll = effort != Effort::Known && heaps.source.may_give_back();
         let budget = if effort == Effort::Thorough { usize::MAX } else { POLLED_BLOCKS };
         if may_poll {
-            self.forget_ended_takers();
+            self.forget_ended_takers(effort);
             self.graphs.collect(heaps, |fence| fence.poll() == Ok(true));
         }
         let mut outcome = self.collect_fenced(heaps, budget, may_poll);

@@ -16,6 +16,8 @@ pub(crate) struct StreamState {
     pub(super) graph_memory: Option<Arc<HoldState>>,
     /// The driver's number for that capture, if it has no scope.
     pub(super) unscoped: Option<u64>,
+    /// Whether the driver has been asked about it for the next free.
+    pub(super) is_confirmed: bool,
     /// The holds of earlier captures, each with the batch that it ended in.
     past_graphs: Vec<(Arc<HoldState>, u64)>,
     /// By the address of their pool.
@@ -25,6 +27,12 @@ pub(crate) struct StreamState {
 impl StreamState {
     pub(super) fn is_in_scope(&self) -> bool {
         self.graph.is_some() && self.unscoped.is_none()
+    }
+
+    /// For a free: the graph, if its capture is certainly under way. One with no scope ends unseen.
+    pub(super) fn take_certain_graph(&mut self) -> Option<&Arc<HoldState>> {
+        let is_certain = std::mem::take(&mut self.is_confirmed) || self.is_in_scope();
+        self.graph.as_ref().filter(|_| is_certain)
     }
 
     /// Ends the capture, if there is one, in the batch that `close` ends. Returns its graph's hold.

@@ -69,6 +69,11 @@ impl Stream {
         self.timeline().notice_capture()
     }
 
+    /// The same, right before a free, which never asks. No capture may end between the two.
+    pub fn prepare_free(&self) -> Result<(), ProviderError> {
+        self.timeline().prepare_free()
+    }
+
     /// Returns an event that completes when all work queued so far has.
     pub fn record(&self) -> Result<Event, ProviderError> {
         let timeline = self.timeline();

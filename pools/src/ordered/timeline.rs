@@ -280,6 +280,15 @@ impl Timeline {
         if self.can_be_captured_unseen() { self.ask_about_capture() } else { Ok(()) }
     }
 
+    /// As [`notice_capture`](Self::notice_capture), right before a free.
+    pub(super) fn prepare_free(self: &Arc<Self>) -> Result<(), ProviderError> {
+        self.notice_capture()?;
+        if !self.tag.allows_reuse() {
+            self.lock().is_confirmed = true;
+        }
+        Ok(())
+    }
+
     pub(super) fn notice_end_of_capture(self: &Arc<Self>) {
         if self.lock().unscoped.is_some() {
             // After an error, the capture counts as under way.
@@ -303,6 +312,7 @@ impl Timeline {
             answer => answer?,
         };
         let mut state = self.lock();
+        state.is_confirmed = false;
         if state.is_in_scope() || state.unscoped == current {
             return Ok(());
         }

@@ -83,17 +83,12 @@ impl Uses {
         let fence = |StreamUse { timeline, extent, mut batch, .. }| {
             if extent == UseExtent::UntilFreed {
                 // Any kernel of the stream may have used the block, in any capture since.
-                let state = timeline.lock();
+                let mut state = timeline.lock();
                 holds.extend(state.graphs_since(batch).cloned());
                 batch = timeline.tag.batch();
-                // A block that has lived in this capture alone has met no work but the graph's. One
-                // with no scope may have ended unseen.
-                let is_origin = state
-                    .graph
-                    .as_ref()
-                    .zip(self.origin.as_ref())
-                    .is_some_and(|(a, b)| Arc::ptr_eq(a, b));
-                if is_origin && state.is_in_scope() {
+                // A block that has lived in this capture alone has met no work but the graph's.
+                let graphs = state.take_certain_graph().zip(self.origin.as_ref());
+                if graphs.is_some_and(|(certain, origin)| Arc::ptr_eq(certain, origin)) {
                     return None;
                 }
             }
@@ -122,7 +117,7 @@ impl Uses {
         }
         // A stream that cannot answer runs no graph.
         let open = self.streams.iter().filter(|it| it.extent == UseExtent::UntilFreed);
-        open.for_each(|it| drop(it.timeline.notice_capture()));
+        open.for_each(|it| drop(it.timeline.prepare_free()));
     }
 
     /// What passes when the uses that are known to be queued have finished.

@@ -51,7 +51,7 @@ impl<'a, T> Recovery<'a, T> {
         let (mut outcome, mut retries) = (Err(refusal), 0);
         loop {
             Headroom::insist(0);
-            if is_exhausted(&outcome) && self.could_fit() {
+            if is_exhausted(&outcome) && self.could_fit(0) {
                 let (pool, requested) = (&self.source.name, self.requested);
                 tracing::info!(pool, requested, "exhausted, giving back idle memory");
                 outcome = self.make_room(outcome);
@@ -74,19 +74,22 @@ impl<'a, T> Recovery<'a, T> {
         }
     }
 
-    /// Whether the limits and the device have room beside the live blocks, so that making room can help.
-    fn could_fit(&self) -> bool {
+    /// Whether the limits and the device have room beside `used` bytes, so that making room can help.
+    fn could_fit(&self, used: usize) -> bool {
         let info = &self.source.info;
         let total =
             info.total_memory.filter(|_| info.kind != MemoryKind::Shared && !info.is_pageable);
-        let needed = self.requested.saturating_add(self.router.heaps().used());
+        let needed = self.requested.saturating_add(used);
         self.source.limits.iter().map(Limit::bytes).chain(total).all(|most| needed <= most)
     }
 
     /// Tries again after each step, from the cheapest to the dearest, for as long as that fails.
     fn make_room(&self, outcome: Result<T, Refusal>) -> Result<T, Refusal> {
         let mut outcome = self.trim_and_retry(outcome);
-        if !is_exhausted(&outcome) || !self.source.may_give_back() {
+        if !is_exhausted(&outcome)
+            || !self.source.may_give_back()
+            || !self.could_fit(self.router.heaps().used())
+        {
             return outcome;
         }
         // The device may refuse what the limit then allows, and only then do its other pools matter.

@@ -2,8 +2,9 @@
 
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, Barrier};
+use std::sync::{Arc, Barrier, Mutex, mpsc};
 use std::thread;
+use std::time::Duration;
 
 use usmpool_pools::{Limit, Pool, PoolError, PoolOptions};
 use usmpool_providers::ErrorKind;
@@ -151,5 +152,29 @@ fn a_provider_that_outlasts_the_forks_wait_closes_only_its_own_pool() {
             turn.wait();
             assert!(worked);
         });
+    });
+}
+
+/// OpenBLAS and others join their workers before a fork.
+#[test]
+fn an_earlier_fork_handler_may_join_a_thread_that_has_used_a_pool() {
+    static WORKER: Mutex<Option<(mpsc::Sender<()>, thread::JoinHandle<()>)>> = Mutex::new(None);
+    extern "C" fn join_worker() {
+        let (stop, worker) = WORKER.lock().unwrap().take().unwrap();
+        drop(stop);
+        worker.join().unwrap();
+    }
+    Alone::new().timeout(Duration::from_secs(15)).run(|| {
+        // SAFETY: the handler is a plain function.
+        unsafe { libc::pthread_atfork(Some(join_worker), None, None) };
+        let ((stop, is_stopped), (ready, is_ready)) = (mpsc::channel(), mpsc::channel());
+        let worker = thread::spawn(move || {
+            pool_on(sim(), TUNED).1.alloc(512, 0).unwrap();
+            ready.send(()).unwrap();
+            let _ = is_stopped.recv();
+        });
+        *WORKER.lock().unwrap() = Some((stop, worker));
+        is_ready.recv().unwrap();
+        assert!(succeeds_in_child(|| ()));
     });
 }

@@ -96,6 +96,31 @@ fn a_heap_that_runs_out_gives_an_error_and_loses_nothing() {
 }
 
 #[test]
+fn frees_that_need_more_records_than_a_full_heap_holds_still_succeed() {
+    alone(|| {
+        for is_lent in [false, true] {
+            let sim = Sim::new();
+            let group = StreamGroup::new(&(Arc::new(sim.clone()) as Arc<dyn Backend>));
+            let pool =
+                Pool::new(device(&sim), PoolOptions::new(TUNED).streams(group.clone())).unwrap();
+            let driver = sim.streams().unwrap().create_stream(0, StreamOrder::InOrder).unwrap();
+            let event = Stream::new(driver, &group, 0).record().unwrap();
+            let blocks = alloc_many(&pool, 30_000, 512);
+            blocks.iter().filter(|_| is_lent).for_each(|&block| pool.lend(block));
+            BUDGET.set(Some(0));
+            // SAFETY: nothing uses the blocks.
+            let freed = blocks
+                .iter()
+                .try_for_each(|&it| unsafe { Scope::default().free_after(&event, it) });
+            BUDGET.set(None);
+            assert_eq!((freed, pool.stats().used), (Ok(()), 0));
+            drop(pool);
+            assert_clean(&sim);
+        }
+    });
+}
+
+#[test]
 fn frees_succeed_when_something_else_has_filled_the_heap() {
     alone(|| {
         let (backend, mut rng) =

@@ -47,14 +47,19 @@ fn neighbours_coalesce_in_any_order() {
 }
 
 #[test]
-fn free_granules_move_before_new_ones_are_created() {
-    let (sim, pool) = pool_on(sim(), TUNED);
-    free_all(&pool, alloc_many(&pool, 16, GRANULE).into_iter().step_by(2));
-    let before = sim.calls();
-    pool.alloc(8 * GRANULE, 0).unwrap();
-    let calls = sim.calls().since(&before);
-    assert_eq!([Call::Create, Call::Unmap, Call::Map].map(|call| calls[call]), [0, 8, 8]);
-    assert_eq!(sim.outstanding().peak_bytes, 16 * GRANULE);
+fn free_granules_are_stitched_or_moved_before_new_ones_are_created() {
+    for (alias, unmapped) in [(true, 0), (false, 8)] {
+        let (sim, pool) = pool_on(sim(), with(TUNED, |it| it.alias = alias));
+        free_all(&pool, alloc_many(&pool, 16, GRANULE).into_iter().step_by(2));
+        let before = sim.calls();
+        pool.alloc(8 * GRANULE, 0).unwrap();
+        let calls = sim.calls().since(&before);
+        assert_eq!(
+            [Call::Create, Call::Unmap, Call::Map].map(|call| calls[call]),
+            [0, unmapped, 8]
+        );
+        assert_eq!(sim.outstanding().peak_bytes, 16 * GRANULE);
+    }
 }
 
 #[test]

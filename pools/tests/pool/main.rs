@@ -13,6 +13,7 @@ mod large_blocks;
 mod parameters;
 mod properties;
 mod pthreads;
+mod queued_work;
 mod recovery;
 mod reentry;
 mod repetition;

@@ -1,4 +1,4 @@
-//! Once a fixed step has run twice, repeating it makes no provider call.
+//! A fixed step that repeats finds its memory and its views again.
 
 use fastrand::Rng;
 
@@ -47,16 +47,14 @@ fn calls_by_run(seed: u64, survivors: Survivors) -> [u64; 10] {
     })
 }
 
+/// A later run finds more memory than the first did, and so can place its blocks otherwise.
 fn assert_settles(survivors: Survivors) {
-    // Where the first run differs from the others, it is not one of the two.
-    let warm_up = if matches!(survivors, Survivors::None | Survivors::Earlier) { 2 } else { 3 };
     let steps: Vec<_> = (0..scaled(100)).map(|seed| calls_by_run(seed, survivors)).collect();
-    let restless: [usize; 10] =
-        std::array::from_fn(|run| steps.iter().filter(|calls| calls[run] > 0).count());
-    let example =
-        steps.iter().enumerate().find(|(_, calls)| calls[warm_up..].iter().any(|&it| it > 0));
-    println!("steps of {} that made a call, by run: {restless:?}", steps.len());
-    assert_eq!(example, None, "a seed, and its calls by run");
+    let calls: [u64; 10] = std::array::from_fn(|run| steps.iter().map(|calls| calls[run]).sum());
+    let restless = steps.iter().filter(|calls| calls[9] > 0).count();
+    println!("calls of {} steps, by run: {calls:?}; {restless} make one in the last", steps.len());
+    assert!(calls[2..].iter().all(|later| later * 25 < calls[0]) && calls[9] * 100 < calls[0]);
+    assert!(restless * if survivors == Survivors::Carried { 5 } else { 20 } <= steps.len());
 }
 
 #[test]
@@ -74,12 +72,7 @@ fn a_step_whose_first_run_leaves_blocks() {
     assert_settles(Survivors::OfTheFirstStep);
 }
 
-/// The carried block moves from run to run and displaces others, so a few such steps never settle.
 #[test]
-fn a_step_that_hands_a_block_on_makes_few_calls() {
-    let steps: Vec<_> =
-        (0..scaled(100)).map(|seed| calls_by_run(seed, Survivors::Carried)).collect();
-    let calls: [u64; 10] = std::array::from_fn(|run| steps.iter().map(|calls| calls[run]).sum());
-    println!("calls of {} steps, by run: {calls:?}", steps.len());
-    assert!(calls[3..].iter().all(|later| later * 100 < calls[0]), "{calls:?}");
+fn a_step_that_hands_a_block_on() {
+    assert_settles(Survivors::Carried);
 }

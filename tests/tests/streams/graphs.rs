@@ -184,3 +184,47 @@ fn what_a_capture_could_not_give_back_is_pending_and_goes_at_its_end() {
         assert_eq!((rig.pool.stats().pending(), rig.sim.outstanding().bytes), (0, 0));
     });
 }
+
+#[test]
+fn a_capture_reuses_its_own_blocks_and_none_from_before_it() {
+    on_each([("", 1000), ("", 1024 * MIB), ("vmm=off", 64 * MIB)], |rig, size| {
+        let stream = rig.stream();
+        let earlier = rig.alloc_on(&stream, size);
+        let mut scope = GraphScope::begin([&stream]).unwrap();
+        rig.sim.begin_capture(handle(&stream)).unwrap();
+        rig.free_on(&stream, earlier);
+        let temporaries = [0; 3].map(|_| rig.use_once(&stream, size));
+        let _graph = rig.sim.end_capture(handle(&stream)).unwrap();
+        scope.end_capture();
+        assert!(temporaries.iter().all(|&it| it == temporaries[0] && it != earlier));
+        assert!(![earlier, temporaries[0]].contains(&rig.use_once(&stream, size)));
+    });
+}
+
+#[test]
+fn graphs_that_share_a_scope_share_its_memory() {
+    on_sim("", |rig| {
+        let stream = rig.stream();
+        let mut scope = GraphScope::begin([&stream]).unwrap();
+        let graphs = Vec::from_iter((1..=32).rev().map(|batch| {
+            if batch < 32 {
+                scope.begin_capture([&stream]).unwrap();
+            }
+            rig.sim.begin_capture(handle(&stream)).unwrap();
+            let output = (0..32).fold(rig.alloc_on(&stream, batch * MIB), |input, _| {
+                rig.use_once(&stream, 4 * batch * MIB);
+                (rig.alloc_on(&stream, batch * MIB), rig.free_on(&stream, input)).0
+            });
+            kernel(&stream, output, 1, batch as u8);
+            let graph = rig.sim.end_capture(handle(&stream)).unwrap();
+            scope.end_capture();
+            (graph, output, batch)
+        }));
+        assert!(rig.pool.stats().reserved() < 1024 * MIB);
+        for (graph, output, batch) in graphs.iter().rev() {
+            unsafe { rig.sim.launch(graph, handle(&stream)) }.unwrap();
+            stream.synchronize().unwrap();
+            assert_eq!(rig.contents(*output), *batch as u8);
+        }
+    });
+}

@@ -13,6 +13,7 @@ mod lent;
 mod pending;
 mod replay;
 mod reuse;
+mod scarcity;
 mod schedules;
 mod task_offload;
 mod threads;
@@ -34,7 +35,10 @@ const DEVICE: Memory = Memory::device(0);
 /// slab, a large block on granules and on a segment.
 const POOLED: [(&str, usize); 3] =
     [("1;4M,4,64K;large_blocks=off", 64 << 10), ("", 4 * MIB), ("vmm=off", 4 * MIB)];
-/// The same, with a block straight from the driver.
+/// The same, with blocks so large that another stream would rather wait than let the pool grow.
+const BORROWED: [(&str, usize); 3] =
+    [("1;4M,4,64K;large_blocks=off", 2 * MIB), POOLED[1], POOLED[2]];
+/// As `POOLED`, with a block straight from the driver.
 const ALL: [(&str, usize); 4] = [POOLED[0], POOLED[1], POOLED[2], ("0", 1000)];
 
 /// A context's default pool on `sim`.

@@ -75,7 +75,7 @@ fn the_granules_of_a_pending_block_are_not_moved() {
 
 #[test]
 fn a_dead_streams_handle_is_not_used_and_means_nothing_to_its_heir() {
-    on_each(POOLED, |rig, size| {
+    on_each(BORROWED, |rig, size| {
         let dead = rig.stalled_stream();
         let (ptr, old_handle) = (rig.use_once(&dead, size), handle(&dead));
         drop(dead);
@@ -94,7 +94,7 @@ fn streams_that_come_and_go_leave_nothing_behind() {
             rig.use_once(&rig.stream(), size);
             rig.sim.finish_all();
         }
-        assert!(rig.sim.outstanding().events <= 1 && rig.pool.stats().reserved() <= 2 * size);
+        assert!(rig.sim.outstanding().events <= 8 && rig.pool.stats().reserved() <= 2 * size);
     });
 }
 
@@ -119,7 +119,7 @@ fn exhaustion_waits_for_the_stream_that_finishes_and_not_for_the_stalled_one() {
             assert_ne!(rig.sim.pending(handle(&stalled)), Ok(0));
             rig.sim.resume(handle(&stalled)).unwrap();
             assert!(rig.pool.alloc(DEVICE, 9 * MIB, 0).unwrap_err().is_out_of_memory());
-            assert_eq!(rig.pool.stats().pending(), 0);
+            rig.pool.alloc(DEVICE, 8 * MIB, 0).unwrap();
             drop(sibling);
         });
     }

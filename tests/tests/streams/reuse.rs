@@ -63,7 +63,7 @@ fn another_stream_gets_a_finished_block_with_no_wait() {
 
 #[test]
 fn another_stream_waits_for_a_block_and_the_pool_does_not_grow() {
-    on_each(POOLED, |rig, size| {
+    on_each(BORROWED, |rig, size| {
         let (stalled, other) = (rig.stalled_stream(), rig.stream());
         let ptr = rig.use_once(&stalled, size);
         let reserved = rig.pool.stats().reserved();

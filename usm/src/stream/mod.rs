@@ -146,8 +146,9 @@ impl Stream {
 
     /// Asks the driver whether the stream is being captured with no scope, as an allocation does.
     /// Call it right before a [`free`](Self::free) that may come in such a capture, since that never asks.
+    /// The next free on the stream trusts the answer, so no capture may end between the two.
     pub fn notice_capture(&self) -> Result<()> {
-        Ok(self.0.queue.as_ref().map_or(Ok(()), pools::Stream::notice_capture)?)
+        Ok(self.0.queue.as_ref().map_or(Ok(()), pools::Stream::prepare_free)?)
     }
 
     /// Returns an event that completes when all work queued so far has.

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use super::memory::Owner;
 use super::queue::{Operation, StreamId, Work};
 use super::refusal::{Checked, Refusal};
 use super::{Call, Sim, State};
@@ -59,8 +60,9 @@ impl Captures {
         }
     }
 
-    pub(super) fn check_none(&self) -> Checked<()> {
-        if self.active.is_empty() {
+    /// Refuses a call while a stream that `is_affected` is being captured.
+    pub(super) fn check_none(&self, is_affected: impl Fn(StreamId) -> bool) -> Checked<()> {
+        if !self.active.keys().copied().any(is_affected) {
             return Ok(());
         }
         Err(Refusal::forbidden("called during a graph capture"))
@@ -68,6 +70,16 @@ impl Captures {
 }
 
 impl State {
+    /// Giving memory back waits for its device. For host memory, that is every device.
+    pub(super) fn check_may_give_back(&self, owner: Owner) -> Checked<()> {
+        self.captures.check_none(|stream| match owner {
+            Owner::Host => true,
+            Owner::Device(device) | Owner::Shared(device) => {
+                self.queues.device_of(stream).is_none_or(|it| it == device)
+            }
+        })
+    }
+
     pub(super) fn end_capture(&mut self, origin: StreamId) -> Option<Graph> {
         let (_, graph) = self.captures.active.remove(&origin)?;
         for queue in self.queues.by_id.values_mut() {

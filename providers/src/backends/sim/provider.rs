@@ -58,7 +58,7 @@ unsafe impl MemoryProvider for SimProvider {
 
     unsafe fn free(&self, allocation: Allocation) -> Result<()> {
         self.call(Call::Free, |state| {
-            state.captures.check_none()?;
+            state.check_may_give_back(self.owner)?;
             state.queues.check_unused(allocation.address, allocation.len)?;
             state.memory.free(self.owner, allocation)
         })
@@ -182,7 +182,7 @@ impl VirtualMemory for SimProvider {
 
     unsafe fn unmap(&self, granule: &mut Granule, address: usize) -> Result<()> {
         self.call(Call::Unmap, |state| {
-            state.captures.check_none()?;
+            state.check_may_give_back(self.owner)?;
             state.queues.check_unused(address, granule.len)?;
             state.memory.unmap(self.owner, granule, address)
         })
@@ -190,7 +190,7 @@ impl VirtualMemory for SimProvider {
 
     unsafe fn release(&self, granule: &Granule) -> Result<()> {
         self.call(Call::Release, |state| {
-            state.captures.check_none()?;
+            state.check_may_give_back(self.owner)?;
             state.memory.release(self.owner, granule)
         })
     }
@@ -207,7 +207,7 @@ impl Aliasing for SimProvider {
 
     unsafe fn unmap_alias(&self, granule: &Granule, address: usize) -> Result<()> {
         self.call(Call::Unmap, |state| {
-            state.captures.check_none()?;
+            state.check_may_give_back(self.owner)?;
             state.queues.check_unused(address, granule.len)?;
             state.memory.unmap_alias(self.owner, granule, address)
         })

@@ -224,6 +224,10 @@ impl Queues {
         queues.filter_map(end).collect()
     }
 
+    pub(super) fn device_of(&self, id: StreamId) -> Option<usize> {
+        self.by_id.get(&id).map(|queue| queue.device)
+    }
+
     pub(super) fn is_reached(&self, point: Point) -> Checked<bool> {
         match self.by_id.get(&point.stream) {
             Some(queue) if queue.failed_from.is_some_and(|from| from <= point.sequence) => {

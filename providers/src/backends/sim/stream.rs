@@ -85,7 +85,7 @@ impl DeviceWait for Sim {
     fn synchronize_devices(&self) -> Result<()> {
         wait_for_all((0..self.0.devices.len()).map(|device| {
             self.call(Call::SynchronizeDevice, device, |state| {
-                state.captures.check_none()?;
+                state.captures.check_none(|_| true)?;
                 let ends = state.queues.ends_on(device);
                 ends.into_iter().try_for_each(|end| self.run_until(state, end))
             })

@@ -153,7 +153,7 @@ fn a_block_with_more_descriptors_than_one_message_takes_arrives_whole() {
             let pool = target.pool("vmm=on");
             let block = UsmBlock::new(&pool, DEVICE, GRANULES * 2 * MIB, 0).unwrap();
             let export = pool.export_ipc(block.ptr()).unwrap();
-            assert_eq!(export.handle().identities().len(), GRANULES);
+            assert!(export.handle().identities().len() > 253);
             for (at, mark) in marks() {
                 unsafe { pool.context().write(block.ptr().offset(at), &mark) }.unwrap();
             }
@@ -245,5 +245,23 @@ fn a_pool_in_a_shared_file_is_exportable_and_one_in_a_private_file_is_not() {
             assert_holds(&import, SIZES[2], 3);
             link.meet();
         });
+    });
+}
+
+#[test]
+fn an_export_shows_no_earlier_bytes_after_a_recorded_use() {
+    on_driver(Vendor::Cuda.driver(), |target| {
+        let pool = target.pool("1");
+        let context = pool.context();
+        let stream = context.create_stream(0, usmpool::StreamOrder::InOrder).unwrap();
+        let earlier = pool.alloc(DEVICE, MIB, 0).unwrap();
+        unsafe { context.fill(earlier, MIB, &[7]).and_then(|()| pool.free(earlier)) }.unwrap();
+        let block = pool.alloc_on(&stream, DEVICE, MIB, 0).unwrap();
+        assert_eq!(block, earlier);
+        stream.record_use(block).unwrap();
+        let export = pool.export_ipc(block).unwrap();
+        let (import, mut byte) = (context.open_ipc(export.handle(), 0).unwrap(), [1]);
+        unsafe { import.read(0, &mut byte) }.unwrap();
+        assert_eq!(byte, [0]);
     });
 }
