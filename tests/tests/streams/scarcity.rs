@@ -91,10 +91,10 @@ fn a_small_request_grows_an_almost_empty_pool_rather_than_wait_for_another_strea
 /// Takes pinned memory, queues work on it and frees it with a plain call, `count` times.
 fn run_ahead(rig: &Rig, stream: &Stream, count: usize, size: usize) -> usize {
     for _ in 0..count {
-        let block = rig.pool.alloc(Memory::HOST, size, 0).unwrap();
+        let block = rig.pool.alloc(Memory::host(), size, 0).unwrap();
         unsafe { stream.fill(block, 1, &[1]).and_then(|()| rig.pool.free(block)) }.unwrap();
     }
-    rig.pool.stats().of(Memory::HOST).peak_reserved
+    rig.pool.stats().of(Memory::host()).peak_reserved
 }
 
 #[test]
@@ -129,7 +129,7 @@ fn equal_pinned_blocks_of_any_size_waste_under_fifteen_percent() {
     let sizes = std::iter::successors(Some(20 << 10), |size| Some(size + size / 23));
     for size in sizes.take_while(|&size| size <= 40 * MIB) {
         let (rig, count) = (Rig::new(""), 512 * MIB / size);
-        (0..count).for_each(|_| _ = rig.pool.alloc(Memory::HOST, size, 0).unwrap());
+        (0..count).for_each(|_| _ = rig.pool.alloc(Memory::host(), size, 0).unwrap());
         let ratio = rig.pool.stats().reserved() as f64 / (count * size) as f64;
         assert!(ratio < 1.15, "{ratio} with {size} bytes");
     }
@@ -188,7 +188,7 @@ fn tiny_blocks_leave_the_program_its_addresses_under_a_limit() {
         let limit = libc::rlimit { rlim_cur: 6 << 30, rlim_max: 6 << 30 };
         assert_eq!(unsafe { libc::setrlimit(libc::RLIMIT_AS, &raw const limit) }, 0);
         let context = on_system();
-        for memory in [DEVICE, Memory::shared(0), Memory::HOST] {
+        for memory in [DEVICE, Memory::shared(0), Memory::host()] {
             [100, 100 << 10]
                 .into_iter()
                 .for_each(|size| _ = context.default_pool().alloc(memory, size, 0).unwrap());
