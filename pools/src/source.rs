@@ -48,6 +48,9 @@ impl Extent {
     }
 }
 
+/// Asks the driver how much of the device is free.
+pub(crate) type FreeMemory = Arc<dyn Fn() -> Option<usize> + Send + Sync>;
+
 /// Something that has to go back to the provider, and that nothing uses any more.
 #[derive(Debug)]
 pub(crate) enum Holding {
@@ -81,6 +84,7 @@ pub(crate) struct Source {
     /// In the order of their ids.
     pub(crate) limits: Vec<Limit>,
     captures: CaptureCount,
+    pub(crate) free_memory: Option<FreeMemory>,
     reserved: AtomicUsize,
     peak_reserved: AtomicUsize,
     calls: SpinLock<ProviderCalls>,
@@ -95,6 +99,7 @@ impl Source {
         name: String,
         mut limits: Vec<Limit>,
         captures: CaptureCount,
+        free_memory: Option<FreeMemory>,
     ) -> Self {
         let mut info = provider.info().clone();
         // Every request is rounded up to whole pages.
@@ -107,6 +112,7 @@ impl Source {
             name,
             limits,
             captures,
+            free_memory,
             reserved: AtomicUsize::new(0),
             peak_reserved: AtomicUsize::new(0),
             calls: SpinLock::default(),

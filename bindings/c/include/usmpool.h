@@ -777,6 +777,7 @@ usmpool_result usmpool_graph_scope_begin(struct usmpool_stream *const *streams,
 
 // Goes on to the capture of another graph, after the last one has ended. It may get the blocks that
 // the scope's earlier captures have freed, so no two of the graphs may run at the same time.
+// What one of them has written lasts only until another runs.
 usmpool_result usmpool_graph_scope_begin_capture(struct usmpool_graph_scope *scope,
                                                  struct usmpool_stream *const *streams,
                                                  size_t count);

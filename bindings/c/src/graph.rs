@@ -33,6 +33,7 @@ pub unsafe extern "C" fn usmpool_graph_scope_begin(
 
 /// Goes on to the capture of another graph, after the last one has ended. It may get the blocks that
 /// the scope's earlier captures have freed, so no two of the graphs may run at the same time.
+/// What one of them has written lasts only until another runs.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn usmpool_graph_scope_begin_capture(
     scope: *mut usmpool_graph_scope,

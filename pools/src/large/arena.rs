@@ -72,8 +72,10 @@ pub(super) struct Arena {
     spent: usize,
     /// How many requests are in the provider with pending memory, which they put back if they fail.
     pub(super) borrowers: usize,
-    /// Whether memory has been short since the last trim.
-    pub(super) was_pressed: bool,
+    /// Whether memory has been short in this *run*, which lasts for as long as any block is live.
+    pub(super) was_tight: bool,
+    /// Whether a block has been freed in this run.
+    pub(super) has_freed: bool,
     /// The slots that the provider is mapping or unmapping, each with the thread that has asked.
     in_transit: Vec<(Slot, u32)>,
 }
@@ -163,6 +165,7 @@ impl Arena {
     /// Frees a held node, at once or after some work.
     #[inline(never)]
     pub(super) fn release(&mut self, key: NodeKey, after: Option<Work>) {
+        self.has_freed = self.live_blocks > 0;
         let node = &self.best_fit.nodes[key];
         let (range, home) = (node.range(), node.region as usize);
         let Some(region) = self.regions.get_mut(home) else {

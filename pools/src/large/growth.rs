@@ -26,6 +26,9 @@ const RANGE_FACTORS: [usize; 2] = [64, 4];
 /// index of starts below it.
 const MOST_ALIGNED: usize = 16 << 30;
 
+/// Growth by this much takes hundreds of calls.
+const LONG_GROWTH: usize = 1 << 30;
+
 /// Segments double the pool until they are this long, and then add this fraction of it.
 const SEGMENT_DOUBLING_ENDS: usize = 32 << 20;
 const SEGMENT_FRACTION: usize = 32;
@@ -34,23 +37,35 @@ const SMALLEST_SHARE: usize = 1024;
 
 /// One request on its way to the provider.
 pub(super) struct Growth<'a> {
-    pub(super) heap: &'a LargeHeap,
-    pub(super) request: Request,
+    heap: &'a LargeHeap,
+    request: Request,
     /// The work of other streams that it is ordered after.
-    pub(super) after: &'a [Work],
+    after: &'a [Work],
     /// Whether memory is short, so that any means will do.
-    pub(super) is_pressed: bool,
+    is_pressed: bool,
     /// Bytes given back for it, and not yet asked for again.
-    pub(super) credit: usize,
+    credit: usize,
+    /// False once it is known that the limits or the device have none.
+    has_room: bool,
 }
 
-impl Growth<'_> {
+impl<'a> Growth<'a> {
+    pub(super) fn new(
+        heap: &'a LargeHeap,
+        request: Request,
+        after: &'a [Work],
+        is_pressed: bool,
+    ) -> Self {
+        Self { heap, request, after, is_pressed, credit: 0, has_room: true }
+    }
+
     /// Returns a node that is held and backed.
     pub(super) fn run(mut self) -> Result<NodeKey, Refusal> {
         let (heap, size) = (self.heap, self.request.size);
         match self.place() {
             Err(refusal)
                 if self.is_pressed
+                    && self.has_room
                     && refusal.is_exhaustion()
                     && size <= heap.source.info.max_allocation =>
             {
@@ -86,7 +101,11 @@ impl Growth<'_> {
     }
 
     /// Spares the driver calls that could not be enough for `missing` more bytes.
-    fn check_room(&self, missing: usize) -> Result<(), Refusal> {
+    fn check_room(&mut self, missing: usize) -> Result<(), Refusal> {
+        self.ask_for_room(missing).inspect_err(|_| self.has_room = false)
+    }
+
+    fn ask_for_room(&self, missing: usize) -> Result<(), Refusal> {
         let (source, info) = (&self.heap.source, &self.heap.source.info);
         let idle = if source.may_give_back() { self.heap.arena.lock().idle } else { 0 };
         let more = missing.saturating_sub(idle);
@@ -94,10 +113,14 @@ impl Growth<'_> {
             return Err(Refusal::Limit);
         }
         let total = info.total_memory.filter(|_| info.kind == MemoryKind::Device);
-        let Some(total) = total.filter(|total| more > total.saturating_sub(source.reserved()))
-        else {
+        let Some(total) = total else { return Ok(()) };
+        // Others may hold the rest of the device. Asking pays where many calls could be in vain.
+        let is_long = more >= if self.is_pressed { LONG_GROWTH / 16 } else { LONG_GROWTH };
+        let free = || source.free_memory.as_ref().filter(|_| is_long).and_then(|ask| ask());
+        if more <= total.saturating_sub(source.reserved()) && free().is_none_or(|free| more <= free)
+        {
             return Ok(());
-        };
+        }
         if more > info.max_allocation && missing <= total {
             let why = format!("{} has no room for {more} more bytes", info.name);
             return Err(ProviderError::new(ErrorKind::OutOfMemory, why).into());
@@ -379,7 +402,6 @@ impl Growth<'_> {
             counts.take(4).map(round).find(|len| len % size <= len / 12).unwrap_or(round(first));
         let padding = heap.source.padding(align.max(heap.alignment));
         let room = heap.source.headroom();
-        heap.arena.lock().was_pressed |= len > room;
         // One block can pin all of a segment, so its spare room also stays within the idle limit.
         let most = info.max_allocation.min(room).saturating_sub(padding);
         let most = most.min(size.saturating_add(heap.idle_limit.bytes().unwrap_or(usize::MAX)));

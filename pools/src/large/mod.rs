@@ -169,7 +169,7 @@ impl LargeHeap {
 
     #[inline(never)]
     fn hold_backed(&self, arena: &mut Arena, request: Request) -> Option<NodeKey> {
-        if arena.was_pressed
+        if arena.was_tight
             && arena.live_blocks == 0
             && request.is_block
             && self.source.may_give_back()
@@ -203,7 +203,7 @@ impl LargeHeap {
         let mut arena = self.arena.lock();
         arena.live_blocks == 0
             && self.source.may_give_back()
-            && std::mem::take(&mut arena.was_pressed)
+            && std::mem::take(&mut arena.was_tight)
     }
 
     /// Serves a request that [`try_alloc`](Self::try_alloc) could not. It may use memory that waits
@@ -219,11 +219,14 @@ impl LargeHeap {
             let may_wait = !ProviderCall::is_under_way();
             let _alone = (may_wait && is_pressed).then(|| self.growth.write());
             let _shared = (may_wait && !is_pressed).then(|| self.growth.read());
-            Growth { heap: self, request, after, is_pressed, credit: 0 }.run()
+            Growth::new(self, request, after, is_pressed).run()
         };
         let placed = outcome.map(|node| {
             let mut arena = self.arena.lock();
-            arena.was_pressed |= is_pressed && arena.live_blocks > 0;
+            // A run that has only grown so far fits into what it leaves behind.
+            let is_near_limit = self.source.headroom() < self.source.reserved() / 8;
+            arena.was_tight |=
+                arena.live_blocks > 0 && (is_pressed || is_near_limit && arena.has_freed);
             arena.deliver(node, request.is_block)
         });
         self.obey_idle_limit();
@@ -259,13 +262,12 @@ impl LargeHeap {
         let mut held = Vec::new();
         let outcome = (0..bytes).step_by(piece.max(self.unit)).try_for_each(|done| {
             let request = self.block(piece.min(bytes - done), 1);
-            let growth = Growth {
-                heap: self,
-                request: Request { is_block: false, has_zones: false, ..request },
-                after: &[],
-                is_pressed: true,
-                credit: 0,
-            };
+            let growth = Growth::new(
+                self,
+                Request { is_block: false, has_zones: false, ..request },
+                &[],
+                true,
+            );
             held.push(if self.granule.is_some() {
                 growth.run()
             } else {

@@ -75,7 +75,9 @@ impl Planner<'_> {
         let (arena, len) = (self.arena, self.len());
         let short =
             arena.views.iter().filter(|(_, it)| (it.intact + 1..=it.range.len()).contains(&len));
-        let free = short.filter(|(_, it)| it.is_whole() && self.is_free(it, it.intact));
+        // An empty view is one that another thread is making.
+        let free =
+            short.filter(|(_, it)| it.intact > 0 && it.is_whole() && self.is_free(it, it.intact));
         let (key, view) = free.max_by_key(|(_, it)| it.intact)?;
         let plan = self.stitch(&view.pieces)?;
         let (region, last) = plan.pieces.last()?;

@@ -76,6 +76,14 @@ impl FreeList {
         self.queues.iter().flat_map(|it| &it.1).map(|(block, _)| *block)
     }
 
+    pub(super) fn bytes(&self) -> usize {
+        let bytes = |(class, queue, _): &(u32, Queue, usize)| match *class {
+            DIRECT => queue.iter().map(|(block, _)| block.size).sum(),
+            _ => queue.front().map_or(0, |(block, _)| block.size * queue.len()),
+        };
+        self.queues.iter().map(bytes).sum()
+    }
+
     pub(super) fn newest_batch(&self) -> Option<u64> {
         self.queues.iter().filter_map(|(_, queue, _)| Some(queue.back()?.1)).max()
     }

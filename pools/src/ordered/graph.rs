@@ -31,7 +31,8 @@ impl GraphScope {
     }
 
     /// Goes on to the capture of another graph, which shares the scope's memory: it may get the blocks
-    /// that the earlier ones have freed. So no two of the graphs may run at the same time.
+    /// that the earlier ones have freed. So no two of the graphs may run at the same time,
+    /// and what one has written lasts only until another runs.
     pub fn begin_capture<'a>(
         &mut self,
         streams: impl IntoIterator<Item = &'a Stream>,

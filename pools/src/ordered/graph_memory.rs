@@ -14,8 +14,11 @@ use crate::heaps::{BlockKey, Heaps, Request, Retired};
 use crate::large::Work;
 use crate::util::Headroom;
 
-/// How many of the newest blocks are looked at for a request.
+/// How many of the newest direct blocks are looked at for a request.
 const SCAN: usize = 256;
+
+/// By the number of their class, if they are small.
+pub(super) type Blocks = BTreeMap<Option<u32>, Vec<Retired>>;
 
 /// To the large-block pool, a graph is a stream with one batch.
 pub(super) fn id_of(memory: &Arc<HoldState>) -> usize {
@@ -26,7 +29,7 @@ struct Graph {
     /// Keeps its id from being given to another.
     _memory: Arc<HoldState>,
     /// Those that are not the large-block pool's.
-    blocks: Vec<Retired>,
+    blocks: Blocks,
     waits: Waits,
 }
 
@@ -46,7 +49,7 @@ impl GraphMemory {
         let mut graphs = self.0.lock();
         let graph = graphs.entry(id_of(memory)).or_insert_with(|| {
             let waits = Waits { fences: Vec::new(), holds: vec![memory.clone()] };
-            Graph { _memory: memory.clone(), blocks: Vec::new(), waits }
+            Graph { _memory: memory.clone(), blocks: Blocks::new(), waits }
         });
         // A stream stays in one batch throughout a capture.
         if !fences.is_empty() {
@@ -56,14 +59,18 @@ impl GraphMemory {
             (BlockKey::Large(node), Some(large)) => {
                 large.release(node, Some(Work { stream: id_of(memory), batch: 1 }))
             }
-            _ => Headroom::push(&mut graph.blocks, block),
+            _ => Headroom::push(
+                graph.blocks.entry(block.as_small().map(|it| it.0)).or_default(),
+                block,
+            ),
         }
     }
 
     /// Takes out a small or direct block that suits a request.
     pub(super) fn take(&self, id: usize, request: Request<'_>) -> Option<Retired> {
         let mut graphs = self.0.lock();
-        let blocks = &mut graphs.get_mut(&id)?.blocks;
+        let class = if let Request::Small(class) = request { Some(class.number) } else { None };
+        let blocks = graphs.get_mut(&id)?.blocks.get_mut(&class)?;
         let back = blocks.iter().rev().take(SCAN).position(|block| block.suits(request))?;
         Some(blocks.remove(blocks.len() - 1 - back))
     }
@@ -79,7 +86,7 @@ impl GraphMemory {
                 self.0.lock().insert(stream, graph);
                 continue;
             }
-            graph.blocks.into_iter().for_each(|block| heaps.release(block));
+            graph.blocks.into_values().flatten().for_each(|block| heaps.release(block));
             heaps
                 .large
                 .iter()
@@ -88,7 +95,7 @@ impl GraphMemory {
     }
 
     /// Shows `visit` each graph's id, blocks and waits.
-    pub(super) fn for_each(&self, mut visit: impl FnMut(usize, &[Retired], &Waits)) {
+    pub(super) fn for_each(&self, mut visit: impl FnMut(usize, &Blocks, &Waits)) {
         self.0.lock().iter().for_each(|(&id, graph)| visit(id, &graph.blocks, &graph.waits));
     }
 }

@@ -25,8 +25,8 @@ mod uses;
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
@@ -95,8 +95,8 @@ pub(crate) struct Ordered {
     reuses_direct_blocks: bool,
     /// What the pool has grown by to spare streams a wait, since the last trim.
     grown_cheaply: AtomicUsize,
-    /// The queued bytes at which a wait for progress last gave up.
-    stalled_at: AtomicUsize,
+    /// The progress at which a wait for more last gave up.
+    stalled_at: AtomicU64,
 }
 
 impl Ordered {
@@ -110,7 +110,7 @@ impl Ordered {
             streams.note_idle_limit();
         }
         let (pending, uses) = (Pending::new(quarantine), Mutex::default());
-        let (grown_cheaply, stalled_at) = (0.into(), usize::MAX.into());
+        let (grown_cheaply, stalled_at) = (0.into(), u64::MAX.into());
         Self { heaps, streams, pending, uses, reuses_direct_blocks, grown_cheaply, stalled_at }
     }
 
@@ -225,6 +225,7 @@ impl Ordered {
         let may_borrow = |stream: &&Stream| {
             collected.is_ok()
                 && heaps.source.may_give_back()
+                && stream.timeline().lock().graph.is_none()
                 && pending.quarantine.is_none()
                 && match request {
                     Request::Direct { .. } => self.reuses_direct_blocks,
@@ -265,22 +266,21 @@ impl Ordered {
         if !pending.is_used() || !heaps.source.may_give_back() {
             return;
         }
-        let mut queued = pending.queued_bytes(heaps);
-        if queued >= self.stalled_at.load(Relaxed) {
-            return;
-        }
-        self.stalled_at.store(usize::MAX, Relaxed);
-        let mut since = Instant::now();
+        let (mut least, mut since) = (pending.queued_bytes(heaps), Instant::now());
         let is_over = || {
             let _delay = ForkDelay::begin();
-            let is_failing = queued > most && pending.collect(heaps, Effort::Quick).is_err();
-            if std::mem::replace(&mut queued, pending.queued_bytes(heaps)) > queued {
-                since = Instant::now();
-            } else if queued > most && (is_failing || since.elapsed() > patience) {
-                self.stalled_at.store(queued, Relaxed);
+            if least <= most || pending.collect(heaps, Effort::Quick).is_err() {
                 return true;
             }
-            queued <= most
+            // Only a new low counts, since other threads may keep another stream going.
+            let queued = pending.queued_bytes(heaps);
+            if queued < least {
+                (least, since) = (queued, Instant::now());
+            } else if since.elapsed() > patience {
+                self.stalled_at.store(pending.progress(), Relaxed);
+                return true;
+            }
+            self.stalled_at.load(Relaxed) == pending.progress()
         };
         while_blocked(|| wait_until(is_over));
     }

@@ -4,8 +4,8 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
 use usmpool_providers::ProviderError;
@@ -86,6 +86,8 @@ pub(super) struct Pending {
     streams: SpinLock<Streams>,
     /// Blocks that wait for an event, or for several streams.
     pub(super) fenced: Mutex<VecDeque<(Retired, Vec<Fence>)>>,
+    /// How many of those have been seen to be ready.
+    passed_fences: AtomicU64,
     /// Blocks under holds. Each is under a device hold only when it has no other left.
     held: Mutex<BTreeMap<HoldKey, HeldBlocks>>,
     released: Arc<Released>,
@@ -130,7 +132,7 @@ impl Pending {
             if let [hold] = &waits.holds[..]
                 && hold.devices().is_some()
             {
-                bytes += blocks.iter().map(|it| it.size).sum::<usize>();
+                bytes += blocks.values().flatten().map(|it| it.size).sum::<usize>();
                 bytes += heaps.large.as_ref().map_or(0, |large| large.pending(Some(id)));
                 holds.push(hold.clone());
             }
@@ -140,16 +142,19 @@ impl Pending {
 
     /// The bytes that wait only for queued work, small blocks in magazines aside.
     pub(super) fn queued_bytes(&self, heaps: &Heaps) -> usize {
-        let on_stream = |timeline: &Arc<Timeline>| {
-            let listed = timeline
-                .lock()
-                .list(heaps.owner.pool)
-                .map(|it| it.blocks().map(|it| it.size).sum());
-            listed.unwrap_or(0)
-                + heaps.large.as_ref().map_or(0, |it| it.pending(Some(timeline.tag.id())))
-        };
-        let on_streams: usize = self.streams(Effort::Thorough).iter().map(on_stream).sum();
-        on_streams + self.fenced.lock().iter().map(|(block, _)| block.size).sum::<usize>()
+        let large = |stream| heaps.large.as_ref().map_or(0, |it| it.pending(stream));
+        let listed =
+            |it: &Arc<Timeline>| it.lock().list(heaps.owner.pool).map_or(0, |list| list.bytes());
+        let mut bytes =
+            large(None) + self.streams(Effort::Thorough).iter().map(listed).sum::<usize>();
+        self.graphs.for_each(|id, _, _| bytes = bytes.saturating_sub(large(Some(id))));
+        bytes + self.fenced.lock().iter().map(|(block, _)| block.size).sum::<usize>()
+    }
+
+    /// A number that changes whenever some work is seen to end.
+    pub(super) fn progress(&self) -> u64 {
+        let batches = self.streams(Effort::Thorough).into_iter().map(|it| it.completed());
+        batches.fold(self.passed_fences.load(Relaxed), u64::wrapping_add)
     }
 
     /// The pool's free list on a stream, which is made if need be.
@@ -368,6 +373,7 @@ impl Pending {
                 })
             });
             budget -= usize::from(!fences.is_empty());
+            self.passed_fences.fetch_add(fences.is_empty().into(), Relaxed);
             // The quarantine prints and counts what it finds.
             let _ = self.park(heaps, block, Waits { fences, holds: Vec::new() });
             if budget == 0 {
@@ -411,7 +417,8 @@ impl Pending {
                 bytes += list.heap_bytes();
             }
         }
-        self.graphs.for_each(|_, blocks, _| blocks.iter().copied().for_each(&mut visit));
+        self.graphs
+            .for_each(|_, blocks, _| blocks.values().flatten().copied().for_each(&mut visit));
         self.quarantine.iter().flat_map(|it| it.blocks()).for_each(&mut visit);
         let (fenced, held) = (self.fenced.lock(), self.held.lock());
         let held = held.values().flat_map(|it| &it.blocks).map(|(block, _)| *block);

@@ -44,7 +44,13 @@ impl Core {
         let label = options.label.unwrap_or(unnamed);
         let device = (label.kind != MemoryKind::Host).then_some(label.device);
         let name = format!("{label} ({})", provider.info().name);
-        let source = Arc::new(Source::new(provider, name, limits, streams.capture_count(device)));
+        let source = Arc::new(Source::new(
+            provider,
+            name,
+            limits,
+            streams.capture_count(device),
+            options.free_memory,
+        ));
         let (instrumentation, decay) =
             (Instrumentation::new(&params, &source, label), Decay::new(&params, &source.info));
         let classes = Classes::new(&params, &source.info, instrumentation.is_none());

@@ -7,6 +7,7 @@ use usmpool_providers::{AllocFlags, MemoryKind, ProviderInfo};
 use super::Scope;
 use crate::debug::Label;
 use crate::params::MAX_SIZE;
+use crate::source::FreeMemory;
 use crate::{IdleLimit, Limit, OutOfMemoryHandler, PoolError, PoolGroup, PoolParams, StreamGroup};
 
 /// A pool's settings, and what it shares with other pools.
@@ -20,6 +21,7 @@ pub struct PoolOptions {
     pub(super) tag: usize,
     pub(super) label: Option<Label>,
     pub(super) streams: StreamGroup,
+    pub(super) free_memory: Option<FreeMemory>,
     pub(super) on_out_of_memory: Option<OutOfMemoryHandler>,
 }
 
@@ -35,6 +37,7 @@ impl PoolOptions {
             tag: 0,
             label: None,
             streams: StreamGroup::default(),
+            free_memory: None,
             on_out_of_memory: None,
         }
     }
@@ -44,6 +47,12 @@ impl PoolOptions {
     pub fn keep_ranges(mut self) -> Self {
         self.params.moves_memory = false;
         self
+    }
+
+    /// Lets the pool ask how much of its device is free, so that it refuses at once what cannot fit.
+    #[must_use]
+    pub fn free_memory(self, ask: impl Fn() -> Option<usize> + Send + Sync + 'static) -> Self {
+        Self { free_memory: Some(std::sync::Arc::new(ask)), ..self }
     }
 
     /// Caps the pool's idle bytes.

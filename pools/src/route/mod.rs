@@ -14,6 +14,7 @@ pub use recovery::OutOfMemoryHandler;
 use recovery::Recovery;
 
 use crate::error::Refusal;
+use crate::fork::while_blocked;
 use crate::group::Trim;
 use crate::heaps::{Heaps, Request};
 use crate::ordered::{Effort, Ordered};
@@ -108,8 +109,9 @@ impl Router {
         if matches!(request, Request::Large(..))
             && large.as_ref().is_some_and(|it| it.take_end_of_tight_run())
         {
-            ordered.wait_for_progress(0, PATIENCE);
-            // What the provider refuses stays idle.
+            // A failure shows if the request then needs the memory.
+            let events = ordered.awaited_events().unwrap_or_default();
+            events.iter().for_each(|event| drop(while_blocked(|| event.synchronize())));
             let _ = self.trim_to(0);
         }
     }

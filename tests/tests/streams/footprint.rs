@@ -175,6 +175,7 @@ fn what_fitted_once_fits_again() {
     {
         let (mut program, mut live, mut rng) =
             (Program::default(), Vec::new(), fastrand::Rng::with_seed(seed));
+        live.push(program.take(MIB));
         for _ in 0..300 {
             let most = 1 << rng.u32(12..27);
             live.push(program.take(rng.usize(1..most)));

@@ -228,3 +228,58 @@ fn graphs_that_share_a_scope_share_its_memory() {
         }
     });
 }
+
+#[test]
+fn a_capture_takes_no_pending_memory_of_another_device() {
+    let reused = [Memory::device(1), Memory::shared(1), Memory::host()].map(|memory| {
+        let rig = Rig::on(SimOptions::default().devices(2), &[0, 1], Config::default());
+        let stream = rig.stalled_stream();
+        let earlier = rig.pool.alloc_on(&stream, memory, 64 * MIB, 0).unwrap();
+        rig.free_on(&stream, earlier);
+        let _scope = GraphScope::begin([&stream]).unwrap();
+        rig.sim.begin_capture(handle(&stream)).unwrap();
+        let inside = rig.pool.alloc_on(&stream, memory, 64 * MIB, 0).unwrap();
+        rig.sim.end_capture(handle(&stream)).unwrap();
+        rig.sim.resume(handle(&stream)).unwrap();
+        inside == earlier
+    });
+    assert_eq!(reused, [false; 3]);
+}
+
+#[test]
+fn a_capture_waits_for_no_stream_of_another_device() {
+    let rig = Rig::on(SimOptions::default().devices(2), &[0, 1], Config::default());
+    let (stream, memory) = (rig.stream(), Memory::device(1));
+    let other = rig.pool.context().create_stream(1, StreamOrder::InOrder).unwrap();
+    let earlier = rig.pool.alloc_on(&other, memory, 64 * MIB, 0).unwrap();
+    rig.sim.stall(handle(&other)).unwrap();
+    kernel(&other, earlier, 1, 1);
+    rig.free_on(&other, earlier);
+    let _scope = GraphScope::begin([&stream]).unwrap();
+    rig.sim.begin_capture(handle(&stream)).unwrap();
+    let (inside, calls) = rig.calls_of(|| rig.pool.alloc_on(&stream, memory, 64 * MIB, 0));
+    let is_ended = rig.sim.end_capture(handle(&stream)).is_ok();
+    rig.sim.resume(handle(&other)).unwrap();
+    assert_eq!(
+        (inside.unwrap() == earlier, calls[Call::Wait], is_ended, rig.sim.violations()),
+        (false, 0, true, Vec::new())
+    );
+}
+
+#[test]
+fn graphs_that_share_a_scope_share_many_small_blocks() {
+    on_sim("", |rig| {
+        let stream = rig.stream();
+        let mut scope = GraphScope::begin([&stream]).unwrap();
+        let reserved = Vec::from_iter((0..16).map(|_| {
+            scope.begin_capture([&stream]).unwrap();
+            for size in [8 << 10, 16 << 10] {
+                let blocks = Vec::from_iter((0..300).map(|_| rig.alloc_on(&stream, size)));
+                blocks.into_iter().for_each(|it| rig.free_on(&stream, it));
+            }
+            scope.end_capture();
+            rig.pool.stats().reserved() / MIB
+        }));
+        assert!(reserved[15] <= 2 * reserved[0], "{reserved:?}");
+    });
+}

@@ -15,6 +15,7 @@ mod replay;
 mod reuse;
 mod scarcity;
 mod schedules;
+mod stitching;
 mod task_offload;
 mod threads;
 mod unscoped;
@@ -25,7 +26,7 @@ use std::sync::{Arc, Mutex};
 
 use usmpool::providers::ErrorKind;
 use usmpool::providers::sim::{Call, CallCounts, Fault, Sim, SimOptions};
-use usmpool::{Config, Context, Memory, Stream, StreamOrder, UsmPool, UsmPtr};
+use usmpool::{Config, Context, Memory, PoolDescriptor, Stream, StreamOrder, UsmPool, UsmPtr};
 use usmpool_tests::Vendor;
 
 const MIB: usize = 1 << 20;
@@ -49,8 +50,13 @@ struct Rig {
 
 impl Rig {
     fn new(config: &str) -> Self {
-        let (sim, config) = (Sim::new(), config.parse::<Config>().unwrap());
-        let context = Context::with_devices(Arc::new(sim.clone()), &[0], config).unwrap();
+        Self::on(SimOptions::default(), &[0], config.parse::<Config>().unwrap())
+    }
+
+    fn on(options: SimOptions, devices: &[usize], descriptor: impl Into<PoolDescriptor>) -> Self {
+        let sim = Sim::with_options(options).unwrap();
+        let context =
+            Context::with_devices(Arc::new(sim.clone()), devices, descriptor.into()).unwrap();
         Self { sim, pool: context.default_pool().clone() }
     }
 

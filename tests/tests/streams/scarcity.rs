@@ -6,21 +6,15 @@ use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::thread;
 use std::time::Duration;
 
+use usmpool::GraphScope;
 use usmpool::providers::ProviderError;
 use usmpool::providers::system::System;
 use usmpool::sharing::{Backing, Subscriber, Subscription};
-use usmpool::{GraphScope, PoolDescriptor};
 use usmpool_test_support::alone;
 
 use crate::*;
 
 const GIB: usize = 1 << 30;
-
-fn rig_on(options: SimOptions, devices: &[usize], descriptor: impl Into<PoolDescriptor>) -> Rig {
-    let sim = Sim::with_options(options).unwrap();
-    let context = Context::with_devices(Arc::new(sim.clone()), devices, descriptor.into()).unwrap();
-    Rig { sim, pool: context.default_pool().clone() }
-}
 
 fn config(text: &str) -> Config {
     text.parse().unwrap()
@@ -28,7 +22,7 @@ fn config(text: &str) -> Config {
 
 #[test]
 fn a_request_that_cannot_fit_is_refused_with_a_handful_of_calls() {
-    let rig = rig_on(SimOptions::default().capacity(80 * GIB), &[0], Config::default());
+    let rig = Rig::on(SimOptions::default().capacity(80 * GIB), &[0], Config::default());
     rig.pool.alloc(DEVICE, 50 * GIB, 0).unwrap();
     let before = rig.sim.outstanding().peak_bytes;
     let (outcome, calls) = rig.calls_of(|| rig.pool.alloc(DEVICE, 40 * GIB, 0));
@@ -48,7 +42,7 @@ fn a_handler_that_spills_costs_in_proportion_to_what_it_frees() {
             block.is_some_and(|it| unsafe { spare.0.get().unwrap().free(it) }.is_ok())
         };
         let descriptor = PoolDescriptor::from(Config::default()).on_out_of_memory(spill);
-        let rig = rig_on(SimOptions::default().capacity(32 * GIB), &[0], descriptor);
+        let rig = Rig::on(SimOptions::default().capacity(32 * GIB), &[0], descriptor);
         spare.0.get_or_init(|| rig.pool.clone());
         let blocks: Vec<_> =
             (0..2040).map(|_| rig.pool.alloc(DEVICE, 16 * MIB, 0).unwrap()).collect();
@@ -60,17 +54,14 @@ fn a_handler_that_spills_costs_in_proportion_to_what_it_frees() {
 
 #[test]
 fn a_capture_holds_back_only_its_own_device() {
-    let rig = rig_on(
-        SimOptions::default().devices(2),
-        &[0, 1],
-        config("device:limit=1G;shared:limit=1G"),
-    );
+    let rig = Rig::on(SimOptions::default().devices(2), &[0, 1], config("device:limit=1G"));
     let (stream, other) = (rig.stream(), Memory::device(1));
     let _scope = GraphScope::begin([&stream]).unwrap();
     rig.sim.begin_capture(handle(&stream)).unwrap();
     for memory in [other, DEVICE] {
         unsafe { rig.pool.free(rig.pool.alloc(memory, 680 * MIB, 0).unwrap()) }.unwrap();
     }
+    (0..20).for_each(|_| _ = rig.pool.alloc(Memory::shared(1), 50 * MIB, 0).unwrap());
     rig.pool.trim(0).unwrap();
     assert_eq!([other, DEVICE].map(|it| rig.pool.stats().of(it).reserved > 0), [false, true]);
     rig.sim.end_capture(handle(&stream)).unwrap();
@@ -152,7 +143,7 @@ fn a_registered_range_stays_put() {
     for text in ["vmm=on", "vmm=off"] {
         let (subscription, mut rng) =
             (Subscription::new(Removals(0.into())), fastrand::Rng::with_seed(1));
-        let rig = rig_on(
+        let rig = Rig::on(
             SimOptions::default(),
             &[0],
             PoolDescriptor::from(config(text)).subscribe(&subscription),
@@ -197,4 +188,58 @@ fn tiny_blocks_leave_the_program_its_addresses_under_a_limit() {
             std::hint::black_box(Vec::<u8>::new()).try_reserve_exact(5 * GIB + GIB / 2).is_ok()
         );
     });
+}
+
+#[test]
+fn pinned_memory_waits_again_once_a_stream_that_stood_still_moves() {
+    let rig = Rig::new("max_pending_pinned=64M");
+    let (stream, is_done) = (rig.stalled_stream(), AtomicBool::new(false));
+    let run_ahead = |count, pause| {
+        for _ in 0..count {
+            let block = rig.pool.alloc(Memory::host(), 16 * MIB, 0).unwrap();
+            unsafe { stream.fill(block, 1, &[1]) }.unwrap();
+            unsafe { rig.pool.free(block) }.unwrap();
+            thread::sleep(pause);
+        }
+    };
+    run_ahead(8, Duration::ZERO);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(SeqCst) {
+                thread::sleep(Duration::from_millis(5));
+                rig.sim.advance(handle(&stream), 1).unwrap();
+            }
+        });
+        run_ahead(200, Duration::from_millis(1));
+        is_done.store(true, SeqCst);
+    });
+    let peak = rig.pool.stats().of(Memory::host()).peak_reserved / MIB;
+    rig.sim.resume(handle(&stream)).unwrap();
+    assert!(peak <= 512, "{peak} MiB");
+}
+
+#[test]
+fn a_refusal_is_cheap_when_another_pool_has_the_memory() {
+    let rig = Rig::on(SimOptions::default().capacity(80 * GIB), &[0], Config::default());
+    let other = UsmPool::new(&rig.pool.context(), Config::default()).unwrap();
+    other.alloc(DEVICE, 50 * GIB, 0).unwrap();
+    let (outcome, calls) = rig.calls_of(|| rig.pool.alloc(DEVICE, 40 * GIB, 0));
+    assert!(outcome.unwrap_err().is_out_of_memory());
+    let peak = rig.sim.outstanding().peak_bytes / GIB;
+    assert!(calls.total() <= 24, "{} calls, and a peak of {peak} GiB", calls.total());
+}
+
+#[test]
+fn a_step_that_repeats_under_a_limit_stops_calling_the_driver() {
+    let calls = ["vmm=off;limit=91M", "limit=91M"].map(|config| {
+        let rig = Rig::new(config);
+        let stream = rig.stream();
+        let step = || {
+            let blocks = [0; 9].map(|_| rig.alloc_on(&stream, 10 * MIB));
+            blocks.into_iter().for_each(|it| rig.free_on(&stream, it));
+        };
+        (0..10).for_each(|_| step());
+        rig.calls_of(|| (0..100).for_each(|_| step())).1.total()
+    });
+    assert_eq!(calls, [0; 2]);
 }

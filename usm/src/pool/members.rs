@@ -131,8 +131,10 @@ impl PoolState {
             let usage = memory.device_number().map(|_| context.backend.memory_usage(device.index));
             usage.and_then(|it| it.ok()?.total).or(provider.info().total_memory)
         };
+        let (backend, index) = (context.backend.clone(), device.index);
         let mut options = (self.applied.options_for(&*provider, memory, total)?)
             .group(group.clone())
+            .free_memory(move || backend.memory_usage(index).ok()?.free)
             .streams(context.streams.clone())
             .label(memory.kind, memory.device, memory.flags)
             .scope(self.scope);

@@ -33,7 +33,8 @@ def install_cupy_allocator(pool: Pool) -> None:
 class GraphScope:
     """Memory that CuPy's graphs share. No two of them may run at the same time.
 
-    Keep it until their last launch has been queued.
+    What one has written lasts only until another runs.
+    Keep the scope until their last launch has been queued.
     """
 
     def __init__(self, pool: Pool) -> None:
