@@ -57,7 +57,8 @@ impl ProviderParams for CudaParams {
             kind == MemoryKind::Host && self.flags & CU_MEMHOSTALLOC_WRITECOMBINED != 0;
         // SAFETY: the C caller keeps its context alive as long as the provider. It asks for managed
         // memory, and so keeps the driver's rules for that.
-        let backend = unsafe { Cuda::adopt(&[self.context]).map(|it| it.always_managed()) };
+        let backend =
+            unsafe { Cuda::adopt(&[self.context]).map(|it| it.always_managed(self.flags)) };
         let memory =
             backend.and_then(|it| it.provider(kind, 0, flags)).map_err(|it| status(&it))?;
         let (context, device) = (self.context, self.device as usize);

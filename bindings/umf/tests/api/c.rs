@@ -140,6 +140,7 @@ unsafe extern "C" {
     pub(crate) fn umfCUDAMemoryProviderParamsSetContext(params: usize, context: usize) -> i32;
     pub(crate) fn umfCUDAMemoryProviderParamsSetDevice(params: usize, device: i32) -> i32;
     pub(crate) fn umfCUDAMemoryProviderParamsSetMemoryType(params: usize, kind: i32) -> i32;
+    pub(crate) fn umfCUDAMemoryProviderParamsSetAllocFlags(params: usize, flags: u32) -> i32;
     pub(crate) fn umfLevelZeroMemoryProviderOps() -> Table;
     pub(crate) fn umfLevelZeroMemoryProviderParamsCreate(out: *mut usize) -> i32;
     pub(crate) fn umfLevelZeroMemoryProviderParamsSetContext(params: usize, context: usize) -> i32;

@@ -76,6 +76,22 @@ fn cuda_serves_all_kinds_in_the_callers_context() {
 }
 
 #[test]
+fn cuda_attaches_managed_memory_as_the_flags_say() {
+    Vendor::Cuda.driver().run(|driver| unsafe {
+        let cuda = Cuda::open().unwrap();
+        let params = get(|out| umfCUDAMemoryProviderParamsCreate(out)).unwrap();
+        ok(umfCUDAMemoryProviderParamsSetContext(params, cuda.native_context(0).unwrap()));
+        ok(umfCUDAMemoryProviderParamsSetDevice(params, 0));
+        ok(umfCUDAMemoryProviderParamsSetMemoryType(params, 3));
+        for (flags, attached) in [(0, 0), (1, 0), (2, 1)] {
+            ok(umfCUDAMemoryProviderParamsSetAllocFlags(params, flags));
+            Pool::proxy(new_provider(umfCUDAMemoryProviderOps(), params)).cycle(MIB);
+            assert_eq!(driver.tally("attached-to-host"), attached);
+        }
+    });
+}
+
+#[test]
 fn cuda_needs_no_stack_of_contexts_and_leaves_the_callers_current() {
     let old = Vendor::Cuda.driver().devices(2).without(&["cuCtxPushCurrent_v2"]);
     old.run(|driver| {

@@ -71,14 +71,15 @@ impl Cuda {
     }
 
     /// Makes shared memory managed memory on a device without concurrent managed access too.
+    /// `flags` go to `cuMemAllocManaged`, where 0 stands for `CU_MEM_ATTACH_GLOBAL`.
     ///
     /// # Safety
     ///
-    /// On such a device, the CPU touches no shared memory while any kernel runs.
+    /// The CPU and the devices touch shared memory only as the driver allows for those flags.
     #[doc(hidden)] // For the UMF drop-in, whose callers ask the driver what a pointer is.
     #[must_use]
-    pub unsafe fn always_managed(mut self) -> Self {
-        self.0.is_always_managed = true;
+    pub unsafe fn always_managed(mut self, flags: u32) -> Self {
+        self.0.managed_flags = Some(flags);
         self
     }
 

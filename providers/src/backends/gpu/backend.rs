@@ -21,8 +21,8 @@ pub(crate) struct Gpu {
     /// A device that is listed twice is one `Device`.
     pub(super) devices: Vec<Arc<Device>>,
     pub(crate) infos: Vec<DeviceInfo>,
-    /// Whether shared memory is managed memory even where the CPU cannot always touch it.
-    pub(crate) is_always_managed: bool,
+    /// With these, shared memory is managed memory even where the CPU cannot always touch it.
+    pub(crate) managed_flags: Option<u32>,
 }
 
 fn invalid(message: impl Into<Box<str>>) -> ProviderError {
@@ -101,7 +101,7 @@ impl Gpu {
         }
         let infos = devices.iter().map(|device| device.info()).collect::<Result<_>>()?;
         Device::introduce(&devices);
-        Ok(Self { driver, devices, infos, is_always_managed: false })
+        Ok(Self { driver, devices, infos, managed_flags: None })
     }
 
     fn device(&self, index: usize) -> Result<Arc<Device>> {
@@ -143,7 +143,7 @@ impl Gpu {
         if kind == MemoryKind::Host && !device.is_in_use() {
             device = self.devices.iter().find(|it| it.is_in_use()).cloned().unwrap_or(device);
         }
-        Ok(Arc::new(GpuProvider::new(device, kind, flags, self.is_always_managed)?))
+        Ok(Arc::new(GpuProvider::new(device, kind, flags, self.managed_flags)?))
     }
 
     pub(crate) fn streams(&self) -> Option<&dyn Streams> {

@@ -27,6 +27,7 @@ pub(crate) struct GpuProvider {
     /// The kind that the driver is asked for.
     backing: MemoryKind,
     flags: AllocFlags,
+    attachment: u32,
     /// Until devices are found to know such memory by another address.
     is_write_combined: AtomicBool,
     can_transfer: bool,
@@ -40,13 +41,13 @@ impl GpuProvider {
         device: Arc<Device>,
         kind: MemoryKind,
         flags: AllocFlags,
-        is_always_managed: bool,
+        managed_flags: Option<u32>,
     ) -> Result<Self> {
         let driver = device.driver;
         let backend = driver.dialect.name();
         // Without concurrent access, the CPU faults on any managed byte while any kernel runs.
         let is_pinned_instead = kind == MemoryKind::Shared
-            && !is_always_managed
+            && managed_flags.is_none()
             && device.supports(Feature::ManagedMemory)? == Some(true)
             && device.supports(Feature::ConcurrentManagedAccess)? == Some(false);
         let backing = if is_pinned_instead { MemoryKind::Host } else { kind };
@@ -87,6 +88,7 @@ impl GpuProvider {
             info,
             backing,
             flags,
+            attachment: managed_flags.filter(|&it| it != 0).unwrap_or(api::ATTACH_GLOBAL),
             is_write_combined: (flags.write_combined && kind == MemoryKind::Host).into(),
             can_transfer: has!(driver, create_stream, synchronize_stream)
                 && driver.vendor.can_copy(),
@@ -126,7 +128,7 @@ impl GpuProvider {
                 MemoryKind::Device => output(|out| driver.alloc_device(out, len))?.0,
                 MemoryKind::Host => output(|out| driver.alloc_host(out, len, host_flags))?.0,
                 MemoryKind::Shared => {
-                    output(|out| driver.alloc_managed(out, len, api::ATTACH_GLOBAL))?.0
+                    output(|out| driver.alloc_managed(out, len, self.attachment))?.0
                 }
             })
         })

@@ -35,6 +35,7 @@ impl Call {
     pub fn alloc_managed(&mut self, address: Out<usize>, len: usize, flags: u32) -> Outcome {
         self.require(matches!(flags, 1 | 2), "with bad flags")?;
         self.check_unsafe_call()?;
+        self.machine.tally("attached-to-host", i64::from(flags == 2));
         match self.has(Attribute::Managed) {
             true => self.allocate(address, Kind::Shared, len),
             // It silently becomes pinned host memory.
