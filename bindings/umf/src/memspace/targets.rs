@@ -42,13 +42,15 @@ impl Predefined {
     /// Null if the firmware does not tell what it takes.
     fn handle(self) -> usize {
         let find = |topology: &Topology, handles: &mut [usize; 4]| {
-            let nodes = match self {
+            let mut nodes = match self {
                 _ if handles[self as usize] != 0 => Vec::new(),
                 Self::HostAll => topology.nodes().iter().map(|it| it.id).collect(),
                 Self::HighestCapacity => topology.by_capacity(),
                 Self::HighestBandwidth => topology.highest_bandwidth(),
                 Self::LowestLatency => topology.lowest_latency(),
             };
+            // The kernel refuses to bind to a node without memory, as a split would.
+            nodes.retain(|&id| topology.nodes().iter().any(|it| it.id == id && it.capacity > 0));
             if !nodes.is_empty() {
                 let memspace = Memspace { predefined: Some(self), ..Memspace::of(nodes) };
                 handles[self as usize] = into_handle(memspace);

@@ -157,6 +157,9 @@ unsafe extern "C" {
         device: usize,
         add: bool,
     ) -> i32;
+    pub(crate) fn umfMemspaceHostAllGet() -> usize;
+    pub(crate) fn umfMemspaceHighestCapacityGet() -> usize;
+    pub(crate) fn umfMemspaceMemtargetNum(memspace: usize) -> usize;
     pub(crate) fn umfCtlGet(path: *const c_char, value: *mut c_void, size: usize, ...) -> i32;
     pub(crate) fn umfCtlSet(path: *const c_char, value: *const c_void, size: usize, ...) -> i32;
     pub(crate) fn umfCtlExec(path: *const c_char, value: *mut c_void, size: usize, ...) -> i32;

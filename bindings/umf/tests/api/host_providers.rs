@@ -196,3 +196,20 @@ fn a_purge_spares_a_neighbour_on_its_last_page() {
     ok(unsafe { umfMemoryProviderPurgeForce(provider, range, page + 8) });
     assert!(bytes(range, 2 * page) == [vec![0; page], vec![1; page]].concat());
 }
+
+#[test]
+fn the_predefined_memspaces_leave_out_nodes_without_memory() {
+    Sandbox::new([]).run(|| {
+        let root = tempfile::tempdir().unwrap();
+        for (node, kib) in [(0, 1024), (1, 0), (2, 2048)] {
+            let folder = root.path().join(format!("sys/devices/system/node/node{node}"));
+            fs::create_dir_all(&folder).unwrap();
+            fs::write(folder.join("meminfo"), format!("Node {node} MemTotal: {kib} kB")).unwrap();
+        }
+        unsafe {
+            std::env::set_var("HWLOC_FSROOT", root.path());
+            let memspaces = [umfMemspaceHostAllGet(), umfMemspaceHighestCapacityGet()];
+            assert_eq!(memspaces.map(|it| umfMemspaceMemtargetNum(it)), [2, 2]);
+        }
+    });
+}
