@@ -155,6 +155,33 @@ pub(crate) fn map_file(
     Ok(address)
 }
 
+/// On a DAX file system, maps a range anew with `MAP_SYNC`, so that flushing the CPU's caches makes
+/// writes last. After an error the range is unmapped.
+///
+/// # Safety
+///
+/// The range is the caller's new and writable mapping of that part of the file.
+pub(crate) unsafe fn sync_if_dax(
+    file: impl AsFd,
+    offset: usize,
+    address: usize,
+    len: usize,
+) -> Result<()> {
+    let flags = MapFlags::SHARED_VALIDATE | MapFlags::SYNC;
+    // SAFETY: the caller's promise, and nobody else knows of the trial page.
+    unsafe {
+        // Tried elsewhere first, since a refusal at a fixed address can leave a hole there.
+        let Ok(trial) = mm::mmap(ptr::null_mut(), page_size(), READ_WRITE, flags, &file, 0) else {
+            return Ok(());
+        };
+        let _ = mm::munmap(trial, page_size());
+        mm::mmap(pointer(address), len, READ_WRITE, flags | MapFlags::FIXED, &file, offset as u64)
+            .map(|mapped| _ = mapped.expose_provenance())
+            .inspect_err(|_| _ = unmap(address, len))
+            .map_err(failed("mmap"))
+    }
+}
+
 /// # Safety
 ///
 /// As for [`unmap`].

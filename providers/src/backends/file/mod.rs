@@ -127,7 +127,8 @@ impl FileProvider {
     /// Maps a file with its contents. Allocations show what the file holds at their offsets, and
     /// with [`Visibility::Shared`] what is written over that stays after they are freed.
     ///
-    /// The first allocation takes the lock, which private providers share.
+    /// The first allocation takes the lock, which private providers share. On a DAX file system,
+    /// shared memory is mapped with `MAP_SYNC`.
     ///
     /// # Safety
     ///
@@ -170,6 +171,10 @@ impl FileProvider {
     fn map_shared(&self, offset: usize, len: usize, align: usize) -> Result<usize> {
         // Addresses come first, so that an absurd size fails before it fills the disk.
         let address = os::map_file(&*self.file, offset, len, align, os::READ_WRITE)?;
+        if self.is_persistent {
+            // SAFETY: the mapping was made just now.
+            unsafe { os::sync_if_dax(&*self.file, offset, address, len) }?;
+        }
         disk::reserve(&*self.file, offset, len).map(|()| address).inspect_err(|_| {
             // SAFETY: the mapping was made just now, and nobody else knows of it.
             let _ = unsafe { os::unmap(address, len) };
@@ -277,7 +282,13 @@ impl Ipc for FileProvider {
     }
 
     unsafe fn open(&self, driver_handle: &DriverIpcHandle, len: usize) -> Result<Allocation> {
-        os::map_exported(driver_handle, len)
+        let opened = os::map_exported(driver_handle, len)?;
+        if self.is_persistent {
+            let file = driver_handle.required_descriptor()?;
+            // SAFETY: the mapping was made just now.
+            unsafe { os::sync_if_dax(file, driver_handle.offset, opened.address, len) }?;
+        }
+        Ok(opened)
     }
 
     unsafe fn close(&self, opened: Allocation) -> Result<()> {
