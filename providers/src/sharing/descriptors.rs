@@ -75,8 +75,9 @@ pub(super) fn open_pidfd(process: u32) -> Result<Option<Arc<OwnedFd>>> {
     }
 }
 
-/// Opens a file or a pipe of the exporter anew, for systems that forbid `pidfd_getfd`, as Yama and
-/// most containers do. The kernel allows this to the same user, but not for a GPU's descriptors.
+/// Opens a file, a pipe or a DAX device of the exporter anew, for systems that forbid
+/// `pidfd_getfd`, as Yama and most containers do. The kernel allows this to the same user, but not
+/// for a GPU's descriptors.
 fn reopen(process: u32, number: RawFd) -> Result<OwnedFd> {
     let open = |path, flags| fs::open(path, flags | OFlags::CLOEXEC, Mode::empty());
     let refused = |errno| match errno {
@@ -90,12 +91,15 @@ fn reopen(process: u32, number: RawFd) -> Result<OwnedFd> {
         Errno::NOENT if fs::stat("/proc/self").is_ok() => IpcError::PeerGone,
         errno => refused(errno),
     })?;
+    let link = format!("/proc/self/fd/{}", found.as_raw_fd());
+    let is_dax = || fs::readlink(&link, []).is_ok_and(|it| it.to_bytes().starts_with(b"/dev/dax"));
     let flags = match fs::fstat(&found).map(|it| FileType::from_raw_mode(it.st_mode)) {
         Ok(FileType::RegularFile) => OFlags::RDWR | OFlags::NONBLOCK,
         Ok(FileType::Fifo) => OFlags::RDONLY | OFlags::NONBLOCK,
+        Ok(FileType::CharacterDevice) if is_dax() => OFlags::RDWR,
         _ => return Err(IpcError::Denied(process)),
     };
-    open(format!("/proc/self/fd/{}", found.as_raw_fd()), flags).map_err(refused)
+    open(link, flags).map_err(refused)
 }
 
 #[cfg(test)]
@@ -121,6 +125,8 @@ mod tests {
 
         let (socket, _) = UnixStream::pair().unwrap();
         assert_eq!(again(&socket).err(), Some(IpcError::Denied(std::process::id())));
+        let device = std::fs::File::open("/dev/null").unwrap();
+        assert_eq!(again(&device).err(), Some(IpcError::Denied(std::process::id())));
         assert_eq!(again(&RawFd::MAX).err(), Some(IpcError::Stale));
     }
 }
