@@ -73,6 +73,7 @@ fn it_describes_its_device_and_providers() {
     let backend = open();
     let device = &backend.devices()[0];
     assert!(!device.name.is_empty() && !device.is_accelerator, "{device:?}");
+    assert!(backend.driver_version().unwrap().starts_with(|it: char| it.is_ascii_digit()));
     let total = backend.memory_usage(0).unwrap().total.unwrap();
     let provider = backend.provider(MemoryKind::Device, 0, AllocFlags::NONE).unwrap();
     let info = provider.info();

@@ -30,6 +30,7 @@ c_constants! {
     const CL_DEVICE_GLOBAL_MEM_SIZE: u32 = 0x101f;
     const CL_DEVICE_QUEUE_PROPERTIES: u32 = 0x102a;
     const CL_DEVICE_NAME: u32 = 0x102b;
+    const CL_DRIVER_VERSION: u32 = 0x102d;
     const CL_DEVICE_PROFILE: u32 = 0x102e;
     const CL_DEVICE_EXTENSIONS: u32 = 0x1030;
     const CL_DEVICE_PLATFORM: u32 = 0x1031;

@@ -172,6 +172,10 @@ unsafe impl Backend for OpenCl {
         &self.devices
     }
 
+    fn driver_version(&self) -> Option<String> {
+        self.device(0).ok()?.driver_version.clone()
+    }
+
     fn memory_usage(&self, device: usize) -> Result<MemoryUsage> {
         Ok(MemoryUsage { total: Some(self.device(device)?.total_memory), free: None })
     }

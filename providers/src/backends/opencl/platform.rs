@@ -130,6 +130,7 @@ impl Symbols for Extensions<'_> {
 pub(super) struct Device {
     pub(super) handle: Handle,
     pub(super) info: DeviceInfo,
+    pub(super) driver_version: Option<String>,
     pub(super) kinds: Vec<MemoryKind>,
     pub(super) total_memory: usize,
     pub(super) max_allocation: usize,
@@ -206,6 +207,7 @@ impl Query<'_> {
         Ok(Device {
             handle: self.device,
             info: DeviceInfo::new(self.text(api::CL_DEVICE_NAME)?, self.device.0, is_accelerator),
+            driver_version: self.text(api::CL_DRIVER_VERSION).ok(),
             kinds,
             total_memory: self.bytes(api::CL_DEVICE_GLOBAL_MEM_SIZE)?,
             max_allocation: self.bytes(api::CL_DEVICE_MAX_MEM_ALLOC_SIZE)?,
