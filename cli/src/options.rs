@@ -202,6 +202,20 @@ impl DeviceArgs {
         );
         Ok(Device { backend, number })
     }
+
+    /// Like [`open`](Self::open), but host memory never stands in for a driver that does not load.
+    pub(crate) fn open_accelerator(&self) -> anyhow::Result<Device> {
+        if self.backend.is_some() || first_accelerator().is_some() {
+            return self.open();
+        }
+        let failures = BACKEND_NAMES.iter().filter_map(|name| {
+            open_backend(name).err().map(|error| format!("\n  {name}: {error}"))
+        });
+        anyhow::bail!(
+            "found no accelerator; `--backend` names any other device{}",
+            String::from_iter(failures)
+        )
+    }
 }
 
 fn first_accelerator() -> Option<Device> {

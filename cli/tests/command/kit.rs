@@ -54,3 +54,18 @@ fn a_step_that_hangs_is_stopped() {
     assert_eq!((code, results(&report).len()), (Some(1), 6), "{text}");
     assert!(report["steps"][0]["detail"].as_str().unwrap().contains("stopped"), "{text}");
 }
+
+#[test]
+fn host_memory_does_not_stand_in_for_a_driver_that_fails_to_start() {
+    let folder = tempfile::tempdir().unwrap();
+    let sandbox = Sandbox::new([Vendor::Cuda.driver().command("fail cuInit 1 100 999")]);
+    let listing = sandbox.output(&mut usmpool(&["devices", "--json"])).stdout;
+    // The machine may have a real one of another vendor.
+    if String::from_utf8_lossy(&listing).replace(' ', "").contains("\"accelerator\":true") {
+        return;
+    }
+    let output = sandbox.output(usmpool(&["kit", "-o"]).arg(folder.path()));
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    assert_eq!(output.status.code(), Some(1), "{stderr}");
+    assert!(stderr.contains("no accelerator") && stderr.contains("cuInit"), "{stderr}");
+}

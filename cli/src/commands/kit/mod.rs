@@ -69,7 +69,7 @@ struct Results {
 }
 
 pub(crate) fn run(args: &Args) -> anyhow::Result<()> {
-    let device = args.device.open()?;
+    let device = args.device.open_accelerator()?;
     let trace = || args.traces.first().context("the step needs a trace");
     let data = match args.step {
         None => return run_all(args, &device),
