@@ -36,6 +36,9 @@ fn every_step_runs_and_the_results_are_marked_as_simulated() {
     assert_eq!(report["driver_version"], "13.0");
     let [costs, verified, pool] = [1, 2, 3].map(|at| &report["steps"][at]["data"]);
     assert!(costs["granularity"] == 2 << 20 && costs.to_string().contains("map_alias"), "{costs}");
+    for call in ["write", "prefetch", "queue_copy", "synchronize_device", "memory_usage"] {
+        assert!(costs.to_string().contains(&format!("\"{call}\"")), "{costs}");
+    }
     assert_eq!(verified["samples"], 1 + 6 + 2);
     assert_eq!(pool["peak_taken_bytes"], pool["peak_reserved_bytes"]);
 }
@@ -44,8 +47,9 @@ fn every_step_runs_and_the_results_are_marked_as_simulated() {
 fn it_goes_on_past_a_step_that_fails_or_that_the_driver_lacks() {
     let driver = Vendor::Cuda.driver().set("pools", 0).command("fail cuMemcpyAsync 1 4 999");
     let (code, report, text) = kit(driver, "570");
-    let expected = vec!["failed", "passed", "failed", "passed", "skipped", "passed"];
+    let expected = vec!["failed", "failed", "failed", "passed", "skipped", "passed"];
     assert_eq!((code, results(&report)), (Some(1), expected), "{text}");
+    assert!(report["steps"][1]["data"]["calls"].to_string().contains("release"), "{text}");
 }
 
 #[test]

@@ -75,7 +75,10 @@ impl Runner {
                     (Some(it), _) if !it.success() => (FAILED, format!("{it}: {last_words}"), data),
                     (_, Some(why)) => ("skipped", why.to_owned(), Value::Null),
                     _ if data.is_null() => (FAILED, "it printed no JSON".into(), data),
-                    _ => ("passed", String::new(), data),
+                    _ => match data["failed"].as_str() {
+                        Some(why) => (FAILED, why.to_owned(), data),
+                        None => ("passed", String::new(), data),
+                    },
                 }
             }
         };
