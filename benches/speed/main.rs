@@ -174,7 +174,7 @@ fn main() -> anyhow::Result<()> {
         suite.scale(&format!("owner_lent_{label}"), || Owned::<true>(sim()), resident, pair);
     }
 
-    for (name, churn) in [small_on_one_thread[0], ("mixed_4k", mixed), ("mixed_1m", large_churn)] {
+    for (name, churn) in [small_on_one_thread[0], ("mixed_4k", mixed)] {
         let name = format!("sharing_{name}");
         if suite.takes_turns(&name) {
             rounds::compare_sharing(&mut suite.summary, &name, &churn);
