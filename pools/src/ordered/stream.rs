@@ -58,13 +58,13 @@ impl Stream {
         self.driver()
     }
 
-    /// Promises that each capture of the stream has a [`GraphScope`], so that nothing has to ask.
+    /// Promises that each capture of the stream has a [`GraphScope`](crate::GraphScope), so that nothing has to ask.
     pub fn promise_graph_scopes(&self) {
         self.timeline().rule_out_unscoped_captures();
     }
 
     /// If others can capture the stream, asks the driver whether they do. A capture that has no
-    /// [`GraphScope`] is then treated as if it had one, for as long as its graph lives.
+    /// [`GraphScope`](crate::GraphScope) is then treated as if it had one, for as long as its graph lives.
     pub fn notice_capture(&self) -> Result<(), ProviderError> {
         self.timeline().notice_capture()
     }
