@@ -131,10 +131,12 @@ extern "C" fn unregister(_: *mut c_void) {
 }
 
 /// A library that is unloaded must leave no exit hook behind.
+#[cfg(not(loom))]
 extern "C" fn remove_exit_hook() {
     REGISTRY.try_lock().into_iter().for_each(|mut registry| registry.on_exit = None);
 }
 
+#[cfg(not(loom))]
 call_from!(".fini_array", remove_exit_hook);
 
 /// Whether any thread but this one passes `test`.
