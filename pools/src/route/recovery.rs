@@ -77,8 +77,11 @@ impl<'a, T> Recovery<'a, T> {
     /// Whether the limits and the device have room beside `used` bytes, so that making room can help.
     fn could_fit(&self, used: usize) -> bool {
         let info = &self.source.info;
-        let total =
-            info.total_memory.filter(|_| info.kind != MemoryKind::Shared && !info.is_pageable);
+        // Live blocks of pageable memory may have none behind them, and a GPU's shared memory spills.
+        let total = match info.is_pageable {
+            true => info.total_memory.map(|total| total.saturating_add(used)),
+            false => info.total_memory.filter(|_| info.kind != MemoryKind::Shared),
+        };
         let needed = self.requested.saturating_add(used);
         self.source.limits.iter().map(Limit::bytes).chain(total).all(|most| needed <= most)
     }
