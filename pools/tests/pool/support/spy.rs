@@ -35,7 +35,9 @@ pub(crate) struct Spy {
 
 impl Spy {
     pub(crate) fn new(inner: Arc<dyn MemoryProvider>) -> Self {
-        let info = inner.info().clone();
+        let mut info = inner.info().clone();
+        // Otherwise one test's exhaustion would trim the pools of the tests that run beside it.
+        info.location = None;
         Self {
             inner,
             info,
